@@ -1,0 +1,45 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+
+#include "fusejit/export.hpp"
+
+namespace fusejit {
+
+/// What happens when a kernel is needed and no store has it.
+enum class CompileMode {
+  on,    ///< Compile it.
+  warn,  ///< Compile it, and log what was missing.
+  off,   ///< Throw `ErrorKind::not_cached`.
+};
+
+/// An Engine's settings. Each comment starts with the variable that from_environment() reads.
+struct Config {
+  /// FUSEJIT_CACHE_DIR. Empty means $XDG_CACHE_HOME/fusejit, or else ~/.cache/fusejit.
+  std::filesystem::path cache_dir = {};
+
+  /// FUSEJIT_CACHE_SIZE. The disk cache's cap in bytes; 0 turns the disk cache off.
+  std::uint64_t cache_size = std::uint64_t{1} << 30;
+
+  /// FUSEJIT_COMPILE.
+  CompileMode compile = CompileMode::on;
+
+  /// FUSEJIT_NVRTC. The NVRTC library or its folder. Empty means search for it.
+  std::filesystem::path nvrtc = {};
+
+  /// FUSEJIT_EXACT_COMPILER. Use only cubins that were built by this machine's NVRTC.
+  bool exact_compiler = false;
+
+  /// FUSEJIT_PDL. Allow programmatic dependent launch.
+  bool dependent_launch = true;
+
+  /// How long to wait for another process's compile of a kernel before compiling it too.
+  std::chrono::milliseconds lock_timeout = std::chrono::seconds(10);
+
+  /// The defaults, overridden by the variables that are set. Throws on a value it cannot read.
+  FUSEJIT_API static Config from_environment();
+};
+
+}  // namespace fusejit

@@ -1,0 +1,44 @@
+/// Getting kernels ready before they are needed.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "fusejit/engine.hpp"
+#include "fusejit/export.hpp"
+#include "fusejit/manifest.hpp"
+
+namespace fusejit {
+
+struct WarmOptions {
+  /// Such as "sm_90". If empty: the manifest's, or else those of this machine's GPUs.
+  std::vector<std::string> archs = {};
+
+  /// How many kernels to compile at once. 0 means one per core.
+  unsigned jobs = 0;
+};
+
+struct WarmReport {
+  struct Failure {
+    std::string kernel;
+    std::string message;
+  };
+
+  std::size_t compiled = 0;
+  std::size_t cached = 0;
+  std::vector<Failure> failures;
+};
+
+/// Puts the manifest's kernels in the disk cache, whatever Config::compile says. A kernel that
+/// cannot be compiled or stored is reported, and the rest go on. With the architectures given, it
+/// needs no GPU and does not initialise CUDA.
+FUSEJIT_API WarmReport warm(const Engine& engine, const Manifest& manifest,
+                            const WarmOptions& options = {});
+
+/// Loads the manifest's kernels onto a device, so that no first call compiles, reads a file or
+/// waits for other streams. Misses follow Config::compile. Throws the first failure.
+FUSEJIT_API void preload(const Engine& engine, const Manifest& manifest,
+                         int device = current_device);
+
+}  // namespace fusejit

@@ -1,0 +1,5 @@
+#pragma once
+
+#define FUSEJIT_VERSION_MAJOR 0
+#define FUSEJIT_VERSION_MINOR 1
+#define FUSEJIT_VERSION_PATCH 0

@@ -1,0 +1,33 @@
+/// What the compiler produces and the cache stores.
+#pragma once
+
+#include <string>
+
+#include "fusejit/kernel.hpp"
+
+namespace fusejit {
+
+/// Which compiler built a cubin. It is not part of a kernel's id: any build of a kernel will do.
+struct CompilerId {
+  int major = 0;
+  int minor = 0;
+  std::string build;  ///< NVRTC's GNU build id, which also settles the flags gated by version.
+  int headers = 0;    ///< The toolkit headers' CUDART_VERSION; 0 if the kernel could use none.
+
+  std::string name() const {
+    return "NVRTC " + std::to_string(major) + '.' + std::to_string(minor);
+  }
+  bool operator==(const CompilerId&) const = default;
+};
+
+struct Binary {
+  std::string cubin;
+  std::string symbol;     ///< The entry point's lowered name.
+  std::string signature;  ///< Its parameter types, as "float*, int". Only for users' kernels.
+  Resources resources;
+  bool waits = false;  ///< Whether the code waits for the previous grid, as dependent launch needs.
+  CompilerId compiler;
+  std::string log;
+};
+
+}  // namespace fusejit

@@ -1,0 +1,87 @@
+/// Files, with failures as ErrorKind::io that name the path and the system's reason.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace fusejit {
+
+namespace fs = std::filesystem;
+
+/// An open file descriptor.
+class File {
+ public:
+  /// `flags` are open(2)'s. New files get mode 0666 less the umask.
+  File(fs::path path, int flags);
+  File(File&& other) noexcept
+      : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+  File& operator=(File&&) = delete;
+  ~File();
+
+  /// Opens a regular file. Anything else, such as a pipe that would block, is an error.
+  static File for_reading(const fs::path& path);
+
+  const fs::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+  std::uint64_t size() const;
+
+  /// Up to `count` bytes from `offset`; fewer only at the end of the file.
+  std::string read(std::uint64_t offset, std::size_t count) const;
+  void write(std::string_view bytes) const;
+
+  /// Closes now, to hear of a write error that the file system held back.
+  void close();
+
+ private:
+  fs::path path_;
+  int descriptor_;
+};
+
+/// Throws for the failure in errno.
+[[noreturn]] void fail_io(std::string_view action, const fs::path& path);
+
+/// The whole of a regular file, which may hold at most `limit` bytes.
+std::string read_file(const fs::path& path, std::uint64_t limit);
+
+/// Whether a replaced file must survive a power cut, and not just the end of the process.
+enum class Durability { none, flushed };
+
+/// Readers see the old contents of `path` or the new, never a part. The bytes are staged as
+/// `staging`, followed by a dot, 16 random hexadecimal digits and ".tmp".
+void replace_file(const fs::path& path, std::string_view bytes, const fs::path& staging,
+                  Durability durability);
+
+/// Creates the missing folders of `path`, for their owner alone.
+void create_private_folders(const fs::path& path);
+
+/// The names in a folder, sorted; none if it cannot be read.
+std::vector<std::string> list_folder(const fs::path& folder);
+
+bool is_file(const fs::path& path);
+bool is_folder(const fs::path& path);
+
+/// A lock that the kernel holds on a file, so that it ends with its process. The file exists only
+/// while the lock is held.
+class FileLock {
+ public:
+  enum class Status { held, timed_out, unsupported };
+
+  FileLock(const fs::path& path, std::chrono::milliseconds timeout);
+  FileLock(FileLock&&) = default;
+  FileLock& operator=(FileLock&&) = delete;
+  ~FileLock();
+
+  Status status() const { return status_; }
+
+ private:
+  std::optional<File> file_;
+  Status status_ = Status::unsupported;
+};
+
+}  // namespace fusejit

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace fusejit {
+
+using Digest = std::array<std::uint8_t, 32>;
+
+/// For identity: it resists collisions that someone sets out to make.
+Digest sha256(std::string_view bytes);
+
+/// XXH3, for detecting damage.
+std::uint64_t checksum(std::string_view bytes);
+
+std::string hex(std::string_view bytes);
+std::string hex(const Digest& digest);
+
+/// The inverse of hex().
+std::optional<Digest> parse_digest(std::string_view text);
+
+}  // namespace fusejit
