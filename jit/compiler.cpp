@@ -1,0 +1,213 @@
+#include "jit/compiler.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+
+#include <cxxabi.h>
+
+#include "jit/nvrtc.hpp"
+#include "support/process.hpp"
+#include "support/text.hpp"
+#include "templates/embedded.hpp"
+
+namespace fusejit {
+namespace {
+
+std::string virtual_path(std::string_view name) { return formatted("{}{}", virtual_folder, name); }
+
+/// An nvrtcProgram that holds all of a Program's text.
+class Compilation {
+ public:
+  Compilation(const Nvrtc& nvrtc, const Program& program) : nvrtc_(nvrtc) {
+    const std::string preamble = program.preamble();
+    std::vector<std::string> names{virtual_path(preamble_name)};
+    std::vector<const char*> texts{preamble.c_str()};
+    const bool rewritten = !program.builtin && program.untracked.empty();
+    for (const SourceFile& header : std::span(program.files).subspan(1)) {
+      names.push_back(rewritten ? virtual_path(header.name) : header.name);
+      texts.push_back(header.text.c_str());
+    }
+    for (const EmbeddedFile& header : embedded_standard_headers()) {
+      if (program.builtin || std::ranges::count(names, header.name) > 0) continue;
+      names.emplace_back(header.name);
+      texts.push_back(header.text.data());
+    }
+    const SourceFile& source = program.files.front();
+    nvrtc.check(nvrtc.create(&handle_, source.text.c_str(), virtual_path(source.name).c_str(),
+                             static_cast<int>(names.size()), texts.data(), pointers(names).data()));
+  }
+  ~Compilation() { nvrtc_.destroy(&handle_); }
+  Compilation(const Compilation&) = delete;
+  Compilation& operator=(const Compilation&) = delete;
+
+  nvrtcResult run(const std::vector<std::string>& names, const std::vector<std::string>& flags) {
+    for (const std::string& name : names) nvrtc_.check(nvrtc_.add_name(handle_, name.c_str()));
+    return nvrtc_.compile(handle_, static_cast<int>(flags.size()), pointers(flags).data());
+  }
+
+  std::string lowered(const std::string& name) const {
+    const char* symbol = nullptr;
+    nvrtc_.check(nvrtc_.lowered_name(handle_, name.c_str(), &symbol));
+    return symbol;
+  }
+
+  std::string log() const { return trim_null(output(nvrtc_.log_size, nvrtc_.log)); }
+  std::string ptx() const { return trim_null(output(nvrtc_.ptx_size, nvrtc_.ptx)); }
+  std::string cubin() const { return output(nvrtc_.cubin_size, nvrtc_.cubin); }
+
+ private:
+  static std::vector<const char*> pointers(const std::vector<std::string>& strings) {
+    std::vector<const char*> out(strings.size());
+    std::ranges::transform(strings, out.begin(), &std::string::c_str);
+    return out;
+  }
+
+  static std::string trim_null(const std::string& text) { return text.substr(0, text.find('\0')); }
+
+  std::string output(decltype(Nvrtc::log_size) get_size, decltype(Nvrtc::log) get) const {
+    std::size_t size = 0;
+    nvrtc_.check(get_size(handle_, &size));
+    std::string bytes(size, '\0');
+    if (size > 0) nvrtc_.check(get(handle_, bytes.data()));
+    return bytes;
+  }
+
+  const Nvrtc& nvrtc_;
+  nvrtcProgram handle_ = nullptr;
+};
+
+std::vector<std::string> flags_for(const Toolchain& toolchain, const Program& program, Arch arch) {
+  std::vector<std::string> flags{"--gpu-architecture=" + program.target(arch).name(),
+                                 "--pre-include=" + virtual_path(preamble_name),
+                                 "--ptxas-options=-v"};
+  // NVRTC's own cache calls cuInit, after which no forked child can use CUDA.
+  if (std::pair(toolchain.id.major, toolchain.id.minor) >= std::pair(12, 9)) {
+    flags.emplace_back("--no-cache");
+  }
+  for (const std::string& folder : program.untracked_dirs) flags.push_back("-I" + folder);
+  if (!program.builtin) {
+    for (const fs::path& folder : toolchain.include_dirs) flags.push_back("-I" + folder.string());
+  }
+  flags.insert(flags.end(), program.flags.begin(), program.flags.end());
+  return flags;
+}
+
+/// Reads `symbol`'s part of ptxas's report:
+///
+///     ptxas info    : Compiling entry function 'k' for 'sm_90'
+///     ptxas info    : Function properties for k
+///     ptxas         .     0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
+///     ptxas info    : Used 8 registers, used 1 barriers, 64 bytes smem
+Resources read_resources(std::string_view log, const std::string& symbol) {
+  const auto start = log.find("entry function '" + symbol + "'");
+  if (start == std::string_view::npos) {
+    fail(ErrorKind::compile, "the entry point {} is not a __global__ function", symbol);
+  }
+  const std::string_view report = log.substr(start, log.find("entry function", start + 1) - start);
+  const auto number_before = [&](std::string_view unit) {
+    const auto end = report.find(unit);
+    if (end == std::string_view::npos) return 0;
+    const auto begin = report.rfind(' ', end - 1) + 1;
+    return parse_number<int>(report.substr(begin, end - begin)).value_or(0);
+  };
+  return {number_before(" registers"), number_before(" bytes smem"),
+          number_before(" bytes stack frame"), number_before(" bytes spill stores")};
+}
+
+/// The log without ptxas's report, and with the files named as in `names`.
+std::string tidy_log(const std::string& log, const std::vector<SourceFile>& names) {
+  std::vector<std::string> lines = split(log, "\n");
+  std::erase_if(lines, [](const std::string& line) {
+    return line.starts_with("ptxas info") || contains(line, "bytes stack frame,");
+  });
+  std::string text = join(lines, "\n");
+  for (const SourceFile& file : names) {
+    if (file.origin.empty()) continue;
+    for (const char after : {'(', '"'}) {
+      text = replace_all(text, virtual_path(file.name) + after, file.origin + after);
+    }
+  }
+  text = replace_all(replace_all(text, virtual_path("missing:"), ""), "(up)/", "../");
+  return replace_all(replace_all(text, virtual_folder, ""), ": Not a directory", "");
+}
+
+std::string hint_for(const std::string& log, const Toolchain& toolchain) {
+  if (contains(log, "cannot determine which instance")) {
+    return "\nName a template's instance in the entry point, as in \"scale<T, N>\".";
+  }
+  if (contains(log, "cannot open source file") && toolchain.include_dirs.empty()) {
+    return "\nNo toolkit headers were found. If this is one, " + toolchain.how_to_get_headers();
+  }
+  return "";
+}
+
+/// "float*, int", from the lowered name of `fusejit_signature<void (*)(float*, int)>`.
+std::string read_signature(const std::string& probe) {
+  const std::unique_ptr<char, decltype(&std::free)> demangled(
+      abi::__cxa_demangle(probe.c_str(), nullptr, nullptr, nullptr), &std::free);
+  const std::string_view text = demangled ? demangled.get() : "";
+  constexpr std::string_view open = "fusejit_signature<void (*)(";
+  const auto begin = text.find(open);
+  const auto end = text.rfind(")>");
+  if (begin == std::string_view::npos || end == std::string_view::npos) return "";
+  return std::string(text.substr(begin + open.size(), end - begin - open.size()));
+}
+
+/// Whether the kernel itself waits for the previous grid; another in the same source may too.
+bool waits_for_previous_grid(std::string_view ptx, const std::string& symbol) {
+  const auto begin = ptx.find(".entry " + symbol + '(');
+  if (begin == std::string_view::npos) return false;
+  const auto end = std::min(ptx.find(".entry ", begin + 1), ptx.find(".func ", begin));
+  return contains(ptx.substr(begin, end - begin), "griddepcontrol.wait");
+}
+
+}  // namespace
+
+void check_supported(const Toolchain& toolchain, Arch arch) {
+  const std::vector<int> supported = Nvrtc::open(toolchain).architectures();
+  if (std::ranges::count(supported, arch.number) > 0) return;
+  std::vector<std::string> names;
+  for (const int number : supported) names.push_back(Arch{number}.name());
+  fail(ErrorKind::no_compiler,
+       "{} cannot compile for {}; it supports {}. Set FUSEJIT_NVRTC to another",
+       toolchain.id.name(), arch.name(), join(names, ", "));
+}
+
+Binary compile(const Toolchain& toolchain, const Program& program, Arch arch) {
+  const ForkBarrier no_fork;
+  const ExitBarrier no_exit;
+  check_supported(toolchain, arch);
+  const Nvrtc& nvrtc = Nvrtc::open(toolchain);
+
+  std::vector<std::string> names{program.entry};
+  if (!program.builtin) names.push_back("fusejit_signature<decltype(&" + program.entry + ")>");
+  Compilation compilation(nvrtc, program);
+  const nvrtcResult result = compilation.run(names, flags_for(toolchain, program, arch));
+  // The first compile creates most of NVRTC's static objects.
+  static constinit std::once_flag first;
+  std::call_once(first, ExitBarrier::precede_destructors);
+
+  const std::string log = compilation.log();
+  if (result != NVRTC_SUCCESS) {
+    fail(ErrorKind::compile, "cannot compile {} for {} ({}):\n{}{}", program.describe(),
+         program.target(arch).name(), nvrtc.error_string(result), tidy_log(log, program.files),
+         hint_for(log, toolchain));
+  }
+
+  Binary binary;
+  binary.cubin = compilation.cubin();
+  if (binary.cubin.empty()) {
+    fail(ErrorKind::compile, "NVRTC produced no cubin for {}; check its flags", program.describe());
+  }
+  binary.symbol = compilation.lowered(names[0]);
+  if (!program.builtin) binary.signature = read_signature(compilation.lowered(names[1]));
+  binary.resources = read_resources(log, binary.symbol);
+  binary.waits = waits_for_previous_grid(compilation.ptx(), binary.symbol);
+  binary.compiler = toolchain.id_for(program.builtin);
+  binary.log = tidy_log(log, {});  // Stored and shared, so it names no path of this machine's user.
+  return binary;
+}
+
+}  // namespace fusejit

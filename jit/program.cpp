@@ -1,0 +1,160 @@
+#include "jit/program.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "jit/source_tree.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
+#include "support/value.hpp"
+#include "templates/embedded.hpp"
+
+namespace fusejit {
+namespace {
+
+void add_template(std::string_view name, std::vector<SourceFile>& files) {
+  if (std::ranges::count(files, name, &SourceFile::name) > 0) return;
+  const auto templates = embedded_templates();
+  const auto file = std::ranges::find(templates, name, &EmbeddedFile::name);
+  if (file == templates.end()) reject("there is no built-in template '{}'", name);
+  files.push_back({std::string(name), std::string(file->text), std::string(file->digest)});
+  for (const std::string& header : split(file->includes, " ")) add_template(header, files);
+}
+
+void check_entry(std::string_view entry) {
+  const auto allowed = [](char c) { return is_word_char(c) || contains(":<>, *+-/()", {&c, 1}); };
+  const bool starts_well = entry.starts_with("::") || is_identifier(entry.substr(0, 1));
+  if (!starts_well || !std::ranges::all_of(entry, allowed) || contains(entry, "//") ||
+      contains(entry, "/*")) {
+    reject("the entry point {} must name a kernel, like \"scale\" or \"ops::scale<T, 4>\"",
+           to_text(std::string(entry)));
+  }
+}
+
+void check_params(const Params& sorted) {
+  for (const Param& param : sorted) {
+    if (!is_identifier(param.name)) {
+      reject("the parameter name {} is not a C++ identifier", to_text(param.name));
+    }
+  }
+  const auto twice = std::ranges::adjacent_find(sorted, {}, &Param::name);
+  if (twice != sorted.end()) reject("the parameter {} is given twice", twice->name);
+}
+
+/// Refuses the flags that make NVRTC read what the key does not cover, or produce no cubin.
+void check_flag(const std::string& flag) {
+  struct Refusal {
+    std::string_view names;
+    std::string_view advice;
+  };
+  static constexpr std::array<Refusal, 5> refusals{{
+      {"I include-path", "list the folder in include_dirs, so that its headers are tracked"},
+      {"include pre-include", "#include the header in the source, so that it is tracked"},
+      {"arch gpu-architecture gpu-name", "fusejit chooses the target; see arch_specific"},
+      {"pch create-pch use-pch pch-dir options-file optf apply-controls",
+       "it reads files that the cache cannot track"},
+      {"dc device-c rdc relocatable-device-code dlto dlink-time-opt optix-ir fdevice-syntax-only",
+       "it does not produce a cubin that can be launched"},
+  }};
+  if (std::ranges::any_of(flag, [](char c) { return c == '\n' || c == '\r' || c == '\0'; })) {
+    reject("the flag {} holds a line break or a null character", to_text(flag));
+  }
+  if (flag.starts_with("-D") || flag.starts_with("--define-macro")) return;
+  // A flag can carry others, as in "-Xptxas=-O3,--options-file=x".
+  for (const std::string& word : split(flag, "=, \t")) {
+    if (!word.starts_with('-')) continue;
+    const std::string name =
+        word.starts_with("-I") ? "I" : word.substr(word.starts_with("--") ? 2 : 1);
+    for (const Refusal& refusal : refusals) {
+      if (std::ranges::count(split(refusal.names, " "), name) > 0) {
+        reject("the flag '{}' is not allowed: {}", flag, refusal.advice);
+      }
+    }
+  }
+}
+
+std::string builtin_preamble(const Program& program) {
+  std::string text = "#include \"prelude.cuh\"\nnamespace fusejit {\nstruct Spec {\n";
+  for (const Params* list : {&program.params, &program.variant}) {
+    for (const auto& [name, value] : *list) {
+      text += std::holds_alternative<DType>(value.get())
+                  ? formatted("  using {} = {};\n", name, to_text(value))
+                  : formatted("  static constexpr auto {} = {};\n", name, to_literal(value));
+    }
+  }
+  return text + "};\n}  // namespace fusejit\n";
+}
+
+std::string user_preamble(const Program& program) {
+  std::set<std::string> includes;  // Ahead of the constants, whose names they must not see.
+  std::string constants;
+  for (const auto& [name, value] : program.params) {
+    if (const auto* dtype = std::get_if<DType>(&value.get())) {
+      const CudaType type = cuda_type(*dtype);
+      if (!type.header.empty()) includes.insert(formatted("#include <{}>\n", type.header));
+      constants += formatted("using {} = {};\n", name, type.name);
+    } else if (std::holds_alternative<std::string>(value.get())) {
+      constants += formatted("__device__ constexpr char {}[] = {};\n", name, to_literal(value));
+    } else {
+      constants += formatted("constexpr auto {} = {};\n", name, to_literal(value));
+    }
+  }
+  return join({includes.begin(), includes.end()}, "") +
+         "template <class Kernel> __global__ void fusejit_signature() {}\n"
+         "#pragma nv_diag_suppress 177  // A parameter may go unused.\n" +
+         constants + "#pragma nv_diag_default 177\n";
+}
+
+}  // namespace
+
+std::string Program::preamble() const {
+  return builtin ? builtin_preamble(*this) : user_preamble(*this);
+}
+
+std::string Program::describe() const {
+  return params.empty() ? name : name + ' ' + to_text(params);
+}
+
+Program builtin_program(std::string_view op, Params params, Params variant) {
+  Program program;
+  program.name = op;
+  program.builtin = true;
+  add_template(formatted("{}.cuh", op), program.files);
+  program.entry = formatted("fusejit::{}<fusejit::Spec>", op);
+  program.params = std::move(params);
+  program.variant = std::move(variant);
+  program.flags = {"--std=c++17", "--minimal", "--no-source-include"};
+  return program;
+}
+
+Program user_program(const Source& source, std::string_view entry, Params params,
+                     const KernelOptions& options) {
+  check_entry(entry);
+  std::ranges::sort(params, {}, &Param::name);
+  check_params(params);
+  std::ranges::for_each(options.flags, check_flag);
+
+  SourceTree tree = read_source_tree(source, options);
+  for (const Param& param : params) {
+    // The preprocessor would take the name for 0, and quietly build the wrong branch.
+    if (const auto use = tree.conditions.find(param.name); use != tree.conditions.end()) {
+      reject(
+          "{1} tests the parameter {0} in a preprocessor condition, but it is a C++ constant; "
+          "use `if constexpr`, or pass the flag -D{0}=... instead",
+          param.name, use->second);
+    }
+  }
+
+  Program program;
+  program.name = program.entry = entry;
+  program.files = std::move(tree.files);
+  program.params = std::move(params);
+  program.flags = options.flags;
+  program.arch_specific = options.arch_specific;
+  program.untracked = std::move(tree.untracked);
+  program.untracked_dirs = std::move(tree.untracked_dirs);
+  return program;
+}
+
+}  // namespace fusejit

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fusejit/source.hpp"
+#include "support/arch.hpp"
+
+namespace fusejit {
+
+/// The folder that a user's files appear to be in. It cannot exist, so NVRTC finds nothing beside
+/// them, and never falls back on the working directory.
+inline constexpr std::string_view virtual_folder = "/dev/null/fusejit/";
+
+/// What the generated declarations are called in the compiler's messages.
+inline constexpr std::string_view preamble_name = "(parameters)";
+
+struct SourceFile {
+  std::string name;  ///< Without a location: the same wherever the file was found.
+  std::string text;
+  std::string digest;       ///< SHA-256 of the text, in hexadecimal.
+  std::string origin = {};  ///< What messages call the file, if not `name`.
+};
+
+/// One specialization of a kernel: all that the compiler will read, save the toolkit's headers.
+struct Program {
+  std::string name;  ///< The op, or the user's entry point.
+  bool builtin = false;
+  std::vector<SourceFile> files;  ///< The source, then its headers.
+  std::string entry;
+  Params params;   ///< What the caller chose.
+  Params variant;  ///< What the op chose.
+  std::vector<std::string> flags;
+  bool arch_specific = false;
+
+  /// Why `files` may not be all that the compiler reads. Such a program is never cached.
+  std::string untracked;
+  std::vector<std::string> untracked_dirs;
+
+  /// The architecture to compile for, to run on `arch`.
+  Arch target(Arch arch) const { return {arch.number, arch_specific && arch.number >= 90}; }
+
+  /// The generated declarations that precede the source.
+  std::string preamble() const;
+
+  /// "rms_norm dtype=bf16 hidden=4096 ...".
+  std::string describe() const;
+};
+
+/// An instance of the embedded template `op`.cuh, whose kernel is `op<Spec>`. Both lists of
+/// constants become members of Spec.
+Program builtin_program(std::string_view op, Params params, Params variant);
+
+/// Checks a user's kernel and reads its headers.
+Program user_program(const Source& source, std::string_view entry, Params params,
+                     const KernelOptions& options);
+
+}  // namespace fusejit

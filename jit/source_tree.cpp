@@ -1,0 +1,194 @@
+#include "jit/source_tree.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "jit/directives.hpp"
+#include "support/error.hpp"
+#include "support/file.hpp"
+#include "support/hash.hpp"
+#include "support/text.hpp"
+#include "templates/embedded.hpp"
+
+namespace fusejit {
+namespace {
+
+constexpr std::uint64_t max_source_bytes = 64 << 20;
+
+std::string read_source(const fs::path& path) {
+  std::string bytes = read_file(path, max_source_bytes);
+  return within(path.string(), [&] { return decode_text(std::move(bytes)); });
+}
+
+fs::path resolved(const fs::path& path) {
+  std::error_code error;
+  fs::path real = fs::canonical(path, error);
+  if (error) fail(ErrorKind::io, "cannot open {}: {}", path.string(), error.message());
+  return real;
+}
+
+SourceFile with_digest(SourceFile file) {
+  if (contains(file.text, {"\0", 1})) reject("{} holds a null character", file.origin);
+  file.digest = hex(sha256(file.text));
+  return file;
+}
+
+class TreeReader {
+ public:
+  TreeReader(const Source& source, const KernelOptions& options)
+      : source_(source), options_(options) {
+    for (const fs::path& folder : options.include_dirs) {
+      if (!is_folder(folder)) reject("the include folder {} does not exist", folder.string());
+    }
+    for (const auto& [name, text] : options.headers) {
+      in_memory_[fs::path(name).lexically_normal()] = &text;
+    }
+  }
+
+  SourceTree read() && {
+    Node main{source_.name(), source_.text(), source_.folder(), {}};
+    const fs::path on_disk = source_.folder() / fs::path(source_.name()).filename();
+    const bool is_on_disk = !source_.folder().empty() && is_file(on_disk);
+    add(is_on_disk ? "file " + resolved(on_disk).string() : "source", std::move(main));
+    // Rewriting a file appends the headers that it is the first to include.
+    for (std::size_t i = 0; i < nodes_.size(); ++i) tree_.files.push_back(rewrite(i));
+    if (!tree_.untracked.empty()) leave_to_nvrtc();
+    return std::move(tree_);
+  }
+
+ private:
+  struct Node {
+    std::string origin;
+    std::string text;
+    fs::path disk_folder;    ///< Where its siblings are, if it is a file.
+    fs::path memory_folder;  ///< Likewise among the in-memory headers.
+    std::string name = {};
+  };
+
+  /// Files are told apart by `identity`, so that `#pragma once` holds however they are reached.
+  std::string add(const std::string& identity, Node node) {
+    std::string base = fs::path(node.origin).filename();
+    std::ranges::replace_if(
+        base, [](char c) { return !is_word_char(c) && c != '.' && c != '-'; }, '_');
+    if (base.find_first_not_of('.') == std::string::npos) base = "kernel.cu";
+    node.name = base;
+    for (int copy = 2; !names_in_use_.insert(node.name).second; ++copy) {
+      node.name = formatted("{}/{}", copy, base);
+    }
+    nodes_.push_back(std::move(node));
+    return names_[identity] = nodes_.back().name;
+  }
+
+  std::optional<std::string> from_memory(const fs::path& spelled) {
+    const fs::path path = spelled.lexically_normal();
+    const auto header = in_memory_.find(path);
+    if (header == in_memory_.end()) return std::nullopt;
+    const std::string identity = "memory " + path.string();
+    if (names_.contains(identity)) return names_[identity];
+    return add(identity, {path, *header->second, {}, path.parent_path()});
+  }
+
+  std::optional<std::string> from_disk(const fs::path& path) {
+    if (!is_file(path)) return std::nullopt;
+    const std::string identity = "file " + resolved(path).string();
+    if (names_.contains(identity)) return names_[identity];
+    return add(identity,
+               {path.lexically_normal(), read_source(path), fs::absolute(path).parent_path(), {}});
+  }
+
+  /// The header's name in the tree, or nothing if it is left to NVRTC: a standard header, one of
+  /// the toolkit's, or one that does not exist.
+  std::optional<std::string> find(const Directives::Include& include, const Node& from) {
+    const fs::path spelled = include.name;
+    if (include.name.starts_with(virtual_folder)) {
+      const std::string name = include.name.substr(virtual_folder.size());
+      return from_memory(name).value_or(name);
+    }
+    std::optional<std::string> name;
+    if (!include.angled) name = from_memory(from.memory_folder / spelled);
+    if (!name && !include.angled && !from.disk_folder.empty()) {
+      name = from_disk(from.disk_folder / spelled);
+    }
+    if (!name) name = from_memory(spelled);
+    if (!name && spelled.is_absolute()) name = from_disk(spelled);
+    if (name || is_standard_header(include.name)) return name;
+    for (const fs::path& folder : options_.include_dirs) {
+      if ((name = from_disk(folder / spelled))) return name;
+    }
+    // NVRTC could reach these outside the toolkit, and they may exist by the time it runs.
+    if (spelled.is_absolute() || contains(include.name, "../")) {
+      return "missing:" + replace_all(include.name, "../", "(up)/");
+    }
+    return std::nullopt;
+  }
+
+  static bool is_standard_header(std::string_view name) {
+    return std::ranges::count(embedded_standard_headers(), name, &EmbeddedFile::name) > 0;
+  }
+
+  SourceFile rewrite(std::size_t index) {
+    const Node node = nodes_[index];  // A copy: find() grows the vector.
+    const std::string_view text = node.text;
+    const auto lines = [&](std::size_t begin, std::size_t end) {
+      return static_cast<std::size_t>(std::ranges::count(text.substr(begin, end - begin), '\n'));
+    };
+    const auto place = [&](std::size_t at) {
+      return formatted("{}({})", node.origin, lines(0, at) + 1);
+    };
+
+    const Directives directives = scan_directives(text);
+    for (const auto& [name, offset] : directives.conditions) {
+      if (!tree_.conditions.contains(name)) tree_.conditions[name] = place(offset);
+    }
+    if (!directives.opaque.empty() && tree_.untracked.empty()) {
+      tree_.untracked = place(directives.opaque[0]) + " reads a file without spelling out its name";
+    }
+
+    std::string out;
+    std::size_t copied = 0;
+    for (const Directives::Include& include : directives.includes) {
+      const auto name = find(include, node);
+      if (!name) continue;
+      out += text.substr(copied, include.begin - copied);
+      out += formatted("\"{}{}\"", virtual_folder, *name);
+      for (auto n = lines(include.begin, include.end); n > 0; --n) out += "\\\n";
+      copied = include.end;
+    }
+    out += text.substr(copied);
+    return with_digest({node.name, std::move(out), {}, node.origin});
+  }
+
+  void leave_to_nvrtc() {
+    tree_.files = {with_digest({nodes_[0].name, source_.text(), {}, source_.name()})};
+    for (const auto& [name, text] : options_.headers) {
+      tree_.files.push_back(with_digest({name, text, {}, name}));
+    }
+    if (!source_.folder().empty()) tree_.untracked_dirs.push_back(source_.folder());
+    for (const fs::path& folder : options_.include_dirs) {
+      tree_.untracked_dirs.push_back(resolved(folder));
+    }
+  }
+
+  const Source& source_;
+  const KernelOptions& options_;
+  std::map<fs::path, const std::string*> in_memory_;
+  std::vector<Node> nodes_;
+  std::map<std::string, std::string> names_;  ///< By identity.
+  std::set<std::string> names_in_use_;
+  SourceTree tree_;
+};
+
+}  // namespace
+
+Source Source::from_file(const fs::path& path) {
+  Source source(read_source(path), path.string());
+  source.folder_ = fs::absolute(path).parent_path();
+  return source;
+}
+
+SourceTree read_source_tree(const Source& source, const KernelOptions& options) {
+  return TreeReader(source, options).read();
+}
+
+}  // namespace fusejit

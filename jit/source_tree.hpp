@@ -1,0 +1,30 @@
+/// Snapshots a user's source and headers, so that the compiler reads the very bytes that were
+/// hashed. Each header is read once and given a name without a location, and every #include of it
+/// is rewritten to that name. NVRTC is never shown the user's folders.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "jit/program.hpp"
+
+namespace fusejit {
+
+struct SourceTree {
+  /// The source, then its headers. Given back as a string and in-memory headers, they yield the
+  /// same tree.
+  std::vector<SourceFile> files;
+
+  /// Each identifier that a preprocessor condition tests, and the first place that does.
+  std::map<std::string, std::string> conditions;
+
+  /// If an include cannot be followed: why. Nothing is rewritten then, and NVRTC must search
+  /// `untracked_dirs` itself.
+  std::string untracked;
+  std::vector<std::string> untracked_dirs;
+};
+
+SourceTree read_source_tree(const Source& source, const KernelOptions& options);
+
+}  // namespace fusejit

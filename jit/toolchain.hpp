@@ -1,0 +1,42 @@
+/// Finds NVRTC and the toolkit's headers, and identifies them, all without loading NVRTC.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "support/binary.hpp"
+#include "support/file.hpp"
+
+namespace fusejit {
+
+struct Toolchain {
+  fs::path library;
+  fs::path builtins;  ///< libnvrtc-builtins, which NVRTC does not find beside itself.
+  std::string found_by;
+  std::vector<fs::path> include_dirs;  ///< Empty if there are no toolkit headers.
+  CompilerId id;
+
+  std::string how_to_get_headers() const;
+
+  /// Built-in kernels read no toolkit header, so the headers are no part of their compiler.
+  CompilerId id_for(bool builtin) const {
+    return {id.major, id.minor, id.build, builtin ? 0 : id.headers};
+  }
+};
+
+/// A library, or a folder that may hold one.
+struct SearchPlace {
+  std::string kind;
+  fs::path path;
+};
+
+/// In order: a copy already loaded, pip's wheels, conda, CUDA_HOME, the system.
+std::vector<SearchPlace> default_search_places();
+
+/// The first supported NVRTC in `places`. The error lists each place and what was wrong with it.
+Toolchain find_toolchain(const std::vector<SearchPlace>& places);
+
+/// The NVRTC at `setting` and no other; if that is empty, the first in the default places.
+Toolchain find_toolchain(const fs::path& setting);
+
+}  // namespace fusejit

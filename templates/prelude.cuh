@@ -1,0 +1,145 @@
+// What every built-in kernel starts from: storage types, packed loads and stores, and dependent
+// launch. It includes no toolkit header, so the NVRTC library alone is enough to compile it.
+#pragma once
+
+#define FUSEJIT_DEVICE __device__ __forceinline__
+
+namespace fusejit {
+
+using int64 = long long;
+
+constexpr int warp_size = 32;
+constexpr int max_access_bytes = 16;
+
+// Each storage type converts between floats and the elements of a 32-bit word, low element first.
+
+struct fp32 {
+  unsigned bits;
+
+  static FUSEJIT_DEVICE float unpack(unsigned word, int /*index*/) { return __uint_as_float(word); }
+  static FUSEJIT_DEVICE unsigned pack(const float* values) { return __float_as_uint(values[0]); }
+};
+
+struct fp16 {
+  unsigned short bits;
+
+  static FUSEJIT_DEVICE float unpack(unsigned word, int index) {
+    const auto half = static_cast<unsigned short>(word >> (16 * index));
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+  }
+  static FUSEJIT_DEVICE unsigned pack(const float* values) {
+    unsigned word;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
+    return word;
+  }
+};
+
+struct bf16 {
+  unsigned short bits;
+
+  static FUSEJIT_DEVICE float unpack(unsigned word, int index) {
+    return __uint_as_float(index == 0 ? word << 16 : word & 0xffff0000U);
+  }
+  static FUSEJIT_DEVICE unsigned pack(const float* values) {
+    unsigned word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
+    return word;
+  }
+};
+
+// `value` as it would be after a trip through memory as a T.
+template <class T>
+FUSEJIT_DEVICE float round_to(float value) {
+  const float values[2] = {value, 0.0f};
+  return T::unpack(T::pack(values), 0);
+}
+
+// N consecutive elements, held in registers as they lie in memory. A new one is all zeros.
+template <class T, int N>
+class Pack {
+ public:
+  // Rounds value_at(0) ... value_at(N - 1) to T.
+  template <class ValueAt>
+  static FUSEJIT_DEVICE Pack from(ValueAt value_at) {
+    float values[words * per_word] = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = value_at(i);
+    Pack pack;
+#pragma unroll
+    for (int w = 0; w < words; ++w) pack.word_[w] = T::pack(values + w * per_word);
+    return pack;
+  }
+
+  FUSEJIT_DEVICE float operator[](int i) const {
+    return T::unpack(word_[i / per_word], i % per_word);
+  }
+
+  // In the widest accesses. The address is aligned to the pack's size, or to 16 bytes if less.
+  FUSEJIT_DEVICE void load(const T* source) {
+    if constexpr (bytes < 4) {
+      load(source, 1);
+    } else {
+#pragma unroll
+      for (int i = 0; i < accesses; ++i)
+        as_access()[i] = reinterpret_cast<const Access*>(source)[i];
+    }
+  }
+
+  FUSEJIT_DEVICE void store(T* target) const {
+    if constexpr (bytes < 4) {
+      store(target, 1);
+    } else {
+#pragma unroll
+      for (int i = 0; i < accesses; ++i) reinterpret_cast<Access*>(target)[i] = as_access()[i];
+    }
+  }
+
+  // Element by element, for any alignment and stride.
+  FUSEJIT_DEVICE void load(const T* source, int64 stride) {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      word_[i / per_word] |= unsigned{source[i * stride].bits} << shift(i);
+  }
+
+  FUSEJIT_DEVICE void store(T* target, int64 stride) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) target[i * stride].bits = word_[i / per_word] >> shift(i);
+  }
+
+ private:
+  static constexpr int bytes = N * sizeof(T);
+  static constexpr int per_word = 4 / sizeof(T);
+  static constexpr int words = (bytes + 3) / 4;
+  static constexpr int access_bytes = words * 4 < max_access_bytes ? words * 4 : max_access_bytes;
+  static constexpr int accesses = words * 4 / access_bytes;
+
+  struct alignas(access_bytes) Access {
+    unsigned word[access_bytes / 4];
+  };
+
+  static FUSEJIT_DEVICE int shift(int i) { return i % per_word * 8 * sizeof(T); }
+  FUSEJIT_DEVICE Access* as_access() { return reinterpret_cast<Access*>(word_); }
+  FUSEJIT_DEVICE const Access* as_access() const { return reinterpret_cast<const Access*>(word_); }
+
+  alignas(Access) unsigned word_[words] = {};
+};
+
+// Under dependent launch a kernel starts while the previous one still runs. Call this before any
+// access to global memory and before any return. Pointers must not be __restrict__: the compiler
+// would be free to move their loads above the wait.
+FUSEJIT_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start. It sees our writes all the same, since its wait lasts until we end.
+FUSEJIT_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace fusejit
