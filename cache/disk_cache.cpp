@@ -1,0 +1,211 @@
+#include "cache/disk_cache.hpp"
+
+#include <algorithm>
+#include <cerrno>
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "support/error.hpp"
+#include "support/log.hpp"
+#include "support/text.hpp"
+
+namespace fusejit {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::system_clock;
+
+constexpr std::uint64_t block = 4096;
+constexpr std::size_t tag_digits = 16;
+constexpr std::string_view extension = ".fjk";
+
+std::uint64_t footprint_of(std::uint64_t bytes) {
+  return ((bytes + block - 1) / block + 1) * block;
+}
+
+/// The status of `path` itself, if it has this type. Links are never followed, so never deleted
+/// through.
+std::optional<struct stat> status_if(const fs::path& path, mode_t type) {
+  struct stat status{};
+  if (lstat(path.c_str(), &status) != 0 || (status.st_mode & S_IFMT) != type) return std::nullopt;
+  return status;
+}
+
+Clock::time_point modified(const struct stat& status) {
+  return Clock::time_point(std::chrono::seconds(status.st_mtim.tv_sec) +
+                           std::chrono::nanoseconds(status.st_mtim.tv_nsec));
+}
+
+bool is_held(const fs::path& lock) {
+  try {
+    const File file(lock, O_RDONLY);
+    return flock(file.descriptor(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+std::uint64_t StoredFile::footprint() const { return footprint_of(bytes); }
+
+Entry StoredFile::read() const {
+  return Entry::decode(read_file(path, Entry::max_bytes), id, compiler);
+}
+
+DiskCache::DiskCache(const fs::path& folder, std::uint64_t capacity)
+    : folder_(folder), root_(folder / "kernels-v1"), work_(root_ / "work"), capacity_(capacity) {}
+
+fs::path DiskCache::folder_of(const Digest& id) const {
+  const std::string name = hex(id);
+  return root_ / name.substr(0, 2) / name;
+}
+
+std::vector<StoredFile> DiskCache::files(const Digest& id) const {
+  std::vector<StoredFile> found;
+  const fs::path folder = folder_of(id);
+  for (const std::string& name : list_folder(folder)) {
+    const std::string tag = name.substr(0, tag_digits);
+    if (name != tag + std::string(extension) || !is_hex(tag)) continue;
+    if (const auto status = status_if(folder / name, S_IFREG)) {
+      found.push_back({folder / name, id, std::stoull(tag, nullptr, 16),
+                       static_cast<std::uint64_t>(status->st_size), modified(*status)});
+    }
+  }
+  return found;
+}
+
+std::vector<StoredFile> DiskCache::files() const {
+  std::vector<StoredFile> found;
+  for (const std::string& shard : list_folder(root_)) {
+    if (shard.size() != 2 || !status_if(root_ / shard, S_IFDIR)) continue;
+    for (const std::string& name : list_folder(root_ / shard)) {
+      const auto id = parse_digest(name);
+      if (!id || !name.starts_with(shard) || !status_if(root_ / shard / name, S_IFDIR)) continue;
+      std::ranges::move(files(*id), std::back_inserter(found));
+    }
+  }
+  std::ranges::stable_sort(found, {}, &StoredFile::last_use);
+  return found;
+}
+
+std::vector<Entry> DiskCache::find(const Digest& id) const {
+  std::vector<Entry> entries;
+  for (const StoredFile& file : files(id)) {
+    try {
+      entries.push_back(file.read());
+      utimensat(AT_FDCWD, file.path.c_str(), nullptr, 0);  // A read-only cache keeps its times.
+    } catch (const Error& error) {
+      const bool just_evicted = !is_file(file.path);
+      if (!just_evicted && !warned_.exchange(true)) {
+        log::warn("ignoring the cache entry {}: {}", file.path.string(), error.what());
+      }
+    }
+  }
+  return entries;
+}
+
+void DiskCache::write(const Entry& entry, const std::string& bytes) const {
+  const fs::path folder = folder_of(entry.key.id());
+  const std::string name = formatted("{:016x}{}", compiler_tag(entry.binary.compiler), extension);
+  for (int attempt = 1;; ++attempt) {
+    try {
+      create_private_folders(work_);
+      create_private_folders(folder);
+      replace_file(folder / name, bytes, work_ / hex(entry.key.id()), Durability::none);
+      return;
+    } catch (const Error&) {
+      // Another process may have evicted the folder or, where locks do not work, swept the file.
+      rmdir(folder.c_str());
+      if (attempt == 3) throw;
+    }
+  }
+}
+
+void DiskCache::put(const Entry& entry) const {
+  const std::string bytes = entry.encode();
+  write(entry, bytes);
+  if (!swept_.exchange(true)) sweep();
+
+  // Appends are atomic, so the count needs no lock. If it was lost, a scan restores it.
+  const bool counted = is_file(root_ / "usage");
+  const File ledger(root_ / "usage", O_WRONLY | O_APPEND | O_CREAT | O_NOFOLLOW);
+  ledger.write(std::string(footprint_of(bytes.size()) / block, '\0'));
+  if (!counted || ledger.size() * block > capacity_) recount();
+}
+
+std::uint64_t DiskCache::usage() const {
+  const auto status = status_if(root_ / "usage", S_IFREG);
+  return status ? static_cast<std::uint64_t>(status->st_size) * block : 0;
+}
+
+void DiskCache::recount() const {
+  if (!is_folder(root_)) return;
+  create_private_folders(work_);
+  const FileLock turn(work_ / "usage.lock", 0ms);
+  if (turn.status() == FileLock::Status::timed_out) return;  // Someone else is at it.
+
+  const File ledger(root_ / "usage", O_WRONLY | O_CREAT | O_NOFOLLOW);
+  const std::uint64_t before = ledger.size();
+  const std::vector<StoredFile> all = files();
+  std::uint64_t total = 0;
+  for (const StoredFile& file : all) total += file.footprint();
+
+  // Evicting a fifth at once spreads the cost of the scan over many writes. A count that has only
+  // drifted past the cap, with the cache nearly full, would otherwise bring a scan on every write.
+  const std::uint64_t goal = capacity_ / 5 * 4;
+  if (std::max(total, before * block) > capacity_) {
+    for (const StoredFile& file : all) {
+      if (total <= goal || (&file == &all.back() && total <= capacity_)) break;
+      remove(file);
+      total -= file.footprint();
+    }
+  }
+  const std::uint64_t written_meanwhile = std::max(ledger.size(), before) - before;
+  if (ftruncate(ledger.descriptor(), static_cast<off_t>(total / block + written_meanwhile)) != 0) {
+    fail_io("write", ledger.path());
+  }
+}
+
+void DiskCache::remove(const StoredFile& file) {
+  if (unlink(file.path.c_str()) != 0 && errno != ENOENT) fail_io("delete", file.path);
+  rmdir(file.path.parent_path().c_str());  // Only if it is empty.
+}
+
+FileLock DiskCache::lock(const Digest& id, std::chrono::milliseconds timeout) const {
+  try {
+    create_private_folders(work_);
+  } catch (const Error& error) {
+    log::debug("{}", error.what());  // The lock fails too, and put() reports the cause.
+  }
+  return {work_ / (hex(id) + ".lock"), timeout};
+}
+
+std::vector<fs::path> DiskCache::litter() const {
+  std::vector<fs::path> found;
+  if (!status_if(work_, S_IFDIR)) return found;
+  for (const std::string& name : list_folder(work_)) {
+    const std::vector<std::string> parts = split(name, ".");
+    const auto status = status_if(work_ / name, S_IFREG);
+    if (!status || parts.empty() || (!parse_digest(parts[0]) && parts[0] != "usage")) continue;
+    const bool ours = (parts.size() == 3 && is_hex(parts[1]) && parts[2] == "tmp") ||
+                      (parts.size() == 2 && parts[1] == "lock");
+    if (ours && !is_held(work_ / (parts[0] + ".lock"))) found.push_back(work_ / name);
+  }
+  return found;
+}
+
+void DiskCache::sweep() const {
+  for (const fs::path& path : litter()) {
+    if (path.extension() == ".lock") {
+      const FileLock taken(path, 0ms);  // Releasing a lock is the one safe way to delete it.
+    } else {
+      unlink(path.c_str());
+    }
+  }
+}
+
+}  // namespace fusejit

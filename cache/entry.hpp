@@ -1,0 +1,33 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cache/key.hpp"
+#include "support/binary.hpp"
+
+namespace fusejit {
+
+/// One compiled kernel, as every store holds it.
+struct Entry {
+  static constexpr std::uint64_t max_bytes = 256 << 20;
+
+  Key key;
+  Binary binary;
+  std::vector<Field> sources = {};  ///< What the compiler read, by file name. Optional.
+  std::optional<std::chrono::microseconds> compile_time = {};
+
+  std::string encode() const;
+
+  /// Throws ErrorKind::format unless `bytes` are one whole, undamaged entry.
+  static Entry decode(std::string_view bytes);
+
+  /// Also throws if they are the entry of another kernel or compiler than they were filed under.
+  static Entry decode(std::string_view bytes, const Digest& id, std::uint64_t compiler);
+};
+
+}  // namespace fusejit
