@@ -1,0 +1,11 @@
+function(fusejit_benchmark name)
+  add_executable(bench_${name} ${name}.cpp)
+  target_link_libraries(bench_${name} PRIVATE ${ARGN} fusejit_dep_cudart)
+  target_include_directories(bench_${name} PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+  set_target_properties(bench_${name} PROPERTIES OUTPUT_NAME ${name})
+endfunction()
+
+fusejit_benchmark(rms_norm fusejit)
+# Times the shared library. The layers give its baseline the same source and cubin.
+fusejit_benchmark(latency fusejit fusejit_jit fusejit_cache fusejit_dep_nvrtc)
+fusejit_benchmark(lookup fusejit_deploy)

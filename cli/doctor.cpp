@@ -1,0 +1,200 @@
+#include <algorithm>
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cli/cache_access.hpp"
+#include "cli/commands.hpp"
+#include "cli/output.hpp"
+#include "jit/compiler.hpp"
+#include "ops/op.hpp"
+#include "runtime/driver.hpp"
+#include "runtime/fetcher.hpp"
+#include "runtime/settings.hpp"
+#include "support/process.hpp"
+#include "support/text.hpp"
+
+namespace fusejit::cli {
+namespace {
+
+class Doctor {
+ public:
+  int run(bool json) {
+    check_settings();
+    check_driver();
+    check_nvrtc();
+    check_cache();
+    const bool healthy = std::ranges::count(findings_, "error", &Finding::status) == 0;
+    json ? print_as_json(healthy) : print_as_text();
+    return healthy ? exit_success : exit_failure;
+  }
+
+ private:
+  /// A warning limits what this machine can do; an error stops what it is set up to do.
+  struct Finding {
+    std::string status;
+    std::string topic;
+    std::string detail;
+    std::string fix;
+  };
+
+  void ok(const char* topic, const std::string& detail) {
+    findings_.push_back({"ok", topic, detail, ""});
+  }
+  void warning(const char* topic, const std::string& detail, const std::string& fix) {
+    findings_.push_back({"warning", topic, detail, fix});
+  }
+  void error(const char* topic, const std::string& detail, const std::string& fix) {
+    findings_.push_back({"error", topic, detail, fix});
+  }
+
+  void check_settings() {
+    try {
+      config_ = Config::from_environment();
+    } catch (const Error& failure) {
+      error("settings", failure.what(),
+            "correct or unset it; the rest of this report uses the defaults");
+    }
+    config_ = settled(config_);
+    settings_ = {{"FUSEJIT_CACHE_DIR", config_.cache_dir.string()},
+                 {"FUSEJIT_CACHE_SIZE", format_size(config_.cache_size)},
+                 {"FUSEJIT_COMPILE", name_of(config_.compile)},
+                 {"FUSEJIT_NVRTC", config_.nvrtc.string()},
+                 {"FUSEJIT_EXACT_COMPILER", config_.exact_compiler ? "on" : "off"},
+                 {"FUSEJIT_PDL", config_.dependent_launch ? "on" : "off"},
+                 {"FUSEJIT_LOG", environment("FUSEJIT_LOG").value_or("warn")}};
+
+    std::vector<std::string> known;
+    for (const auto& setting : settings_.items()) known.push_back(setting.key());
+    for (char** entry = environ; *entry != nullptr; ++entry) {
+      const std::string name(*entry, std::string_view(*entry).find('='));
+      if (!name.starts_with("FUSEJIT_") || settings_.contains(name)) continue;
+      const auto likely = likely_intended(name, known);
+      warning("settings", name + " is set, but fusejit has no such variable",
+              likely ? "rename it to " + *likely : "unset it");
+    }
+  }
+
+  void check_driver() {
+    try {
+      driver_ = &Driver::get();
+    } catch (const Error& failure) {
+      warning("driver", failure.what(),
+              "to launch kernels, install the NVIDIA driver and check that nvidia-smi lists a GPU; "
+              "compiling them needs neither");
+      return;
+    }
+    ok("driver",
+       formatted("supports CUDA {}.{}", driver_->version / 1000, driver_->version % 1000 / 10));
+    for (const Device& device : driver_->devices) {
+      const std::string detail =
+          formatted("{}: {}, {}", device.ordinal, device.name, device.arch.name());
+      if (device.arch.number >= 80) {
+        ok("gpu", detail);
+      } else {
+        warning("gpu", detail + ", runs only your own kernels",
+                "use sm_80 or later for built-in ops");
+      }
+    }
+  }
+
+  void check_nvrtc() {
+    try {
+      const Toolchain toolchain = find_toolchain(config_.nvrtc);
+      const Stopwatch watch;
+      const Program trial = user_program("__global__ void trial() {}", "trial", {}, {});
+      compile(toolchain, trial, {90});
+      ok("nvrtc",
+         formatted("{} at {} (found by: {}); a trial compile took {:.0f} ms", toolchain.id.name(),
+                   toolchain.library.string(), toolchain.found_by, watch.milliseconds()));
+      check_headers(toolchain);
+      if (driver_ == nullptr) return;
+      DriverLimit{driver_->version / 1000}.check(toolchain);
+      for (const Device& device : driver_->devices) check_supported(toolchain, device.arch);
+    } catch (const Error& failure) {
+      const std::string fix =
+          "install an NVRTC that suits the driver and the GPU, or ship the kernels ready-built";
+      if (config_.compile == CompileMode::off) {
+        warning("nvrtc", failure.what(), "none is needed while compiling is off; otherwise " + fix);
+      } else {
+        error("nvrtc", failure.what(), fix);
+      }
+    }
+  }
+
+  void check_headers(const Toolchain& toolchain) {
+    if (toolchain.include_dirs.empty()) {
+      warning("headers", "no toolkit headers: your own kernels cannot use cuda_bf16.h and the like",
+              toolchain.how_to_get_headers());
+    } else {
+      ok("headers",
+         formatted("CUDA {}.{} in {}", toolchain.id.headers / 1000,
+                   toolchain.id.headers % 1000 / 10, toolchain.include_dirs[0].string()));
+    }
+  }
+
+  void check_cache() {
+    if (config_.cache_size == 0) return ok("cache", "off");
+    if (config_.cache_dir.empty()) {
+      return warning("cache", "there is no cache folder, so every process compiles for itself",
+                     "set FUSEJIT_CACHE_DIR or HOME");
+    }
+    const std::string folder = config_.cache_dir.string();
+    const DiskCache cache(config_.cache_dir, config_.cache_size);
+    std::size_t count = 0;
+    const auto damaged = read_all(cache, [&](const StoredFile&, const Entry&) { ++count; });
+    ok("cache", formatted("{} holds {}, {} of {}", folder, counted(count, "kernel"),
+                          format_size(cache.usage()), format_size(cache.capacity())));
+    if (!damaged.empty()) {
+      warning("cache", counted(damaged.size(), "damaged file"),
+              "run: fusejit cache verify --repair");
+    }
+
+    fs::path existing = config_.cache_dir;
+    struct stat status{};
+    while (stat(existing.c_str(), &status) != 0 && existing.has_relative_path()) {
+      existing = existing.parent_path();
+    }
+    if (!S_ISDIR(status.st_mode) || access(existing.c_str(), W_OK | X_OK) != 0) {
+      warning("cache", existing.string() + " is not a writable folder, so new kernels are not kept",
+              "set FUSEJIT_CACHE_DIR to one that is");
+    } else if (existing == config_.cache_dir && (status.st_mode & S_IWOTH) != 0) {
+      warning("cache", "every user can write to " + folder + ", and so run code on your GPU",
+              "use a folder of your own, or chmod o-w it");
+    }
+  }
+
+  void print_as_text() const {
+    for (const auto& [status, topic, detail, fix] : findings_) {
+      const std::string indent = '\n' + std::string(19, ' ');
+      print_line(formatted("{:9}{:10}{}{}", status, topic, replace_all(detail, "\n", indent),
+                           fix.empty() ? "" : indent + "fix: " + fix));
+    }
+    print_line("");
+    std::vector<std::vector<std::string>> rows;
+    for (const auto& setting : settings_.items()) {
+      const auto value = setting.value().get<std::string>();
+      rows.push_back({setting.key(), value.empty() ? "(not set)" : value});
+    }
+    print_table(rows);
+  }
+
+  void print_as_json(bool healthy) const {
+    Json checks = Json::array();
+    for (const auto& [status, topic, detail, fix] : findings_) {
+      checks.push_back({{"topic", topic}, {"status", status}, {"detail", detail}, {"fix", fix}});
+    }
+    print_json({{"ok", healthy}, {"checks", checks}, {"settings", settings_}});
+  }
+
+  Config config_;
+  Json settings_ = Json::object();
+  const Driver* driver_ = nullptr;
+  std::vector<Finding> findings_;
+};
+
+}  // namespace
+
+int doctor(bool json) { return Doctor().run(json); }
+
+}  // namespace fusejit::cli

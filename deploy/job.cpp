@@ -1,0 +1,92 @@
+#include "deploy/job.hpp"
+
+#include <set>
+
+#include <sched.h>
+
+#include "runtime/driver.hpp"
+#include "support/text.hpp"
+#include "support/value.hpp"
+
+namespace fusejit {
+
+Planner Job::planner() const {
+  return [item = item, variant = variant](Arch target) {
+    return std::move(item->variants(target).at(variant));
+  };
+}
+
+std::string Job::describe() const {
+  const Program program = planner()(arch);
+  const std::string how = program.variant.empty() ? "" : " (" + to_text(program.variant) + ')';
+  return formatted("{}{} for {}", program.describe(), how, program.target(arch).name());
+}
+
+std::vector<Job> jobs_for(const Manifest& manifest, const std::vector<Arch>& archs) {
+  std::vector<Job> jobs;
+  for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
+    for (const Arch arch : archs) {
+      const std::size_t count = item->op != nullptr ? item->variants(arch).size() : 1;
+      for (std::size_t variant = 0; variant < count; ++variant)
+        jobs.push_back({item, variant, arch});
+    }
+  }
+  return jobs;
+}
+
+std::vector<Arch> parse_archs(const std::vector<std::string>& lists) {
+  std::set<Arch> archs;
+  for (const std::string& list : lists) {
+    const std::vector<std::string> names = split(list, ",; ");
+    if (names.empty()) reject("an architecture is empty; write one like sm_90");
+    for (const std::string& name : names) archs.insert(Arch::parse(name));
+  }
+  return {archs.begin(), archs.end()};
+}
+
+std::vector<Arch> choose_archs(const std::vector<std::string>& named, const Manifest& manifest) {
+  if (!named.empty()) return parse_archs(named);
+  if (auto listed = ManifestAccess::archs(manifest); !listed.empty()) return listed;
+  std::set<Arch> present;
+  try {
+    for (const Device& device : Driver::get().devices) present.insert(device.arch);
+  } catch (const Error& error) {
+    reject("name an architecture, as in --arch sm_90: there is no GPU to ask ({})", error.what());
+  }
+  return {present.begin(), present.end()};
+}
+
+Outcome warm_one(Fetcher& fetcher, const Job& job) {
+  using enum Outcome::Status;
+  try {
+    const Fetcher::Fetched fetched = fetcher.fetch(job.request());
+    if (!fetched.not_stored.empty()) return {failed, "it cannot be stored: " + fetched.not_stored};
+    return {fetched.compiled ? compiled : cached};
+  } catch (const std::exception& error) {
+    return {failed, error.what()};
+  }
+}
+
+WarmReport summarise(const Fetcher& fetcher, const std::vector<Job>& jobs,
+                     const std::vector<Outcome>& outcomes) {
+  WarmReport report;
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    if (outcomes[i].status == Outcome::Status::failed) {
+      report.failures.push_back({jobs[i].describe(), outcomes[i].message});
+    } else if (!fetcher.holds(jobs[i].request())) {
+      report.failures.push_back(
+          {jobs[i].describe(), "it was evicted to make room; raise FUSEJIT_CACHE_SIZE"});
+    } else {
+      ++(outcomes[i].status == Outcome::Status::compiled ? report.compiled : report.cached);
+    }
+  }
+  return report;
+}
+
+unsigned worker_count(unsigned wanted) {
+  cpu_set_t cores;
+  if (wanted > 0 || sched_getaffinity(0, sizeof cores, &cores) != 0) return std::max(wanted, 1U);
+  return static_cast<unsigned>(CPU_COUNT(&cores));
+}
+
+}  // namespace fusejit

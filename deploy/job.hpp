@@ -1,0 +1,53 @@
+/// Warming, cut into steps that threads or processes can share out.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "deploy/manifest_item.hpp"
+#include "fusejit/deploy.hpp"
+#include "runtime/fetcher.hpp"
+
+namespace fusejit {
+
+/// One kernel to build. It is small: the program is planned when it is needed.
+struct Job {
+  Planner planner() const;
+  Request request() const { return {planner()(arch), arch}; }
+
+  /// The kernel, its variant and its architecture.
+  std::string describe() const;
+
+  std::shared_ptr<const ManifestItem> item;
+  std::size_t variant;
+  Arch arch;
+};
+
+std::vector<Job> jobs_for(const Manifest& manifest, const std::vector<Arch>& archs);
+
+/// Reads lists such as "sm_90,sm_100". The result is sorted, without repeats.
+std::vector<Arch> parse_archs(const std::vector<std::string>& lists);
+
+/// `named` if there are any, or else the manifest's, or else those of this machine's GPUs. Only
+/// the last initialises CUDA.
+std::vector<Arch> choose_archs(const std::vector<std::string>& named, const Manifest& manifest);
+
+struct Outcome {
+  enum class Status : char { compiled, cached, failed };
+
+  Status status = Status::failed;
+  std::string message = {};  ///< Why it failed.
+};
+
+/// Makes sure that a store holds the job's kernel. Failures are returned, not thrown.
+Outcome warm_one(Fetcher& fetcher, const Job& job);
+
+/// Sums up a run. A kernel that has been evicted since, to make room for the others, has failed.
+WarmReport summarise(const Fetcher& fetcher, const std::vector<Job>& jobs,
+                     const std::vector<Outcome>& outcomes);
+
+/// `wanted`, or if that is 0, the number of cores that this process may use.
+unsigned worker_count(unsigned wanted);
+
+}  // namespace fusejit

@@ -1,0 +1,48 @@
+/// The inside of a Manifest.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "fusejit/manifest.hpp"
+#include "ops/op.hpp"
+
+namespace fusejit {
+
+/// One op with a value for each parameter, or one user's kernel.
+struct ManifestItem {
+  /// Every kernel that it can need on `arch`.
+  std::vector<Program> variants(Arch arch) const;
+
+  const Op* op = nullptr;  ///< Null for a user's kernel.
+  Program program;         ///< For an op, only the name and parameters are set.
+};
+
+struct ManifestAccess {
+  static constexpr std::size_t max_items = 100'000;
+
+  static const auto& items(const Manifest& manifest) { return manifest.items_; }
+  static std::vector<Arch> archs(const Manifest& manifest);
+
+  /// Adds the op or kernel that `program` is a variant of.
+  static void add(Manifest& manifest, Program program);
+  static void add(Manifest& manifest, Arch arch) { manifest.archs_.insert(arch.number); }
+};
+
+/// A parameter and the values that it takes.
+struct Choices {
+  std::string name;
+  std::vector<Value> values;
+};
+
+/// How many combinations `choices` give. Throws if there are more than a manifest may hold.
+std::size_t count_combinations(const std::vector<Choices>& choices);
+
+void for_each_combination(const std::vector<Choices>& choices,
+                          const std::function<void(const Params&)>& visit);
+
+/// Adds `op` with every combination of `choices`.
+void add_combinations(Manifest& manifest, const Op& op, const std::vector<Choices>& choices);
+
+}  // namespace fusejit

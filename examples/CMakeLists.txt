@@ -1,0 +1,5 @@
+foreach(example rms_norm user_kernel)
+  add_executable(example_${example} ${example}.cpp)
+  target_link_libraries(example_${example} PRIVATE fusejit::fusejit fusejit_dep_cudart)
+  set_target_properties(example_${example} PROPERTIES OUTPUT_NAME ${example})
+endforeach()

@@ -1,0 +1,78 @@
+#include "ops/op.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "support/error.hpp"
+#include "support/text.hpp"
+#include "support/value.hpp"
+
+namespace fusejit {
+
+extern const Op rms_norm_op;
+
+std::span<const Op* const> all_ops() {
+  static constexpr std::array table{&rms_norm_op};
+  return table;
+}
+
+const Op& find_op(std::string_view name) {
+  std::vector<std::string> names;
+  for (const Op* op : all_ops()) {
+    if (op->name == name) return *op;
+    names.emplace_back(op->name);
+  }
+  reject_unknown("op", name, names);
+}
+
+Value OpParam::parse(std::string_view text) const {
+  text = trim(text);
+  switch (type) {
+    case Type::integer: {
+      // Spreadsheets and some JSON writers turn 4096 into 4096.0.
+      const auto number = parse_number<double>(text);
+      if (!number || std::trunc(*number) != *number || std::abs(*number) > 0x1p53) {
+        reject("'{}' is not a whole number", text);
+      }
+      return static_cast<std::int64_t>(*number);
+    }
+    case Type::real: {
+      const auto number = parse_number<float>(text);
+      if (!number) reject("'{}' is not a number that fp32 can hold, such as 0.5 or 1e-5", text);
+      return *number;
+    }
+    case Type::boolean:
+      return parse_bool(text);
+    case Type::dtype:
+      break;
+  }
+  return parse_dtype(text);
+}
+
+const OpParam& Op::param(std::string_view name) const {
+  std::vector<std::string> names;
+  for (const OpParam& param : params) {
+    if (param.name == name) return param;
+    names.emplace_back(param.name);
+  }
+  reject_unknown(formatted("{} parameter", this->name), name, names);
+}
+
+Params Op::complete(const std::map<std::string, Value>& given) const {
+  Params all;
+  for (const OpParam& param : params) {
+    const std::string key(param.name);
+    const auto earlier = std::ranges::find(all, param.fallback, &Param::name);
+    if (const auto value = given.find(key); value != given.end()) {
+      all.push_back({key, value->second});
+    } else if (param.fallback.empty()) {
+      reject("{} needs the parameter {}: {}", name, param.name, param.help);
+    } else {
+      all.push_back({key, earlier != all.end() ? earlier->value : param.parse(param.fallback)});
+    }
+  }
+  return all;
+}
+
+}  // namespace fusejit

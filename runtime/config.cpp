@@ -1,0 +1,68 @@
+#include "fusejit/config.hpp"
+
+#include "runtime/settings.hpp"
+#include "support/error.hpp"
+#include "support/process.hpp"
+#include "support/text.hpp"
+
+namespace fusejit {
+namespace {
+
+const std::vector<std::string>& mode_names() {
+  static const auto& names = *new std::vector<std::string>{"on", "warn", "off"};
+  return names;
+}
+
+CompileMode parse_compile_mode(std::string_view text) {
+  if (lower(trim(text)) == "warn") return CompileMode::warn;
+  try {
+    return parse_bool(text) ? CompileMode::on : CompileMode::off;
+  } catch (const Error&) {
+    reject_unknown("mode", text, mode_names());
+  }
+}
+
+template <class Setting, class Parse>
+void read(const char* variable, Setting& setting, Parse parse) {
+  if (const auto text = environment(variable)) {
+    setting = within(variable, [&] { return parse(*text); });
+  }
+}
+
+}  // namespace
+
+Config Config::from_environment() {
+  Config config;
+  const auto as_path = [](const std::string& text) { return std::filesystem::path(text); };
+  read("FUSEJIT_CACHE_DIR", config.cache_dir, as_path);
+  read("FUSEJIT_CACHE_SIZE", config.cache_size, parse_size);
+  read("FUSEJIT_COMPILE", config.compile, parse_compile_mode);
+  read("FUSEJIT_NVRTC", config.nvrtc, as_path);
+  read("FUSEJIT_EXACT_COMPILER", config.exact_compiler, parse_bool);
+  read("FUSEJIT_PDL", config.dependent_launch, parse_bool);
+  return config;
+}
+
+std::string_view name_of(CompileMode mode) {
+  return mode_names().at(static_cast<std::size_t>(mode));
+}
+
+Config settled(Config config) {
+  namespace fs = std::filesystem;
+  if (config.cache_dir.empty()) {
+    const fs::path xdg = environment("XDG_CACHE_HOME").value_or("");
+    const fs::path home = environment("HOME").value_or("");
+    if (xdg.is_absolute()) {
+      config.cache_dir = xdg / "fusejit";
+    } else if (home.is_absolute()) {
+      config.cache_dir = home / ".cache/fusejit";
+    }
+  }
+  for (fs::path* path : {&config.cache_dir, &config.nvrtc}) {
+    std::error_code no_working_directory;
+    if (fs::path full = fs::absolute(*path, no_working_directory); !full.empty()) *path = full;
+  }
+  return config;
+}
+
+}  // namespace fusejit

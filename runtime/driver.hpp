@@ -1,0 +1,75 @@
+/// The CUDA driver's functions and devices, opened on first need.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <string>
+
+#include <cuda.h>
+
+#include "support/arch.hpp"
+#include "support/shared_library.hpp"
+
+namespace fusejit {
+
+struct Device {
+  static constexpr int max_count = 64;
+
+  int ordinal = 0;
+  CUdevice handle = 0;
+  Arch arch;
+  std::string name;
+  int max_shared_bytes = 0;  ///< Per block, after opting in.
+  mutable std::atomic<CUcontext> primary = nullptr;
+};
+
+struct Driver {
+  /// Loads and initialises the driver on first use. After that, one atomic read.
+  static const Driver& get() {
+    const Driver* driver = instance.load(std::memory_order_acquire);
+    return driver != nullptr ? *driver : open();
+  }
+
+  /// Throws ErrorKind::driver unless `result` is success. `action` completes "cannot ...".
+  void check(CUresult result, const char* action) const {
+    if (result != CUDA_SUCCESS) fail(ErrorKind::driver, "cannot {}: {}", action, explain(result));
+  }
+  std::string explain(CUresult result) const;
+
+  const Device& device(int ordinal) const;
+
+  /// The context that the CUDA runtime API uses on `device`. Once retained, it is kept.
+  CUcontext primary_context(const Device& device) const;
+
+  SharedLibrary library;
+  int version = 0;  ///< The newest CUDA that it supports: 13000 for 13.0.
+  std::deque<Device> devices = {};
+
+  FUSEJIT_IMPORT(init, cuInit);
+  FUSEJIT_IMPORT(get_version, cuDriverGetVersion);
+  FUSEJIT_IMPORT(error_name, cuGetErrorName);
+  FUSEJIT_IMPORT(error_string, cuGetErrorString);
+  FUSEJIT_IMPORT(device_count, cuDeviceGetCount);
+  FUSEJIT_IMPORT(device_get, cuDeviceGet);
+  FUSEJIT_IMPORT(device_name, cuDeviceGetName);
+  FUSEJIT_IMPORT(device_attribute, cuDeviceGetAttribute);
+  FUSEJIT_IMPORT(retain_primary, cuDevicePrimaryCtxRetain);
+  FUSEJIT_IMPORT(current_context, cuCtxGetCurrent);
+  FUSEJIT_IMPORT(context_device, cuCtxGetDevice);
+  FUSEJIT_IMPORT(push_context, cuCtxPushCurrent_v2);
+  FUSEJIT_IMPORT(pop_context, cuCtxPopCurrent_v2);
+  FUSEJIT_IMPORT(stream_context, cuStreamGetCtx);
+  FUSEJIT_IMPORT(load_library, cuLibraryLoadData);
+  FUSEJIT_IMPORT(library_kernel, cuLibraryGetKernel);
+  FUSEJIT_IMPORT(kernel_parameter, cuKernelGetParamInfo);
+  FUSEJIT_IMPORT(kernel_function, cuKernelGetFunction);
+  FUSEJIT_IMPORT(set_kernel_attribute, cuKernelSetAttribute);
+  FUSEJIT_IMPORT(load_function, cuFuncLoad);
+  FUSEJIT_IMPORT(launch, cuLaunchKernelEx);
+
+ private:
+  static const Driver& open();
+  static inline constinit std::atomic<const Driver*> instance = nullptr;
+};
+
+}  // namespace fusejit

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <bit>
+#include <future>
+#include <map>
+#include <mutex>
+#include <type_traits>
+
+#include "fusejit/engine.hpp"
+#include "runtime/fetcher.hpp"
+#include "runtime/function.hpp"
+#include "runtime/function_table.hpp"
+
+namespace fusejit {
+
+/// What an Engine and its Kernels share. It joins the fetcher to the driver.
+class EngineState {
+ public:
+  explicit EngineState(const Config& config);
+
+  /// The hot path of a built-in op: one hash and one lookup. `plan` runs only on a miss.
+  template <class Spec>
+  const Function& function(const DeviceScope& scope, const Spec& spec,
+                           Program (*plan)(const Spec&, Arch)) {
+    static_assert(std::has_unique_object_representations_v<Spec>,
+                  "a Spec is compared byte by byte: it must have no padding and no float");
+    // The planner's address names the op, and leaves the top byte free for the device.
+    const std::uint64_t family = std::bit_cast<std::uintptr_t>(plan) ^
+                                 static_cast<std::uint64_t>(scope.device().ordinal) << 56;
+    const std::string_view bytes(reinterpret_cast<const char*>(&spec), sizeof spec);
+    if (const Function* found = table_.find(family, bytes)) [[likely]] {
+      tally.memory_hits.increment();
+      return *found;
+    }
+    const Function& loaded = load(scope, [&](Arch arch) { return plan(spec, arch); });
+    table_.insert(family, bytes, loaded);
+    return loaded;
+  }
+
+  /// The slow path. Threads that want the same kernel share one attempt, and its failure; threads
+  /// that want other kernels do not wait for it.
+  const Function& load(const DeviceScope& scope, const Planner& plan);
+
+  const Config config;
+  Tally tally;
+  Fetcher fetcher;
+
+ private:
+  const Function& fetch_and_load(const DeviceScope& scope, const Request& request,
+                                 const Planner& plan);
+
+  FunctionTable table_;
+  std::mutex mutex_;
+  std::map<Digest, std::shared_future<const Function*>> attempts_;  ///< Running or successful.
+};
+
+inline EngineState& state_of(const Engine& engine) { return *engine.state_; }
+
+}  // namespace fusejit

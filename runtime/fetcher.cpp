@@ -1,0 +1,172 @@
+#include "runtime/fetcher.hpp"
+
+#include <algorithm>
+#include <ranges>
+
+#include "jit/compiler.hpp"
+#include "runtime/miss_report.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+#include "support/process.hpp"
+
+namespace fusejit {
+
+void DriverLimit::check(const Toolchain& toolchain) const {
+  if (!admits(toolchain.id)) {
+    fail(ErrorKind::no_compiler,
+         "the driver supports CUDA {0} and cannot run what {1} ({2}) builds. Upgrade the driver, "
+         "or install NVRTC {0} (pip install nvidia-cuda-nvrtc-cu{0}) and set FUSEJIT_NVRTC to it",
+         cuda_major, toolchain.id.name(), toolchain.library.string());
+  }
+}
+
+Fetcher::Fetcher(const Config& config, Tally& tally) : config_(config), tally_(tally) {
+  if (config.cache_size > 0 && !config.cache_dir.empty()) {
+    disk_.emplace(config.cache_dir, config.cache_size);
+  }
+}
+
+const Toolchain& Fetcher::toolchain() {
+  const ForkBarrier barrier;
+  const std::scoped_lock lock(toolchain_mutex_);
+  if (!toolchain_) toolchain_ = find_toolchain(config_.nvrtc);
+  return *toolchain_;
+}
+
+/// Prefers this machine's compiler, then the newest. A lone build is taken without looking for
+/// NVRTC at all.
+std::optional<Entry> Fetcher::choose(std::vector<Entry> builds, bool builtin, DriverLimit limit) {
+  std::erase_if(builds, [&](const Entry& entry) { return !limit.admits(entry.binary.compiler); });
+  if (builds.empty()) return std::nullopt;
+  if (builds.size() == 1 && !config_.exact_compiler) return std::move(builds[0]);
+
+  std::optional<CompilerId> local;
+  try {
+    local = toolchain().id_for(builtin);
+  } catch (const Error&) {
+    if (config_.exact_compiler) throw;
+  }
+  const auto best = std::ranges::max_element(builds, {}, [&](const Entry& entry) {
+    const CompilerId& compiler = entry.binary.compiler;
+    return std::tuple(compiler == local, compiler.major, compiler.minor);
+  });
+  if (config_.exact_compiler && best->binary.compiler != local) return std::nullopt;
+  return std::move(*best);
+}
+
+std::optional<Entry> Fetcher::find(const Request& request, DriverLimit limit) {
+  if (!disk_ || !request.program.untracked.empty()) return std::nullopt;
+  auto entry = choose(disk_->find(request.key.id()), request.program.builtin, limit);
+  if (entry) ++tally_.disk_hits;
+  return entry;
+}
+
+bool Fetcher::holds(const Request& request) const {
+  return disk_ && !disk_->files(request.key.id()).empty();
+}
+
+std::optional<Entry> Fetcher::find_older(const Request& request, const Planner& plan,
+                                         DriverLimit limit) {
+  const std::vector<Arch> archs = request.program.target(request.arch).runnable();
+  for (const Arch older : archs | std::views::drop(1)) {
+    if (auto entry = find(Request(plan(older), older), limit)) return entry;
+  }
+  return std::nullopt;
+}
+
+Entry Fetcher::build(const Request& request, DriverLimit limit) {
+  const Toolchain& tools = toolchain();
+  limit.check(tools);
+  Entry entry{request.key, {}};
+  const Stopwatch watch;
+  try {
+    entry.binary = compile(tools, request.program, request.arch);
+  } catch (const Error&) {
+    ++tally_.failed_compiles;
+    tally_.compile_nanoseconds += watch.elapsed().count();
+    throw;
+  }
+  ++tally_.compiles;
+  tally_.compile_nanoseconds += watch.elapsed().count();
+  entry.compile_time = std::chrono::duration_cast<std::chrono::microseconds>(watch.elapsed());
+  entry.sources.push_back({std::string(preamble_name), request.program.preamble()});
+  for (const SourceFile& file : request.program.files)
+    entry.sources.push_back({file.name, file.text});
+  log::info("compiled {} in {:.0f} ms", request.describe(), watch.milliseconds());
+  if (!entry.binary.log.empty()) log::info("{}", entry.binary.log);
+  return entry;
+}
+
+std::string Fetcher::store(const Entry& entry) const {
+  if (config_.cache_size == 0) return "the disk cache is off (FUSEJIT_CACHE_SIZE is 0)";
+  if (!disk_) return "there is no cache folder; set FUSEJIT_CACHE_DIR or HOME";
+  try {
+    disk_->put(entry);
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+Fetcher::Fetched Fetcher::fetch(const Request& request, DriverLimit limit) {
+  const ForkBarrier barrier;
+  if (!request.program.untracked.empty()) {
+    return {build(request, limit), true, request.program.untracked};
+  }
+  if (auto entry = find(request, limit)) return {std::move(*entry)};
+
+  std::optional<FileLock> turn;
+  if (disk_) {
+    turn.emplace(disk_->lock(request.key.id(), config_.lock_timeout));
+    if (auto entry = find(request, limit)) return {std::move(*entry)};
+    if (turn->status() == FileLock::Status::timed_out) {
+      log::info("no longer waiting for another process to compile {}", request.describe());
+    }
+  }
+  Fetched fetched{build(request, limit), true};
+  fetched.not_stored = store(fetched.entry);
+  return fetched;
+}
+
+std::string Fetcher::explain_miss(const Request& request) const {
+  constexpr std::size_t most_recent = 2000;  // Keeps the search short in a huge cache.
+  std::vector<Key> available;
+  const std::vector<StoredFile> files = disk_ ? disk_->files() : std::vector<StoredFile>{};
+  for (std::size_t i = files.size() - std::min(files.size(), most_recent); i < files.size(); ++i) {
+    try {
+      available.push_back(files[i].read().key);
+    } catch (const Error& error) {
+      log::debug("{}: {}", files[i].path.string(), error.what());
+    }
+  }
+  return describe_miss(request, available);
+}
+
+Entry Fetcher::resolve(const Request& request, const Planner& plan, DriverLimit limit) {
+  const ForkBarrier barrier;
+  if (config_.compile != CompileMode::on) {
+    auto entry = find(request, limit);
+    if (!entry) entry = find_older(request, plan, limit);
+    if (entry) return std::move(*entry);
+    const std::string miss = explain_miss(request);
+    if (config_.compile == CompileMode::off)
+      fail(ErrorKind::not_cached, "compiling is off, and {}", miss);
+    log::warn("{}", miss);
+  }
+  try {
+    Fetched fetched = fetch(request, limit);
+    if (!request.program.untracked.empty()) {
+      log::warn("{} is not cached, because {}", request.program.name, request.program.untracked);
+    } else if (!fetched.not_stored.empty() && config_.cache_size > 0 &&
+               !warned_of_disk_.exchange(true)) {
+      log::warn("kernels will be compiled again by the next process: {}", fetched.not_stored);
+    }
+    return std::move(fetched.entry);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::no_compiler) throw;
+    if (auto entry = find_older(request, plan, limit)) return std::move(*entry);
+    fail(error.kind(), "{} is not cached, and {}", request.describe(), error.what());
+  }
+}
+
+}  // namespace fusejit

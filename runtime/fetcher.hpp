@@ -1,0 +1,73 @@
+/// Gets a kernel's cubin from the stores, or else from the compiler. Needs no GPU.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "cache/disk_cache.hpp"
+#include "fusejit/config.hpp"
+#include "jit/toolchain.hpp"
+#include "runtime/request.hpp"
+#include "runtime/tally.hpp"
+
+namespace fusejit {
+
+/// A driver runs cubins from NVRTC of its own major version or older.
+struct DriverLimit {
+  int cuda_major = 0;  ///< 0 where no driver is involved.
+
+  bool admits(const CompilerId& compiler) const {
+    return cuda_major == 0 || compiler.major <= cuda_major;
+  }
+
+  /// Throws, naming the cure, unless the driver runs what `toolchain` builds.
+  void check(const Toolchain& toolchain) const;
+};
+
+class Fetcher {
+ public:
+  struct Fetched {
+    Entry entry;
+    bool compiled = false;
+    std::string not_stored = {};  ///< Why a compiled entry did not reach the disk.
+  };
+
+  Fetcher(const Config& config, Tally& tally);
+
+  /// What a call does on a miss in memory. It follows Config::compile, and where it may not or
+  /// cannot compile, takes a cubin of an older architecture that runs on the request's.
+  Entry resolve(const Request& request, const Planner& plan, DriverLimit limit);
+
+  /// Exactly this request, from a store or else the compiler, whatever Config::compile says.
+  Fetched fetch(const Request& request, DriverLimit limit = {});
+
+  /// Exactly this request, from a store.
+  std::optional<Entry> find(const Request& request, DriverLimit limit = {});
+
+  /// Whether a store has a file for this request. Does not read it.
+  bool holds(const Request& request) const;
+
+  /// Found on first need. A failure is not remembered, so installing NVRTC cures a running process.
+  const Toolchain& toolchain();
+
+  /// Null if the disk cache is off, or has no folder.
+  const DiskCache* disk() const { return disk_ ? &*disk_ : nullptr; }
+
+ private:
+  std::optional<Entry> choose(std::vector<Entry> builds, bool builtin, DriverLimit limit);
+  std::optional<Entry> find_older(const Request& request, const Planner& plan, DriverLimit limit);
+  Entry build(const Request& request, DriverLimit limit);
+  std::string store(const Entry& entry) const;
+  std::string explain_miss(const Request& request) const;
+
+  const Config& config_;
+  Tally& tally_;
+  std::optional<DiskCache> disk_;
+  std::mutex toolchain_mutex_;
+  std::optional<Toolchain> toolchain_;
+  std::atomic<bool> warned_of_disk_ = false;
+};
+
+}  // namespace fusejit

@@ -1,0 +1,83 @@
+#include "runtime/miss_report.hpp"
+
+#include <algorithm>
+
+#include "support/format.hpp"
+#include "support/text.hpp"
+
+namespace fusejit {
+namespace {
+
+/// What a person would change. The variant and the preamble follow from the parameters, so they
+/// are shown only when nothing else differs.
+std::vector<Difference> causes(const Key& wanted, const Key& found) {
+  const std::vector<Difference> all = differences(wanted, found);
+  std::vector<Difference> shown;
+  std::ranges::copy_if(all, std::back_inserter(shown), [](const Difference& difference) {
+    return difference.label != "preamble" && !difference.label.starts_with("variant ");
+  });
+  return shown.empty() ? all : shown;
+}
+
+std::string describe_nearest(const Key& wanted, const std::vector<Key>& available) {
+  const auto distance = [&](const Key& key) {
+    const std::size_t all = differences(wanted, key).size();
+    return std::tuple(key["name"] != wanted["name"], causes(wanted, key).size(), all);
+  };
+  const auto nearest = std::ranges::min_element(available, {}, distance);
+  if (nearest == available.end() || (*nearest)["name"] != wanted["name"]) {
+    return formatted("No other specialization of {} is available.", wanted["name"]);
+  }
+  if (nearest->id() == wanted.id()) {
+    return "It is stored, but built by an NVRTC that the driver or FUSEJIT_EXACT_COMPILER rules "
+           "out.";
+  }
+  std::string text =
+      formatted("The nearest available is {} {} for {} ({}), which differs in:", (*nearest)["name"],
+                nearest->group("param"), (*nearest)["arch"], hex(nearest->id()).substr(0, 12));
+  const auto shorten = [](const std::optional<std::string>& value) {
+    return !value ? "(none)" : parse_digest(*value) ? value->substr(0, 12) : *value;
+  };
+  for (const auto& [label, left, right] : causes(wanted, *nearest)) {
+    text += formatted("\n    {}: needs {}, has {}", label, shorten(left), shorten(right));
+  }
+  return text;
+}
+
+std::string remedy(const Request& request) {
+  if (!request.program.untracked.empty()) {
+    return "It cannot be stored, because " + request.program.untracked + '.';
+  }
+  // An op's parameters are numbers and names, so single quotes are enough for the shell.
+  const std::string what =
+      request.program.builtin ? "--op '" + request.program.describe() + "'" : "kernels.json";
+  return formatted(
+      "To add it{}: fusejit warm {} --arch {}",
+      request.program.builtin ? "" : ", run once with FUSEJIT_RECORD=kernels.json, then", what,
+      request.arch.name());
+}
+
+}  // namespace
+
+std::vector<Difference> differences(const Key& left, const Key& right) {
+  const auto value_in = [](const Key& key, const std::string& label) -> std::optional<std::string> {
+    const auto field = std::ranges::find(key.fields(), label, &Field::label);
+    if (field == key.fields().end()) return std::nullopt;
+    return field->value;
+  };
+  std::vector<Difference> found;
+  for (const auto& [label, value] : left.fields()) {
+    if (auto other = value_in(right, label); other != value) found.push_back({label, value, other});
+  }
+  for (const auto& [label, value] : right.fields()) {
+    if (!value_in(left, label)) found.push_back({label, std::nullopt, value});
+  }
+  return found;
+}
+
+std::string describe_miss(const Request& request, const std::vector<Key>& available) {
+  return formatted("{} is not cached.\n  {}\n  {}", request.describe(),
+                   describe_nearest(request.key, available), remedy(request));
+}
+
+}  // namespace fusejit

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+
+#include "fusejit/engine.hpp"
+
+namespace fusejit {
+
+/// A count that threads raise without sharing a cache line.
+class SpreadCount {
+ public:
+  void increment() {
+    static constinit std::atomic<unsigned> threads = 0;
+    static constinit thread_local unsigned ticket = 0;
+    if (ticket == 0) ticket = ++threads;
+    lanes_[ticket % lanes_.size()].count.fetch_add(1, std::memory_order_relaxed);
+  }
+
+  std::uint64_t total() const {
+    std::uint64_t sum = 0;
+    for (const Lane& lane : lanes_) sum += lane.count;
+    return sum;
+  }
+
+ private:
+  struct alignas(128) Lane {
+    std::atomic<std::uint64_t> count = 0;
+  };
+  std::array<Lane, 64> lanes_;
+};
+
+/// The live form of Counters.
+struct Tally {
+  SpreadCount memory_hits;
+  std::atomic<std::uint64_t> disk_hits = 0;
+  std::atomic<std::uint64_t> compiles = 0;
+  std::atomic<std::uint64_t> failed_compiles = 0;
+  std::atomic<std::int64_t> compile_nanoseconds = 0;
+  std::atomic<std::int64_t> load_nanoseconds = 0;
+
+  Counters read() const {
+    return {.memory_hits = memory_hits.total(),
+            .disk_hits = disk_hits,
+            .compiles = compiles,
+            .failed_compiles = failed_compiles,
+            .compile_time = std::chrono::nanoseconds(compile_nanoseconds),
+            .load_time = std::chrono::nanoseconds(load_nanoseconds)};
+  }
+};
+
+}  // namespace fusejit
