@@ -126,6 +126,9 @@ class Doctor {
     if (toolchain.include_dirs.empty()) {
       warning("headers", "no toolkit headers: your own kernels cannot use cuda_bf16.h and the like",
               toolchain.how_to_get_headers());
+    } else if (!toolchain.has_all_headers) {
+      warning("headers", "only some toolkit headers: your own kernels cannot use mma.h or libcu++",
+              toolchain.how_to_get_headers());
     } else {
       ok("headers",
          formatted("CUDA {}.{} in {}", toolchain.id.headers / 1000,

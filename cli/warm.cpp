@@ -30,6 +30,10 @@ int warm(const BuildOptions& options) {
     if (signal) return 128 + *signal;
   }
   const WarmReport report = summarise(fetcher, jobs, outcomes);
+  for (const auto& [kernel, message] : report.failures) {
+    if (message.starts_with("it was evicted"))
+      print_note(formatted("FAILED {}: {}", kernel, message));
+  }
   if (options.json) {
     print_json({{"compiled", report.compiled},
                 {"cached", report.cached},

@@ -137,8 +137,9 @@ std::string hint_for(const std::string& log, const Toolchain& toolchain) {
   if (contains(log, "cannot determine which instance")) {
     return "\nName a template's instance in the entry point, as in \"scale<T, N>\".";
   }
-  if (contains(log, "cannot open source file") && toolchain.include_dirs.empty()) {
-    return "\nNo toolkit headers were found. If this is one, " + toolchain.how_to_get_headers();
+  if (contains(log, "cannot open source file") && !toolchain.has_all_headers) {
+    return "\nSome toolkit headers are not installed. If this is one, " +
+           toolchain.how_to_get_headers();
   }
   return "";
 }

@@ -83,7 +83,8 @@ int header_version(const fs::path& folder) {
   return words.empty() ? 0 : parse_number<int>(words[0]).value_or(0);
 }
 
-/// Takes the headers that came with the library, or else an installed toolkit's of the same major.
+/// Takes the first complete set of headers of the library's major version, starting with its own.
+/// Failing that, the first partial set: torch's wheels bring cuda_bf16.h, but not libcu++.
 void find_headers(Toolchain& toolchain) {
   const fs::path root = toolchain.library.parent_path().parent_path();
   std::vector<fs::path> candidates{root / "include", root.parent_path() / "cuda_runtime/include"};
@@ -98,14 +99,21 @@ void find_headers(Toolchain& toolchain) {
   for (const fs::path& folder : candidates) {
     const int version = folder.is_absolute() ? header_version(folder) : 0;
     if (version / 1000 != toolchain.id.major) continue;
-    toolchain.id.headers = version;
     // CUDA 13 keeps libcu++ in a subfolder; CUDA 12's wheels spread the headers over packages.
     const fs::path packages = folder.parent_path().parent_path();
-    for (const fs::path& dir : {folder, folder / "cccl", packages / "cuda_cccl/include",
-                                packages / "cuda_nvcc/include"}) {
-      if (is_folder(dir)) toolchain.include_dirs.push_back(dir);
+    std::vector dirs{folder, folder / "cccl", packages / "cuda_cccl/include",
+                     packages / "cuda_nvcc/include"};
+    std::erase_if(dirs, [](const fs::path& dir) { return !is_folder(dir); });
+    const auto has = [&](const char* name) {
+      return std::ranges::any_of(dirs, [&](const fs::path& dir) { return is_file(dir / name); });
+    };
+    const bool complete = has("crt/mma.h") && has("cuda/std/type_traits");
+    if (complete || toolchain.include_dirs.empty()) {
+      toolchain.id.headers = version;
+      toolchain.include_dirs = dirs;
+      toolchain.has_all_headers = complete;
     }
-    return;
+    if (complete) return;
   }
 }
 

@@ -14,6 +14,7 @@ struct Toolchain {
   fs::path builtins;  ///< libnvrtc-builtins, which NVRTC does not find beside itself.
   std::string found_by;
   std::vector<fs::path> include_dirs;  ///< Empty if there are no toolkit headers.
+  bool has_all_headers = false;
   CompilerId id;
 
   std::string how_to_get_headers() const;

@@ -19,9 +19,8 @@ class SpecFloat {
   std::uint32_t bits_;
 };
 
-constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
-
 /// Launches the kernel that `plan` makes of `spec`, as a dependent launch if that is allowed.
+/// Mark the calling op [[gnu::flatten]]: its checks then cost half as much.
 template <class Spec, class... Args>
 void launch_op(const Engine& engine, Program (*plan)(const Spec&, Arch), const Spec& spec,
                LaunchConfig config, const Args&... args) {

@@ -1,6 +1,5 @@
 #include "ops/operand.hpp"
 
-#include <algorithm>
 #include <cstdlib>
 #include <vector>
 
@@ -10,20 +9,13 @@
 namespace fusejit {
 namespace {
 
-/// Far beyond any memory, and small enough that sums over the dimensions cannot overflow.
-constexpr std::int64_t max_span = std::int64_t{1} << 56;
-
-bool product_fits(std::int64_t a, std::int64_t b, std::int64_t& product) {
-  return !__builtin_mul_overflow(a, b, &product) && product < max_span && product > -max_span;
-}
-
-}  // namespace
-
 std::string to_text(const Dims& dims) {
   std::vector<std::string> sizes;
   for (const std::int64_t size : dims) sizes.push_back(std::to_string(size));
   return '[' + join(sizes, ", ") + ']';
 }
+
+}  // namespace
 
 void check_storage_type(const char* op, const char* name, DType dtype) {
   if (dtype != DType::fp32 && dtype != DType::fp16 && dtype != DType::bf16) {
@@ -31,74 +23,78 @@ void check_storage_type(const char* op, const char* name, DType dtype) {
   }
 }
 
-Operand::Operand(const char* op, const char* name, const void* data, DType dtype, const Dims& shape,
-                 const Dims& strides, int device)
-    : op_(op),
-      name_(name),
-      data_(data),
-      dtype_(dtype),
-      element_bytes_(dtype == DType::fp32 ? 4 : 2),
-      shape_(shape),
-      device_(device) {
-  check_storage_type(op, name, dtype);
-  if (shape.empty()) reject("{}: {} has no dimensions; it needs at least one", op, name);
+/// For a tensor that is strided, empty or malformed.
+void Operand::examine() {
+  const Dims& shape = *shape_;
+  const Dims& strides = *strides_;
+  check_storage_type(op_, name_, dtype_);
+  if (shape.empty()) reject("{}: {} has no dimensions; it needs at least one", op_, name_);
   if (!strides.empty() && strides.size() != shape.size()) {
-    reject("{}: {} has shape {} but strides {}; give one stride per dimension, or none", op, name,
+    reject("{}: {} has shape {} but strides {}; give one stride per dimension, or none", op_, name_,
            to_text(shape), to_text(strides));
   }
 
+  const auto product_fits = [](std::int64_t a, std::int64_t b, std::int64_t& product) {
+    return !__builtin_mul_overflow(a, b, &product) && product < max_span && product > -max_span;
+  };
   std::int64_t count = 1, lowest = 0, highest = 0;
   for (std::size_t dim = shape.size(); dim-- > 0;) {
-    strides_[dim] = shape[dim] == 1 ? 0 : strides.empty() ? count : strides[dim];
     std::int64_t reach = 0;
-    if (shape[dim] < 0 || !product_fits(shape[dim] - 1, strides_[dim], reach) ||
+    if (shape[dim] < 0 || !product_fits(shape[dim] - 1, stride(dim), reach) ||
         !product_fits(count, shape[dim], count)) {
-      reject("{}: {} has shape {} and strides {}; no tensor in memory can", op, name,
+      reject("{}: {} has shape {} and strides {}; no tensor in memory can", op_, name_,
              to_text(shape), to_text(strides));
     }
     (reach < 0 ? lowest : highest) += reach;
   }
   if (count == 0) return;
 
-  const auto address = reinterpret_cast<std::uintptr_t>(data);
-  if (address == 0) reject("{}: {} has shape {} but a null pointer", op, name, to_text(shape));
-  if ((address & static_cast<std::uintptr_t>(element_bytes_ - 1)) != 0) {
-    reject("{}: {} is at {}, which is not a multiple of its element size", op, name, data);
+  const auto address = reinterpret_cast<std::uintptr_t>(data_);
+  if (address == 0) reject("{}: {} has shape {} but a null pointer", op_, name_, to_text(shape));
+  if (address % (1U << size_shift(dtype_)) != 0) {
+    reject("{}: {} is at {}, which is not a multiple of its element size", op_, name_, data_);
   }
-  begin_ = address + static_cast<std::uintptr_t>(lowest * element_bytes_);
-  end_ = address + static_cast<std::uintptr_t>((highest + 1) * element_bytes_);
+  contiguous_ = false;
+  begin_ = address + static_cast<std::uintptr_t>(lowest << size_shift(dtype_));
+  end_ = address + static_cast<std::uintptr_t>((highest + 1) << size_shift(dtype_));
 }
 
-bool Operand::has_aligned_rows(int elements) const {
-  const std::size_t last = shape_.size() - 1;
-  auto low_bits = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(data_));
-  for (std::size_t dim = 0; dim < last; ++dim) low_bits |= strides_[dim] * element_bytes_;
-  const std::int64_t alignment = std::min<std::int64_t>(elements * element_bytes_, 16);
-  return (strides_[last] == 1 || shape_[last] == 1) && (low_bits & (alignment - 1)) == 0;
+std::int64_t Operand::stride(std::size_t dim) const {
+  if (shape()[dim] == 1) return 0;
+  if (!strides_->empty()) return (*strides_)[dim];
+  std::int64_t inner = 1;
+  while (++dim < shape().size()) inner *= shape()[dim];
+  return inner;
 }
 
-void Operand::expect_dtype(DType dtype) const {
-  if (dtype_ == dtype) return;
-  reject("{}: {} is {}; it must be {}", op_, name_, name_of(dtype_), name_of(dtype));
+bool Operand::has_aligned_strides(std::uintptr_t mask) const {
+  const std::size_t last = shape().size() - 1;
+  std::int64_t bits = 0;
+  for (std::size_t dim = 0; dim < last; ++dim) bits |= stride(dim);
+  return (stride(last) == 1 || shape()[last] == 1) &&
+         (static_cast<std::uintptr_t>(bits << size_shift(dtype_)) & mask) == 0;
 }
 
-void Operand::expect_shape(const Dims& shape) const {
-  if (std::ranges::equal(shape_, shape)) return;
-  reject("{}: {} has shape {}; it must have {}", op_, name_, to_text(shape_), to_text(shape));
+bool Operand::has_layout_of(const Operand& other) const {
+  if (dtype_ != other.dtype_ || shape() != other.shape()) return false;
+  for (std::size_t dim = 0; dim < shape().size(); ++dim) {
+    if (stride(dim) != other.stride(dim)) return false;
+  }
+  return true;
 }
 
-void Operand::expect_distinct_elements() const {
+void Operand::check_distinct_elements() const {
   // Each dimension must step over all that the dimensions with smaller strides reach.
-  for (std::size_t dim = 0; dim < shape_.size() && !empty(); ++dim) {
-    const std::int64_t step = std::abs(strides_[dim]);
+  for (std::size_t dim = 0; dim < shape().size(); ++dim) {
+    const std::int64_t step = std::abs(stride(dim));
     std::int64_t reach = 0;
-    for (std::size_t other = 0; other < shape_.size(); ++other) {
-      const std::int64_t other_step = std::abs(strides_[other]);
-      if (other != dim && other_step <= step) reach += (shape_[other] - 1) * other_step;
+    for (std::size_t other = 0; other < shape().size(); ++other) {
+      const std::int64_t other_step = std::abs(stride(other));
+      if (other != dim && other_step <= step) reach += (shape()[other] - 1) * other_step;
     }
-    if (shape_[dim] > 1 && step <= reach) {
+    if (shape()[dim] > 1 && step <= reach) {
       reject("{}: {} has shape {} and strides {}, so its elements overlap; an output's must not",
-             op_, name_, to_text(shape_), to_text(Dims({strides_.data(), shape_.size()})));
+             op_, name_, to_text(shape()), to_text(*strides_));
     }
   }
 }
@@ -107,10 +103,11 @@ void Operand::expect_distinct_elements() const {
 bool Operand::interleaves_with(const Operand& other, std::int64_t period) const {
   if (period == 0) return false;
   const auto width = [period](const Operand& operand) {
-    std::int64_t bytes = operand.element_bytes_;
-    for (std::size_t dim = 0; dim < operand.shape_.size(); ++dim) {
-      const std::int64_t step = std::abs(operand.strides_[dim]) * operand.element_bytes_;
-      if (step % period != 0) bytes += (operand.shape_[dim] - 1) * step;
+    const int shift = size_shift(operand.dtype_);
+    std::int64_t bytes = 1 << shift;
+    for (std::size_t dim = 0; dim < operand.shape().size(); ++dim) {
+      const std::int64_t step = std::abs(operand.stride(dim)) << shift;
+      if (step % period != 0) bytes += (operand.shape()[dim] - 1) * step;
     }
     return bytes;
   };
@@ -119,35 +116,27 @@ bool Operand::interleaves_with(const Operand& other, std::int64_t period) const 
   return width(*this) <= gap && gap + width(other) <= period;
 }
 
-void Operand::expect_apart_from(const Operand& input) const {
-  if (end_ <= input.begin_ || input.end_ <= begin_) return;
+void Operand::check_interleaved_with(const Operand& input) const {
   for (const Operand* operand : {this, &input}) {
-    for (std::size_t dim = 0; dim < operand->shape_.size(); ++dim) {
-      if (interleaves_with(input, std::abs(operand->strides_[dim]) * operand->element_bytes_))
+    for (std::size_t dim = 0; dim < operand->shape().size(); ++dim) {
+      if (interleaves_with(input, std::abs(operand->stride(dim)) << size_shift(operand->dtype_)))
         return;
     }
   }
   reject("{}: {} overlaps {} in memory", op_, name_, input.name_);
 }
 
-void Operand::expect_same_or_apart_from(const Operand& input) const {
-  const bool same =
-      data_ == input.data_ && dtype_ == input.dtype_ && shape_ == input.shape_ &&
-      std::equal(strides_.begin(), strides_.begin() + shape_.size(), input.strides_.begin());
-  if (!same) expect_apart_from(input);
+void Operand::reject_dtype(DType wanted) const {
+  reject("{}: {} is {}; it must be {}", op_, name_, name_of(dtype_), name_of(wanted));
 }
 
-int Operand::common_device(std::initializer_list<const Operand*> operands) {
-  const Operand* first = nullptr;
-  for (const Operand* operand : operands) {
-    if (operand == nullptr || operand->device_ == current_device) continue;
-    if (first == nullptr) first = operand;
-    if (operand->device_ != first->device_) {
-      reject("{}: {} is on device {}, but {} is on device {}", first->op_, first->name_,
-             first->device_, operand->name_, operand->device_);
-    }
-  }
-  return first != nullptr ? first->device_ : current_device;
+void Operand::reject_shape(const Dims& wanted) const {
+  reject("{}: {} has shape {}; it must have {}", op_, name_, to_text(shape()), to_text(wanted));
+}
+
+void Operand::reject_device_of(const Operand& other) const {
+  reject("{}: {} is on device {}, but {} is on device {}", op_, name_, device_, other.name_,
+         other.device_);
 }
 
 }  // namespace fusejit

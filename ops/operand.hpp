@@ -1,18 +1,23 @@
 /// The checks that every op makes of its tensors. Their messages name the op and the argument.
+///
+/// They run on every call, so the common case of contiguous, separate tensors is decided inline,
+/// and the rest in operand.cpp.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <initializer_list>
+#include <optional>
 #include <string>
 
 #include "fusejit/tensor.hpp"
 
 namespace fusejit {
 
-std::string to_text(const Dims& dims);
-
 /// Throws unless `dtype` is one that built-in ops store: fp32, fp16 or bf16.
 void check_storage_type(const char* op, const char* name, DType dtype);
+
+/// The log2 of a storage type's size.
+constexpr int size_shift(DType dtype) { return dtype == DType::fp32 ? 2 : 1; }
 
 /// A tensor argument that has been found well-formed: a storage type, a valid shape, strides that
 /// do not overflow, and an aligned pointer. It refers to the tensor that it was made from.
@@ -20,50 +25,118 @@ class Operand {
  public:
   template <class Void>
   Operand(const char* op, const char* name, const BasicTensor<Void>& tensor)
-      : Operand(op, name, tensor.data, tensor.dtype, tensor.shape, tensor.strides, tensor.device) {}
+      : op_(op), name_(name) {
+    adopt(tensor);
+  }
+
+  /// An absent operand is empty, aligned and on no device.
+  Operand(const char* op, const char* name, const std::optional<ConstTensor>& tensor)
+      : op_(op), name_(name) {
+    if (tensor) adopt(*tensor);
+  }
 
   const void* data() const { return data_; }
-  DType dtype() const { return dtype_; }
-  const Dims& shape() const { return shape_; }
+  const Dims& shape() const { return *shape_; }
   bool empty() const { return begin_ == end_; }
+  bool contiguous() const { return contiguous_; }
 
   /// In elements; 0 for a dimension of size 1, where the given stride means nothing.
-  std::int64_t stride(std::size_t dim) const { return strides_[dim]; }
+  std::int64_t stride(std::size_t dim) const;
+  std::int64_t last_stride() const { return contiguous_ ? 1 : stride(shape_->size() - 1); }
 
   /// Whether the last dimension is contiguous and every row starts on a multiple of `elements`
-  /// elements, or of 16 bytes if that is less. `elements` is a power of two.
-  bool has_aligned_rows(int elements) const;
+  /// elements, or of 16 bytes if that is less. `elements` is a power of two that divides the width.
+  bool has_aligned_rows(int elements) const {
+    const auto mask = static_cast<std::uintptr_t>(std::min(elements << size_shift(dtype_), 16) - 1);
+    return (reinterpret_cast<std::uintptr_t>(data_) & mask) == 0 &&
+           (contiguous_ || has_aligned_strides(mask));
+  }
 
-  void expect_dtype(DType dtype) const;
-  void expect_shape(const Dims& shape) const;
+  void expect_dtype(DType dtype) const {
+    if (dtype_ != dtype) reject_dtype(dtype);
+  }
+
+  void expect_shape(const Dims& shape) const {
+    if (shape_ != nullptr && *shape_ != shape) reject_shape(shape);
+  }
 
   /// For an output: no two of its elements may share memory.
-  void expect_distinct_elements() const;
+  void expect_distinct_elements() const {
+    if (!contiguous_) check_distinct_elements();
+  }
 
   /// For an output: it may share no memory with `input`.
-  void expect_apart_from(const Operand& input) const;
+  void expect_apart_from(const Operand& input) const {
+    if (begin_ < input.end_ && input.begin_ < end_) check_interleaved_with(input);
+  }
 
   /// For an output that may also be exactly `input`, to work in place.
-  void expect_same_or_apart_from(const Operand& input) const;
+  void expect_same_or_apart_from(const Operand& input) const {
+    if (data_ != input.data_ || !has_layout_of(input)) expect_apart_from(input);
+  }
 
-  /// The device that the operands are on, or current_device if none says. Null ones are skipped.
-  static int common_device(std::initializer_list<const Operand*> operands);
+  /// The device that the operands are on, or current_device if none says.
+  template <class... Rest>
+  static int common_device(const Operand& first, const Rest&... rest) {
+    const Operand* placed = &first;
+    for (const Operand* other : {&rest...}) {
+      if (placed->device_ == current_device) placed = other;
+      if (other->device_ != placed->device_ && other->device_ != current_device) {
+        placed->reject_device_of(*other);
+      }
+    }
+    return placed->device_;
+  }
 
  private:
-  Operand(const char* op, const char* name, const void* data, DType dtype, const Dims& shape,
-          const Dims& strides, int device);
+  /// Far beyond any memory, and small enough that sums over the dimensions cannot overflow.
+  static constexpr std::int64_t max_span = std::int64_t{1} << 56;
 
+  template <class Void>
+  void adopt(const BasicTensor<Void>& tensor) {
+    data_ = tensor.data;
+    shape_ = &tensor.shape;
+    strides_ = &tensor.strides;
+    device_ = tensor.device;
+    dtype_ = tensor.dtype;
+
+    const bool strided = !tensor.strides.empty();
+    bool plain = dtype_ <= DType::bf16 && !tensor.shape.empty() &&
+                 (!strided || tensor.strides.size() == tensor.shape.size());
+    std::int64_t count = 1;
+    for (std::size_t dim = tensor.shape.size(); plain && dim-- > 0;) {
+      const std::int64_t size = tensor.shape[dim];
+      plain = size > 0 && (!strided || size == 1 || tensor.strides[dim] == count) &&
+              !__builtin_mul_overflow(count, size, &count);
+    }
+    const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
+    if (plain && count < max_span && address != 0 && address % (1U << size_shift(dtype_)) == 0) {
+      begin_ = address;
+      end_ = address + static_cast<std::uintptr_t>(count << size_shift(dtype_));
+    } else {
+      examine();
+    }
+  }
+
+  void examine();
+  bool has_aligned_strides(std::uintptr_t mask) const;
+  bool has_layout_of(const Operand& other) const;
   bool interleaves_with(const Operand& other, std::int64_t period) const;
+  void check_distinct_elements() const;
+  void check_interleaved_with(const Operand& input) const;
+  [[noreturn]] void reject_dtype(DType wanted) const;
+  [[noreturn]] void reject_shape(const Dims& wanted) const;
+  [[noreturn]] void reject_device_of(const Operand& other) const;
 
   const char* op_;
   const char* name_;
-  const void* data_;
-  DType dtype_;
-  std::int64_t element_bytes_;
-  const Dims& shape_;
-  std::array<std::int64_t, Dims::capacity> strides_;
-  int device_;
+  const void* data_ = nullptr;
+  const Dims* shape_ = nullptr;
+  const Dims* strides_ = nullptr;
   std::uintptr_t begin_ = 0, end_ = 0;  ///< The addresses that it spans.
+  int device_ = current_device;
+  DType dtype_ = DType::fp32;
+  bool contiguous_ = true;
 };
 
 }  // namespace fusejit

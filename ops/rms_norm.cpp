@@ -100,32 +100,29 @@ constexpr std::array<std::string_view, 4> samples{
 extern constexpr Op rms_norm_op{name, "out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset)",
                                 parameters, variants, samples};
 
-void rms_norm(const Engine& engine, Stream stream, const Tensor& out, const ConstTensor& x,
-              const std::optional<ConstTensor>& weight, const RmsNormOptions& options) {
+[[gnu::flatten]] void rms_norm(const Engine& engine, Stream stream, const Tensor& out,
+                               const ConstTensor& x, const std::optional<ConstTensor>& weight,
+                               const RmsNormOptions& options) {
   const Operand input(name, "x", x);
   const Operand output(name, "out", out);
+  const Operand scale(name, "weight", weight);
+  scale.expect_shape({x.shape.back()});
   output.expect_dtype(x.dtype);
   output.expect_shape(x.shape);
   output.expect_distinct_elements();
   output.expect_same_or_apart_from(input);
-
-  std::optional<Operand> scale;
-  if (weight) {
-    scale.emplace(name, "weight", *weight);
-    scale->expect_shape({x.shape.back()});
-    output.expect_apart_from(*scale);
-  }
-  const int device = Operand::common_device({&input, &output, scale ? &*scale : nullptr});
+  output.expect_apart_from(scale);
+  const int device = Operand::common_device(input, output, scale);
   Spec spec = make_spec(x.shape.back(), x.dtype,
                         weight ? std::optional(weight->dtype) : std::nullopt, options);
   if (input.empty()) return;
 
   const RowTiling tiling(spec.hidden, spec.dtype);
-  spec.aligned = input.has_aligned_rows(tiling.pack) && output.has_aligned_rows(tiling.pack) &&
-                 (!scale || scale->has_aligned_rows(tiling.pack));
+  spec.aligned = input.has_aligned_rows(tiling.pack()) && output.has_aligned_rows(tiling.pack()) &&
+                 scale.has_aligned_rows(tiling.pack());
   const auto map = map_rows(output, input);
   launch_op(engine, plan, spec, tiling.launch_config(map.rows, stream, device), RowArgument(output),
-            RowArgument(input), scale ? RowArgument(*scale) : RowArgument(), map);
+            RowArgument(input), RowArgument(scale), map);
 }
 
 }  // namespace fusejit

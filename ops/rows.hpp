@@ -1,7 +1,9 @@
 /// The host's side of templates/rows.cuh: how to deal a row to threads, and where rows are.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "fusejit/kernel.hpp"
@@ -14,49 +16,86 @@ namespace fusejit {
 inline constexpr std::int64_t max_row_width = 1 << 20;
 
 /// The constants that rows.cuh reads from a Spec. They follow from the width and the type alone.
-struct RowTiling {
-  RowTiling(std::int64_t width, DType dtype);
+/// Every call works them out, so it divides only by powers of two.
+class RowTiling {
+ public:
+  RowTiling(std::int64_t width, DType dtype) {
+    const int widest = 4 - size_shift(dtype);  // A 16-byte access.
+    pack_log2_ = std::min(widest, std::countr_zero(static_cast<unsigned>(width)));
+    packs_ = static_cast<unsigned>(width) >> pack_log2_;
+    // Two full-width loads a thread keep the memory system busy and a lone row quick. Narrower
+    // packs make up the bytes with up to eight.
+    loads_log2_ = std::min(1 + widest - pack_log2_, 3);
+    const unsigned threads = ((packs_ - 1) >> loads_log2_) + 1;
+    row_threads_ = threads <= warp ? std::bit_ceil(threads)
+                                   : std::min((threads + warp - 1) / warp * warp, max_threads);
+    rows_log2_ = threads <= warp ? shared_block_log2 - std::countr_zero(row_threads_) : 0;
+  }
 
-  Params constants() const;
-  LaunchConfig launch_config(std::int64_t rows, Stream stream, int device) const;
+  /// Elements per access.
+  int pack() const { return 1 << pack_log2_; }
 
-  int pack;         ///< Elements per access.
-  int slice_packs;  ///< Packs that a thread holds at once.
-  int row_threads;
-  int block_rows;
+  Params constants() const {
+    // A full block leaves each thread 64 registers. A row that does not fit in them takes several
+    // slices, small enough for two to be held at once.
+    const unsigned usual = 1U << loads_log2_;
+    const unsigned needed = (packs_ + row_threads_ - 1) / row_threads_;
+    return {{"pack", pack()},
+            {"slice_packs", needed <= std::max(usual, 4U) ? needed : usual},
+            {"row_threads", row_threads_},
+            {"block_rows", 1 << rows_log2_}};
+  }
+
+  LaunchConfig launch_config(std::int64_t rows, Stream stream, int device) const {
+    return {.grid = ((rows - 1) >> rows_log2_) + 1,
+            .block = {row_threads_, 1 << rows_log2_},
+            .stream = stream,
+            .device = device};
+  }
+
+ private:
+  static constexpr unsigned warp = 32;
+  static constexpr unsigned max_threads = 1024;
+  static constexpr int shared_block_log2 = 7;  ///< Narrow rows share a block of 128 threads.
+
+  int pack_log2_, loads_log2_, rows_log2_;
+  unsigned packs_, row_threads_;
 };
 
 /// The kernel's `Row<T>`.
 struct RowArgument {
-  RowArgument() = default;
   explicit RowArgument(const Operand& operand)
-      : data(operand.data()), stride(operand.stride(operand.shape().size() - 1)) {}
+      : data(operand.data()), stride(operand.last_stride()) {}
 
-  const void* data = nullptr;
-  std::int64_t stride = 0;
+  const void* data;
+  std::int64_t stride;
 };
 
-/// Maps the rows of tensors that have one shape.
+/// Maps the rows of tensors that have one shape, and are not empty.
 template <class... Operands>
 RowMap<sizeof...(Operands)> map_rows(const Operands&... operands) {
   const std::array tensors{&operands...};
   const Dims& shape = tensors[0]->shape();
-  RowMap<sizeof...(Operands)> map{.rows = 1, .rank = 1, .axes = {{.size = 1, .stride = {}}}};
-  for (std::size_t dim = shape.size() - 1; dim-- > 0;) {
-    if (shape[dim] == 1) continue;
+  const bool evenly_spaced = (operands.contiguous() && ...);
+
+  RowMap<sizeof...(Operands)> map;  // The axes past its rank are never read.
+  map.rows = map.rank = map.axes[0].size = 1;
+  std::ranges::fill(map.axes[0].stride, shape.back());
+  for (std::size_t dim = shape.size() - 1; dim-- > 0; map.rows *= shape[dim]) {
     auto* axis = &map.axes[map.rank - 1];
-    bool continues = map.rows > 1;
-    for (std::size_t t = 0; t < tensors.size(); ++t) {
-      continues = continues && tensors[t]->stride(dim) == axis->size * axis->stride[t];
-    }
-    if (continues) {
+    const auto continues_axis = [&] {
+      for (std::size_t t = 0; t < tensors.size(); ++t) {
+        if (tensors[t]->stride(dim) != axis->size * axis->stride[t]) return false;
+      }
+      return true;
+    };
+    if (evenly_spaced || shape[dim] == 1 || continues_axis()) {
       axis->size *= shape[dim];
-    } else {
-      if (map.rows > 1) axis = &map.axes[map.rank++];
-      axis->size = shape[dim];
-      for (std::size_t t = 0; t < tensors.size(); ++t) axis->stride[t] = tensors[t]->stride(dim);
+      continue;
     }
-    map.rows *= shape[dim];
+    if (map.rows > 1) axis = &map.axes[map.rank++];
+    axis->size = shape[dim];
+    for (std::size_t t = 0; t < tensors.size(); ++t) axis->stride[t] = tensors[t]->stride(dim);
   }
   return map;
 }

@@ -1,5 +1,7 @@
 #include "runtime/device_scope.hpp"
 
+#include <algorithm>
+
 namespace fusejit {
 
 DeviceScope::DeviceScope(Stream stream, int ordinal) {
@@ -7,19 +9,23 @@ DeviceScope::DeviceScope(Stream stream, int ordinal) {
   driver_.check(driver_.current_context(&current), "read the current context");
 
   if (stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) {
+    if (current != nullptr) {
+      context_ = identify(current);
+      if (ordinal == current_device || ordinal == device().ordinal) return;
+    }
     // A thread that has made no CUDA call yet has no context. The runtime API would use device 0.
-    const int present = current != nullptr ? ordinal_of_current_context() : 0;
-    device_ = &driver_.device(ordinal == current_device ? present : ordinal);
-    if (current == nullptr || device_->ordinal != present) push(driver_.primary_context(*device_));
+    current = driver_.primary_context(driver_.device(ordinal == current_device ? 0 : ordinal));
+    push(current);
+    context_ = identify(current);
     return;
   }
 
   CUcontext owner = nullptr;
   driver_.check(driver_.stream_context(stream, &owner), "find the stream's context");
   if (owner != current) push(owner);
-  device_ = &driver_.device(ordinal_of_current_context());
-  if (ordinal != current_device && ordinal != device_->ordinal) {
-    reject("the stream is on device {}, but the data is on device {}", device_->ordinal, ordinal);
+  context_ = identify(owner);
+  if (ordinal != current_device && ordinal != device().ordinal) {
+    reject("the stream is on device {}, but the data is on device {}", device().ordinal, ordinal);
   }
 }
 
@@ -28,13 +34,20 @@ void DeviceScope::push(CUcontext context) {
   pushed_.driver = &driver_;
 }
 
-int DeviceScope::ordinal_of_current_context() const {
+DeviceScope::Context DeviceScope::identify(CUcontext current) const {
+  static constinit thread_local Context last;
+  unsigned long long id = 0;
+  driver_.check(driver_.context_id(current, &id), "identify the context");
+  if (last.id == id && last.device != nullptr) [[likely]]
+    return last;
+
   CUdevice handle = 0;
   driver_.check(driver_.context_device(&handle), "find the context's device");
-  for (const Device& device : driver_.devices) {
-    if (device.handle == handle) return device.ordinal;
+  const auto device = std::ranges::find(driver_.devices, handle, &Device::handle);
+  if (device == driver_.devices.end()) {
+    fail(ErrorKind::driver, "only the first {} GPUs can be used", Device::max_count);
   }
-  fail(ErrorKind::driver, "only the first {} GPUs can be used", Device::max_count);
+  return last = {id, &*device};
 }
 
 }  // namespace fusejit

@@ -17,7 +17,10 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
   const Driver& driver() const { return driver_; }
-  const Device& device() const { return *device_; }
+  const Device& device() const { return *context_.device; }
+
+  /// Never reused, as a context's handle is after cudaDeviceReset.
+  unsigned long long context_id() const { return context_.id; }
 
  private:
   /// A member with a destructor, so that the context is restored when the constructor throws.
@@ -29,11 +32,16 @@ class DeviceScope {
     }
   };
 
+  struct Context {
+    unsigned long long id = 0;
+    const Device* device = nullptr;
+  };
+
   void push(CUcontext context);
-  int ordinal_of_current_context() const;
+  Context identify(CUcontext current) const;
 
   const Driver& driver_ = Driver::get();
-  const Device* device_ = nullptr;
+  Context context_;
   Pushed pushed_;
 };
 

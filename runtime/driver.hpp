@@ -55,6 +55,7 @@ struct Driver {
   FUSEJIT_IMPORT(device_attribute, cuDeviceGetAttribute);
   FUSEJIT_IMPORT(retain_primary, cuDevicePrimaryCtxRetain);
   FUSEJIT_IMPORT(current_context, cuCtxGetCurrent);
+  FUSEJIT_IMPORT(context_id, cuCtxGetId);
   FUSEJIT_IMPORT(context_device, cuCtxGetDevice);
   FUSEJIT_IMPORT(push_context, cuCtxPushCurrent_v2);
   FUSEJIT_IMPORT(pop_context, cuCtxPopCurrent_v2);

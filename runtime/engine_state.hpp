@@ -27,14 +27,11 @@ class EngineState {
     // The planner's address names the op, and leaves the top byte free for the device.
     const std::uint64_t family = std::bit_cast<std::uintptr_t>(plan) ^
                                  static_cast<std::uint64_t>(scope.device().ordinal) << 56;
-    const std::string_view bytes(reinterpret_cast<const char*>(&spec), sizeof spec);
-    if (const Function* found = table_.find(family, bytes)) [[likely]] {
+    if (const Function* found = table_.find(family, bytes_of(spec))) [[likely]] {
       tally.memory_hits.increment();
       return *found;
     }
-    const Function& loaded = load(scope, [&](Arch arch) { return plan(spec, arch); });
-    table_.insert(family, bytes, loaded);
-    return loaded;
+    return add(scope, family, spec, plan);
   }
 
   /// The slow path. Threads that want the same kernel share one attempt, and its failure; threads
@@ -46,6 +43,20 @@ class EngineState {
   Fetcher fetcher;
 
  private:
+  template <class Spec>
+  static std::string_view bytes_of(const Spec& spec) {
+    return {reinterpret_cast<const char*>(&spec), sizeof spec};
+  }
+
+  template <class Spec>
+  [[gnu::cold, gnu::noinline]] const Function& add(const DeviceScope& scope, std::uint64_t family,
+                                                   const Spec& spec,
+                                                   Program (*plan)(const Spec&, Arch)) {
+    const Function& loaded = load(scope, [&](Arch arch) { return plan(spec, arch); });
+    table_.insert(family, bytes_of(spec), loaded);
+    return loaded;
+  }
+
   const Function& fetch_and_load(const DeviceScope& scope, const Request& request,
                                  const Planner& plan);
 

@@ -51,20 +51,23 @@ std::string to_text(const Dim3& extent) {
   return formatted("({}, {}, {})", extent.x, extent.y, extent.z);
 }
 
-bool is_within(const Dim3& extent, std::int64_t least, const Dim3& most) {
-  return std::min({extent.x, extent.y, extent.z}) >= least && extent.x <= most.x &&
-         extent.y <= most.y && extent.z <= most.z;
+[[noreturn]] void reject_extent(const std::string& name, const char* what, const Dim3& extent,
+                                int least, Dim3 most) {
+  reject("{}: the {} is {}; each extent must be from {} up to {}", name, what, to_text(extent),
+         least, to_text(most));
 }
 
 void check_geometry(const std::string& name, const LaunchConfig& config) {
-  const auto check = [&](const char* what, const Dim3& extent, int least, const Dim3& most) {
-    if (is_within(extent, least, most)) return;
-    reject("{}: the {} is {}; each extent must be from {} up to {}", name, what, to_text(extent),
-           least, to_text(most));
+  const auto check = [&](const char* what, const Dim3& extent, int least, int x, int y, int z) {
+    const auto fits = [least](std::int64_t value, int most) {
+      return value >= least && value <= most;
+    };
+    if (!fits(extent.x, x) || !fits(extent.y, y) || !fits(extent.z, z))
+      reject_extent(name, what, extent, least, {x, y, z});
   };
-  check("grid", config.grid, 0, {INT32_MAX, 65535, 65535});
-  check("block", config.block, 1, {1024, 1024, 64});
-  check("cluster", config.cluster, 1, {16, 16, 16});
+  check("grid", config.grid, 0, INT32_MAX, 65535, 65535);
+  check("block", config.block, 1, 1024, 1024, 64);
+  check("cluster", config.cluster, 1, 16, 16, 16);
 }
 
 unsigned narrow(std::int64_t checked) { return static_cast<unsigned>(checked); }
@@ -116,6 +119,21 @@ Function::Function(const DeviceScope& scope, const Entry& entry)
   for (std::size_t i = 0; i < types.size() && types.size() == parameters_.size(); ++i) {
     parameters_[i] = {parameters_[i].size, kind_of(types[i]), types[i]};
   }
+}
+
+CUfunction Function::in_context(const DeviceScope& scope) const {
+  const Instance* first = instances_.load(std::memory_order_acquire);
+  for (const Instance* instance = first; instance != nullptr; instance = instance->next) {
+    if (instance->context_id == scope.context_id()) [[likely]]
+      return instance->function;
+  }
+  CUfunction function = nullptr;
+  scope.driver().check(scope.driver().kernel_function(&function, kernel_),
+                       "load the kernel onto the device");
+  auto* added = new Instance{scope.context_id(), function, first};
+  while (!instances_.compare_exchange_weak(added->next, added)) {
+  }
+  return function;
 }
 
 void Function::check_arguments(std::span<const Argument> arguments) const {
@@ -197,8 +215,8 @@ void Function::launch(const DeviceScope& scope, const LaunchConfig& config,
                               .hStream = config.stream,
                               .attrs = attributes.data(),
                               .numAttrs = count};
-  const CUresult result = scope.driver().launch(&launch, reinterpret_cast<CUfunction>(kernel_),
-                                                addresses.data(), nullptr);
+  const CUresult result =
+      scope.driver().launch(&launch, in_context(scope), addresses.data(), nullptr);
   if (result != CUDA_SUCCESS) {
     fail(ErrorKind::driver,
          "cannot launch {} with grid {}, block {}, cluster {}, {} shared bytes and {} registers a "
@@ -210,9 +228,7 @@ void Function::launch(const DeviceScope& scope, const LaunchConfig& config,
 
 void Function::preload(const DeviceScope& scope) const {
   const Driver& driver = scope.driver();
-  CUfunction function = nullptr;
-  driver.check(driver.kernel_function(&function, kernel_), "load the kernel onto the device");
-  driver.check(driver.load_function(function), "load the kernel onto the device");
+  driver.check(driver.load_function(in_context(scope)), "load the kernel onto the device");
 }
 
 }  // namespace fusejit

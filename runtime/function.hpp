@@ -41,8 +41,16 @@ class Function {
   /// A bit for each device on which a kernel attribute has been set.
   using DeviceSet = std::atomic<std::uint64_t>;
 
+  /// The kernel in one context. Launching that takes the driver 0.2 us less than a CUkernel does.
+  struct Instance {
+    unsigned long long context_id;
+    CUfunction function;
+    const Instance* next;
+  };
+
   Function(const DeviceScope& scope, const Entry& entry);
 
+  CUfunction in_context(const DeviceScope& scope) const;
   void check_arguments(std::span<const Argument> arguments) const;
   void opt_in(const DeviceScope& scope, CUfunction_attribute attribute, int value,
               DeviceSet& done) const;
@@ -54,6 +62,7 @@ class Function {
   std::vector<Parameter> parameters_;
   KernelInfo info_;
   bool waits_;
+  mutable std::atomic<const Instance*> instances_ = nullptr;
   mutable DeviceSet large_shared_ = 0;
   mutable DeviceSet large_cluster_ = 0;
 };

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <deque>
 #include <mutex>
 #include <string>
@@ -26,7 +27,9 @@ class FunctionTable {
     for (std::uint64_t at = hash(family, bytes);; ++at) {
       const Node* node = slots[at & (slots.size() - 1)].load(std::memory_order_acquire);
       if (node == nullptr) return nullptr;
-      if (node->family == family && node->bytes == bytes) return node->function;
+      if (node->family == family && node->bytes.size() == bytes.size() &&
+          std::memcmp(node->bytes.data(), bytes.data(), bytes.size()) == 0)
+        return node->function;
     }
   }
 

@@ -21,7 +21,6 @@ __global__ void __launch_bounds__(Spec::row_threads* Spec::block_rows)
   x.data += offsets.of[1];
 
   wait_for_previous_kernel();
-  release_next_kernel();
   if (Spec::block_rows > 1 && row >= map.rows) return;
 
   const auto load_weights = [&](int slice) {
@@ -37,6 +36,8 @@ __global__ void __launch_bounds__(Spec::row_threads* Spec::block_rows)
   const float mean_square = fmaf(row_sum<Spec>(squares), 1.0f / Spec::hidden, Spec::eps);
   // The approximate root is off by up to 2 ulp, which only an fp32 output can show.
   const float scale = sizeof(T) == 4 ? __frsqrt_rn(mean_square) : rsqrtf(mean_square);
+
+  release_next_kernel();  // Any sooner, and a chain of small launches is slower.
 
   const auto write = [&](int slice, const Values& values, const Weights& weights) {
     Values::store(out, slice, [&](int p, int i) {

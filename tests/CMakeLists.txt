@@ -1,0 +1,52 @@
+find_package(doctest REQUIRED)
+include(${doctest_DIR}/doctest.cmake)
+
+# Takes the driver's place, under the driver's name, for the tests that run without a GPU.
+add_library(stand_in_driver SHARED stand_in/driver.cpp)
+target_link_libraries(stand_in_driver PRIVATE fusejit_settings fusejit_dep_cuda)
+set_target_properties(stand_in_driver PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY stand_in)
+
+# A program that uses the shared library, for the tests that need whole processes.
+add_executable(probe probe/probe.cpp probe/faults.cpp)
+target_link_libraries(probe PRIVATE fusejit fusejit_settings Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(probe PROPERTIES ENABLE_EXPORTS ON)
+
+add_library(test_helpers STATIC helpers.cpp)
+fusejit_expose_folder(test_helpers tests)
+target_link_libraries(test_helpers PUBLIC fusejit_deploy fusejit_dep_json doctest::doctest)
+target_compile_definitions(test_helpers PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
+  PRIVATE SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+# Tests spend their time in the library and in NVRTC, and optimising them doubles the build.
+target_compile_options(test_helpers PUBLIC -O0)
+
+file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
+list(FILTER sources EXCLUDE REGEX /gpu/[^/]*$)
+add_executable(host_tests main.cpp ${sources})
+target_link_libraries(host_tests PRIVATE test_helpers stand_in_driver)
+add_dependencies(host_tests probe fusejit_cli)
+doctest_discover_tests(host_tests ADD_LABELS 0 PROPERTIES TIMEOUT 300 LABELS host)
+
+if(TARGET fusejit_dep_cudart)
+  file(GLOB sources CONFIGURE_DEPENDS gpu/*.cpp)
+  add_executable(gpu_tests ${sources})
+  target_link_libraries(gpu_tests PRIVATE test_helpers fusejit_dep_cudart)
+  set_source_files_properties(gpu/harness.cpp PROPERTIES COMPILE_OPTIONS -O2)
+  doctest_discover_tests(gpu_tests TEST_PREFIX "gpu: " ADD_LABELS 0
+    PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600 LABELS gpu RESOURCE_LOCK gpu)
+endif()
+
+foreach(example rms_norm user_kernel)
+  if(TARGET example_${example})
+    add_test(NAME "example: ${example}" COMMAND example_${example})
+    set_tests_properties("example: ${example}" PROPERTIES
+      ENVIRONMENT FUSEJIT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/example-cache)
+  endif()
+endforeach()
+
+foreach(route find_package add_subdirectory)
+  add_test(NAME "package: ${route}" COMMAND ${CMAKE_COMMAND} -DROUTE=${route}
+    -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DGENERATOR=${CMAKE_GENERATOR}
+    -DCOMPILER=${CMAKE_CXX_COMPILER} -DCUDA_ROOT=${FUSEJIT_CUDA_INCLUDE_DIR}/..
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake)
+endforeach()

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -26,17 +25,19 @@ class Dims {
  public:
   static constexpr std::size_t capacity = 8;
 
-  constexpr Dims() = default;
+  Dims() {}
 
   template <std::integral... Int>
-  constexpr Dims(Int... values)
-      : values_{static_cast<std::int64_t>(values)...}, size_(sizeof...(Int)) {}
+    requires(sizeof...(Int) > 0 && sizeof...(Int) <= capacity)
+  Dims(Int... values) {
+    ((values_[size_++] = static_cast<std::int64_t>(values)), ...);
+  }
 
-  constexpr explicit Dims(std::span<const std::int64_t> values) {
+  explicit Dims(std::span<const std::int64_t> values) {
     for (const std::int64_t value : values) push_back(value);
   }
 
-  constexpr void push_back(std::int64_t value) {
+  void push_back(std::int64_t value) {
     if (size_ == capacity) {
       throw Error(ErrorKind::invalid_argument,
                   "a tensor has at most " + std::to_string(capacity) + " dimensions");
@@ -44,18 +45,27 @@ class Dims {
     values_[size_++] = value;
   }
 
-  constexpr std::size_t size() const { return size_; }
-  constexpr bool empty() const { return size_ == 0; }
-  constexpr std::int64_t operator[](std::size_t i) const { return values_[i]; }
-  constexpr std::int64_t& operator[](std::size_t i) { return values_[i]; }
-  constexpr std::int64_t back() const { return values_[size_ - 1]; }
-  constexpr const std::int64_t* begin() const { return values_.data(); }
-  constexpr const std::int64_t* end() const { return values_.data() + size_; }
-  constexpr bool operator==(const Dims&) const = default;
+  std::size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  std::int64_t operator[](std::size_t i) const { return values_[i]; }
+  std::int64_t& operator[](std::size_t i) { return values_[i]; }
+  std::int64_t back() const { return values_[size_ - 1]; }
+  const std::int64_t* begin() const { return values_; }
+  const std::int64_t* end() const { return values_ + size_; }
+
+  bool operator==(const Dims& other) const {
+    bool equal = size_ == other.size_;
+    for (std::size_t i = 0; equal && i < size_; ++i) equal = values_[i] == other.values_[i];
+    return equal;
+  }
 
  private:
-  std::array<std::int64_t, capacity> values_{};
   std::size_t size_ = 0;
+  // Clearing the unused tail would cost a call more than checking it does. A union may be copied
+  // with parts of it unset.
+  union {
+    std::int64_t values_[capacity];
+  };
 };
 
 /// A view of device memory that the caller owns: `Tensor x{pointer, DType::bf16, {rows, 4096}}`.

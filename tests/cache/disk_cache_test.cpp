@@ -1,0 +1,106 @@
+#include "cache/disk_cache.hpp"
+
+#include "tests/cache/samples.hpp"
+#include "tests/helpers.hpp"
+
+namespace fusejit::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// What a sample entry counts for: a block, and one for its folder.
+constexpr std::uint64_t unit = 8192;
+
+bool has(const DiskCache& cache, int number) {
+  return !cache.files(sample_entry(number).key.id()).empty();
+}
+
+}  // namespace
+
+TEST_CASE("the cache is private and keeps one build per compiler") {
+  const Scratch scratch;
+  const DiskCache cache(scratch / "new/cache", 1 << 20);
+  Entry entry = sample_entry(1);
+  CHECK(cache.find(entry.key.id()).empty());
+  CHECK_FALSE(fs::exists(scratch / "new"));
+  cache.put(entry);
+  cache.put(entry);
+  entry.binary.compiler.build = "other";
+  cache.put(entry);
+  CHECK_EQ(cache.find(entry.key.id()).size(), 2);
+  CHECK(fs::status(scratch / "new/cache").permissions() == fs::perms::owner_all);
+}
+
+TEST_CASE("eviction takes the least recently used") {
+  const Scratch scratch;
+  const DiskCache cache(scratch.path(), 10 * unit);
+  for (int i = 0; i < 10; ++i) {
+    cache.put(sample_entry(i));
+    fs::last_write_time(cache.files(sample_entry(i).key.id()).at(0).path,
+                        fs::file_time_type::clock::now() - 1h + i * 1s);
+  }
+  cache.find(sample_entry(0).key.id());
+  cache.put(sample_entry(10));
+  for (int i = 0; i <= 10; ++i) CHECK_EQ(has(cache, i), i == 0 || i > 3);
+  CHECK_EQ(cache.usage(), 8 * unit);
+}
+
+TEST_CASE("writes below the cap do not scan the cache") {
+  const Scratch scratch;
+  const DiskCache cache(scratch.path(), 10 * unit);
+  for (int i = 0; i < 4; ++i) cache.put(sample_entry(i));
+  // Only a scan could notice that these are gone.
+  for (const StoredFile& file : cache.files()) DiskCache::remove(file);
+  for (int i = 4; i < 10; ++i) cache.put(sample_entry(i));
+  CHECK_EQ(cache.usage(), 10 * unit);
+  cache.put(sample_entry(10));
+  CHECK_EQ(cache.usage(), 7 * unit);
+  CHECK_EQ(cache.files().size(), 7);
+
+  fs::remove(scratch / "kernels-v1/usage");
+  cache.put(sample_entry(11));
+  CHECK_EQ(cache.usage(), 8 * unit);
+}
+
+TEST_CASE("J15: readers and writers carry on while entries are evicted") {
+  const Scratch scratch;
+  const DiskCache cache(scratch.path(), 6 * unit);
+  const std::string noise = stderr_of([&] {
+    in_threads(6, [&](int thread) {
+      for (int i = 0; i < 200; ++i) {
+        const Entry entry = sample_entry((i + thread) % 12);
+        cache.put(entry);
+        for (const Entry& found : cache.find(entry.key.id()))
+          CHECK(found.encode() == entry.encode());
+      }
+    });
+  });
+  CHECK_EQ(noise, "");
+  cache.put(sample_entry(99));
+  CHECK_LE(cache.files().size(), 6);
+}
+
+TEST_CASE("a lock excludes others and leaves no file") {
+  const Scratch scratch;
+  const DiskCache cache(scratch.path(), unit);
+  const Digest id = sample_entry(1).key.id();
+  {
+    const FileLock held = cache.lock(id, 0ms);
+    CHECK(held.status() == FileLock::Status::held);
+    CHECK(cache.lock(id, 20ms).status() == FileLock::Status::timed_out);
+    CHECK(cache.litter().empty());
+  }
+  CHECK(scratch.files("").empty());
+  int count = 0;
+  in_threads(4, [&](int) {
+    for (int i = 0; i < 50; ++i) {
+      const FileLock held = cache.lock(id, 60s);
+      const int seen = count;
+      sched_yield();
+      count = seen + 1;
+    }
+  });
+  CHECK_EQ(count, 200);
+}
+
+}  // namespace fusejit::test

@@ -1,0 +1,85 @@
+/// Device memory and references for the GPU tests. Nothing here uses fusejit's own conversions.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <cuda_runtime_api.h>
+
+#include "tests/helpers.hpp"
+
+#define CUDA(call) REQUIRE_EQ(std::string(cudaGetErrorName(call)), "cudaSuccess")
+
+namespace fusejit::test {
+
+/// Shared by the GPU tests. It keeps nothing on disk.
+const Engine& engine();
+
+int device_arch();
+
+/// The nearest value of the type, ties to even, and the spacing of the type's values around it.
+double round_to(DType dtype, double value);
+double ulp(DType dtype, double value);
+
+std::vector<double> random_values(std::size_t count, unsigned seed, double scale = 1);
+
+class DeviceMemory {
+ public:
+  /// Filled with 0xff, which is a NaN in every floating-point type.
+  explicit DeviceMemory(std::size_t bytes);
+  ~DeviceMemory() { cudaFree(data_); }
+  DeviceMemory(const DeviceMemory&) = delete;
+  DeviceMemory& operator=(const DeviceMemory&) = delete;
+
+  template <class T = char>
+  T* as() const {
+    return static_cast<T*>(data_);
+  }
+
+  /// Waits for the device first.
+  template <class T>
+  std::vector<T> read() const {
+    std::vector<T> values(bytes_ / sizeof(T));
+    CUDA(cudaDeviceSynchronize());
+    CUDA(cudaMemcpy(values.data(), data_, bytes_, cudaMemcpyDeviceToHost));
+    return values;
+  }
+
+ private:
+  void* data_ = nullptr;
+  std::size_t bytes_;
+};
+
+/// Writes values of a type to device memory, and reads them back.
+void upload(void* target, DType dtype, const std::vector<double>& values);
+std::vector<double> download(const void* source, DType dtype, std::size_t count);
+
+/// A strided tensor in poisoned memory, with guard bytes around it.
+class Array {
+ public:
+  /// `shift` moves the first element off its 256-byte alignment, in elements.
+  Array(DType dtype, const Dims& shape, const Dims& strides = {}, int shift = 0);
+
+  const Tensor& tensor() const { return tensor_; }
+  std::size_t size() const { return offsets_.size(); }
+
+  /// In row-major order.
+  Array& fill(const std::vector<double>& values);
+  std::vector<double> values() const;
+
+  /// Whether every byte outside the elements still holds the poison.
+  bool guards_intact() const;
+
+ private:
+  std::vector<std::int64_t> offsets_;  ///< Of each element in the memory, in bytes.
+  std::unique_ptr<DeviceMemory> memory_;
+  Tensor tensor_;
+};
+
+/// The largest error of `out` against an fp64 rms_norm, as a fraction of what is allowed: half a
+/// unit in the last place for rounding the output, plus the error of fp32 arithmetic.
+double rms_norm_error(const std::vector<double>& out, const std::vector<double>& x,
+                      const std::vector<double>& weight, std::size_t width, DType dtype,
+                      const RmsNormOptions& options);
+
+}  // namespace fusejit::test

@@ -1,0 +1,20 @@
+#define DOCTEST_CONFIG_IMPLEMENT
+#include <cstdio>
+
+#include "tests/gpu/harness.hpp"
+
+int main(int argc, char** argv) {
+  fusejit::test::clear_settings();
+  const auto given = [&](std::string_view start) {
+    return std::any_of(argv, argv + argc,
+                       [&](std::string_view word) { return word.starts_with(start); });
+  };
+  // Cases that need a process in which CUDA is untouched are skipped, until another case runs them.
+  int count = 0;
+  if (!given("--list") && !given("--no-skip") &&
+      (cudaGetDeviceCount(&count) != cudaSuccess || count == 0)) {
+    std::puts("skipped: there is no GPU");
+    return 77;
+  }
+  return doctest::Context(argc, argv).run();
+}

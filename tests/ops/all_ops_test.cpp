@@ -1,0 +1,40 @@
+// Runs over the table of ops, so that a new op is covered without a new test.
+#include "deploy/job.hpp"
+#include "jit/compiler.hpp"
+#include "jit/nvrtc.hpp"
+#include "tests/helpers.hpp"
+
+namespace fusejit::test {
+namespace {
+
+void compile_every_sample(int number) {
+  const Toolchain toolchain = find_toolchain(Config::from_environment().nvrtc);
+  if (std::ranges::count(Nvrtc::open(toolchain).architectures(), number) == 0) {
+    CHECK_ERROR(check_supported(toolchain, {number}), no_compiler, Arch{number}.name());
+    return;
+  }
+  Manifest manifest;
+  for (const Op* op : all_ops()) {
+    REQUIRE_FALSE(op->samples.empty());
+    for (const std::string_view sample : op->samples)
+      manifest.add_op(formatted("{} {}", op->name, sample));
+  }
+  for (const Job& job : jobs_for(manifest, {{number}})) {
+    INFO(job.describe());
+    const Binary binary = compile(toolchain, job.request().program, job.arch);
+    CHECK_EQ(binary.log, "");
+    CHECK_EQ(binary.resources.spill_bytes, 0);
+    CHECK_EQ(binary.resources.local_bytes, 0);
+    CHECK_EQ(binary.waits, number >= 90);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("every op compiles without spills for sm_80") { compile_every_sample(80); }
+TEST_CASE("every op compiles without spills for sm_89") { compile_every_sample(89); }
+TEST_CASE("every op compiles without spills for sm_90") { compile_every_sample(90); }
+TEST_CASE("every op compiles without spills for sm_100") { compile_every_sample(100); }
+TEST_CASE("every op compiles without spills for sm_120") { compile_every_sample(120); }
+
+}  // namespace fusejit::test

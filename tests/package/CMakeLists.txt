@@ -1,0 +1,11 @@
+cmake_minimum_required(VERSION 3.22)
+project(consumer LANGUAGES CXX)
+
+if(FUSEJIT_SOURCE)
+  add_subdirectory(${FUSEJIT_SOURCE} fusejit)
+else()
+  find_package(fusejit 0.1 REQUIRED)
+endif()
+
+add_executable(consumer consumer.cpp)
+target_link_libraries(consumer PRIVATE fusejit::fusejit)

@@ -1,0 +1,35 @@
+# Builds and runs the outside project in this folder, taking fusejit by ROUTE.
+
+set(work ${BUILD}/tests/package-${ROUTE})
+macro(run)
+  execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
+endmacro()
+
+if(ROUTE STREQUAL find_package)
+  file(REMOVE_RECURSE ${work})
+  run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${work}/staging)
+  file(RENAME ${work}/staging ${work}/prefix)  # The package must not depend on where it was put.
+  set(route -DCMAKE_PREFIX_PATH=${work}/prefix)
+
+  file(GLOB_RECURSE installed ${work}/prefix/*.hpp ${work}/prefix/*.cmake)
+  foreach(file IN LISTS installed)
+    file(STRINGS ${file} leaks REGEX "#include <[^>]*[./]|fusejit_dep_|LLVM")
+    if(leaks)
+      message(FATAL_ERROR "${file} needs one of our dependencies: ${leaks}")
+    endif()
+  endforeach()
+  file(GLOB_RECURSE library ${work}/prefix/libfusejit.so)
+  execute_process(COMMAND readelf --dynamic --dyn-syms --wide ${library}
+    OUTPUT_VARIABLE dynamic COMMAND_ERROR_IS_FATAL ANY)
+  if(dynamic MATCHES "lib(LLVM|fmt|spdlog|xxhash|cuda|nvrtc)|N[0-9](llvm|fmt|spdlog)")
+    message(FATAL_ERROR "libfusejit.so needs or exports ${CMAKE_MATCH_0}")
+  endif()
+else()
+  set(route -DFUSEJIT_SOURCE=${SOURCE} -DCUDAToolkit_ROOT=${CUDA_ROOT})
+endif()
+
+run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR} -B ${work}/build -G ${GENERATOR}
+  -DCMAKE_CXX_COMPILER=${COMPILER} ${route})
+run(${CMAKE_COMMAND} --build ${work}/build --target consumer)
+file(REMOVE_RECURSE ${work}/cache)
+run(${CMAKE_COMMAND} -E env FUSEJIT_CACHE_DIR=${work}/cache ${work}/build/consumer)

@@ -1,0 +1,264 @@
+#include "driver.hpp"
+
+#include <atomic>
+#include <cstdlib>
+#include <deque>
+#include <mutex>
+#include <string_view>
+
+#include <elf.h>
+#include <unistd.h>
+
+struct CUctx_st {
+  int device;
+};
+struct CUstream_st {
+  CUcontext context;
+};
+struct CUlib_st {
+  const char* image;
+};
+struct CUfunc_st {
+  CUkernel kernel;
+  CUcontext context;
+};
+struct CUkern_st {
+  std::string symbol;
+  int arch;
+  std::vector<std::size_t> parameter_sizes;
+  std::array<std::atomic<int>, 4> shared_limit, large_clusters;
+};
+
+namespace {
+
+constexpr std::array archs{90, 90, 86, 75};
+std::array<CUctx_st, archs.size()> primaries{{{0}, {1}, {2}, {3}}};
+std::atomic<pid_t> initialised_in = 0;
+std::atomic<int> launch_count = 0, library_count = 0, preload_count = 0;
+std::atomic<bool> recording = true;
+thread_local std::vector<CUcontext> context_stack;
+thread_local stand_in::Launch latest;
+
+/// A new object that lives as long as the process.
+template <class T>
+T* make() {
+  static std::mutex mutex;
+  static auto& objects = *new std::deque<T>;
+  const std::scoped_lock lock(mutex);
+  return &objects.emplace_back();
+}
+
+CUcontext current() { return context_stack.empty() ? nullptr : context_stack.back(); }
+
+CUcontext context_of(CUstream stream) {
+  const bool is_default =
+      stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+  return is_default ? current() : stream->context;
+}
+
+template <class T>
+T read_at(const char* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+std::string_view section(const char* image, const std::string& name) {
+  const auto header = read_at<Elf64_Ehdr>(image);
+  const auto at = [&](std::size_t i) {
+    return read_at<Elf64_Shdr>(image + header.e_shoff + i * sizeof(Elf64_Shdr));
+  };
+  for (std::size_t i = 0; i < header.e_shnum; ++i) {
+    if (name == image + at(header.e_shstrndx).sh_offset + at(i).sh_name)
+      return {image + at(i).sh_offset, at(i).sh_size};
+  }
+  return {};
+}
+
+/// A kernel's .nv.info section is a list of records; those of type 0x17 describe its parameters.
+std::vector<std::size_t> read_parameter_sizes(std::string_view info) {
+  std::vector<std::size_t> sizes;
+  for (std::size_t at = 0; at < info.size();) {
+    const char* record = info.data() + at;
+    if (record[1] == 0x17) {
+      const std::size_t ordinal = read_at<std::uint16_t>(record + 8);
+      sizes.resize(std::max(sizes.size(), ordinal + 1));
+      sizes[ordinal] = read_at<std::uint32_t>(record + 12) >> 18;
+    }
+    at += 4U + (record[0] == 4 ? read_at<std::uint16_t>(record + 2) : 0U);
+  }
+  return sizes;
+}
+
+template <class T, class Value>
+CUresult answer(T* out, Value value) {
+  *out = value;
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+const stand_in::Launch& stand_in::last_launch() { return latest; }
+int stand_in::launches() { return launch_count; }
+int stand_in::libraries_loaded() { return library_count; }
+int stand_in::functions_preloaded() { return preload_count; }
+void stand_in::set_recording(bool on) { recording = on; }
+CUcontext stand_in::new_context(int device) { return &(*make<CUctx_st>() = {device}); }
+CUstream stand_in::new_stream(CUcontext context) { return &(*make<CUstream_st>() = {context}); }
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name,readability-named-parameter)
+CUresult cuInit(unsigned) {
+  if (std::getenv("STAND_IN_NO_DEVICES") != nullptr) return CUDA_ERROR_NO_DEVICE;
+  pid_t first = 0;
+  initialised_in.compare_exchange_strong(first, getpid());
+  return initialised_in == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
+
+CUresult cuDriverGetVersion(int* version) {
+  const char* setting = std::getenv("STAND_IN_CUDA_VERSION");
+  return answer(version, setting != nullptr ? std::stoi(setting) : 13000);
+}
+
+CUresult cuGetErrorName(CUresult, const char** text) { return answer(text, "CUDA_ERROR"); }
+CUresult cuGetErrorString(CUresult, const char** text) {
+  return answer(text, "the stand-in refused");
+}
+CUresult cuDeviceGetCount(int* count) { return answer(count, int{archs.size()}); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return answer(device, ordinal); }
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice) {
+  std::string_view("Stand-in GPU").copy(name, static_cast<std::size_t>(size));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const int arch = archs.at(static_cast<std::size_t>(device));
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return answer(value, arch / 10);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      return answer(value, arch % 10);
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+      return answer(value, (arch == 90 ? 227 : 64) << 10);
+    default:
+      return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return answer(context, &primaries.at(static_cast<std::size_t>(device)));
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) { return answer(context, current()); }
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  return answer(id, reinterpret_cast<std::uintptr_t>(context));
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return current() != nullptr ? answer(device, current()->device) : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  context_stack.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  if (current() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  *context = current();
+  context_stack.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  return context_of(stream) != nullptr ? answer(context, context_of(stream))
+                                       : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option*, void**, unsigned,
+                           CUlibraryOption*, void**, unsigned) {
+  // Like the real one, it is given no length and trusts the image.
+  if (std::memcmp(code, ELFMAG, SELFMAG) != 0) std::abort();
+  ++library_count;
+  *library = make<CUlib_st>();
+  return answer(&(*library)->image, static_cast<const char*>(code));
+}
+
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
+  const std::string_view info = section(library->image, std::string(".nv.info.") + name);
+  if (info.empty()) return CUDA_ERROR_NOT_FOUND;
+  const auto header = read_at<Elf64_Ehdr>(library->image);
+  *kernel = make<CUkern_st>();
+  (*kernel)->symbol = name;
+  (*kernel)->arch =
+      static_cast<int>(header.e_flags >> (header.e_ident[EI_ABIVERSION] >= 8 ? 8 : 0) & 0xff);
+  (*kernel)->parameter_sizes = read_parameter_sizes(info);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuKernelGetParamInfo(CUkernel kernel, std::size_t index, std::size_t*, std::size_t* size) {
+  const auto& sizes = kernel->parameter_sizes;
+  return index < sizes.size() ? answer(size, sizes[index]) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  return current() != nullptr ? answer(function, &(*make<CUfunc_st>() = {kernel, current()}))
+                              : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuFuncLoad(CUfunction) {
+  ++preload_count;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
+                              CUdevice device) {
+  auto& setting = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                      ? kernel->shared_limit
+                      : kernel->large_clusters;
+  return answer(&setting.at(static_cast<std::size_t>(device)), value);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void**) {
+  const CUkern_st& kernel = *function->kernel;
+  CUcontext context = context_of(config->hStream);
+  if (context != current() || context != function->context) return CUDA_ERROR_INVALID_CONTEXT;
+  const auto device = static_cast<std::size_t>(context->device);
+  if (kernel.arch / 10 != archs[device] / 10 || kernel.arch > archs[device])
+    return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  if (config->blockDimX * config->blockDimY * config->blockDimZ > 1024 ||
+      static_cast<int>(config->sharedMemBytes) >
+          std::max(48 << 10, kernel.shared_limit[device].load())) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  ++launch_count;
+  if (!recording) return CUDA_SUCCESS;
+
+  latest = {.symbol = kernel.symbol,
+            .arch = kernel.arch,
+            .context = context,
+            .device = context->device,
+            .stream = config->hStream,
+            .grid = {config->gridDimX, config->gridDimY, config->gridDimZ},
+            .block = {config->blockDimX, config->blockDimY, config->blockDimZ},
+            .shared_bytes = config->sharedMemBytes};
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    const auto& value = config->attrs[i].value;
+    if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+      latest.cluster = {value.clusterDim.x, value.clusterDim.y, value.clusterDim.z};
+    } else {
+      latest.dependent = value.programmaticStreamSerializationAllowed != 0;
+    }
+  }
+  if (latest.cluster[0] * latest.cluster[1] * latest.cluster[2] > 8 &&
+      kernel.large_clusters[device] == 0) {
+    return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  }
+  for (const std::size_t size : kernel.parameter_sizes) {
+    latest.arguments.emplace_back(static_cast<const char*>(*arguments++), size);
+  }
+  return CUDA_SUCCESS;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name,readability-named-parameter)
