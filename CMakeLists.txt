@@ -45,7 +45,7 @@ target_include_directories(fusejit PUBLIC
 target_link_libraries(fusejit PRIVATE ${FUSEJIT_LLVM_SUPPORT} Threads::Threads ${CMAKE_DL_LIBS})
 # nodelete: its fork and exit handlers, and the kernels that it loaded, outlast a dlclose.
 target_link_options(fusejit PRIVATE
-  LINKER:--gc-sections,-z,nodelete,--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  LINKER:--gc-sections,-z,nodelete,-z,now,-Bsymbolic-functions,--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 # Minor releases keep source compatibility but may grow structs, so each has its own soname.
 set_target_properties(fusejit PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -1,5 +1,6 @@
 // The cost of finding a loaded kernel, from one thread and from eight at once. Launches are left
-// out, since the driver serialises them.
+// out, since the driver serialises them. Eight threads with an Engine each share nothing, so
+// they show how much of any slowdown is the processor's own (shared cores, lower clocks).
 #include <barrier>
 #include <cstdio>
 #include <thread>
@@ -21,18 +22,22 @@ Program plan(const Spec& spec, Arch /*arch*/) {
   return user_program("__global__ void empty() {}", "empty", {{"N", spec.values[0]}}, {});
 }
 
-double nanoseconds_per_lookup(EngineState& state, int threads) {
-  constexpr int lookups = 2'000'000;
+double nanoseconds_per_lookup(const std::vector<Engine>& engines, int threads) {
+  constexpr int lookups = 10'000'000;
   std::vector<double> times(static_cast<std::size_t>(threads));
   std::barrier start(threads);
   {
     std::vector<std::jthread> running;
-    for (double& time : times) {
+    for (std::size_t thread = 0; double& time : times) {
+      EngineState& state = state_of(engines[thread++ % engines.size()]);
       running.emplace_back([&state, &start, &time] {
         const DeviceScope scope(nullptr, 0);
         start.arrive_and_wait();
         const Stopwatch watch;
-        for (int i = 0; i < lookups; ++i) state.function(scope, Spec{{i % 4}}, plan);
+        for (int i = 0; i < lookups; ++i) {
+          const Spec spec{{i % 4}};
+          if (state.find(scope, spec, plan) == nullptr) state.add(scope, spec, plan, {});
+        }
         time = 1e6 * watch.milliseconds() / lookups;
       });
     }
@@ -43,11 +48,13 @@ double nanoseconds_per_lookup(EngineState& state, int threads) {
 }  // namespace
 
 int main() try {
-  const Engine engine({.cache_size = 0});
-  for (const int threads : {1, 8}) {
-    std::vector<double> rounds(9);
-    for (double& round : rounds) round = nanoseconds_per_lookup(state_of(engine), threads);
-    std::printf("lookup     %8.1f ns with %d thread(s)\n", median(rounds), threads);
+  for (const auto& [threads, count] : {std::pair{1, 1}, {8, 1}, {8, 8}}) {
+    std::vector<Engine> engines;
+    while (std::ssize(engines) < count) engines.emplace_back(Config{.cache_size = 0});
+    std::vector<double> rounds(15);
+    for (double& round : rounds) round = nanoseconds_per_lookup(engines, threads);
+    std::printf("lookup     %8.1f ns with %d thread(s) on %d engine(s)\n", median(rounds), threads,
+                count);
   }
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -8,7 +8,7 @@
 //   1    key       (label:string value:string)*             its SHA-256 is the kernel's id
 //   2    compiler  major:u32 minor:u32 build:string headers:u32
 //   3    kernel    symbol:string signature:string registers:u32 shared:u32 local:u32 spill:u32
-//                  waits:u32
+//                  waits:u32 count:u32 parameter_size:u32{count}
 //   4    cubin     byte*
 //   5    log       byte*                                    optional
 //   6    source    name:string text:string                  optional, one per file
@@ -47,6 +47,8 @@ void read_section(Tag tag, std::string_view payload, Entry& entry) {
       binary.signature = in.string();
       binary.resources = {read_int(in), read_int(in), read_int(in), read_int(in)};
       binary.waits = in.u32() != 0;
+      binary.parameter_sizes.clear();
+      for (auto count = in.u32(); count > 0; --count) binary.parameter_sizes.push_back(in.u32());
       break;
     case Tag::cubin:
       binary.cubin = payload;
@@ -78,7 +80,8 @@ std::string Entry::encode() const {
   ByteWriter kernel;
   kernel.string(binary.symbol).string(binary.signature);
   for (const int count : {registers, shared, local, spill}) kernel.u32(to_u32(count));
-  kernel.u32(binary.waits ? 1 : 0);
+  kernel.u32(binary.waits ? 1 : 0).u32(static_cast<std::uint32_t>(binary.parameter_sizes.size()));
+  for (const std::uint32_t size : binary.parameter_sizes) kernel.u32(size);
 
   section(Tag::key, key.encode());
   section(Tag::compiler, compiler.bytes());

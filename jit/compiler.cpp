@@ -1,13 +1,10 @@
 #include "jit/compiler.hpp"
 
 #include <algorithm>
-#include <cstdlib>
-#include <memory>
 #include <mutex>
 
-#include <cxxabi.h>
-
 #include "jit/nvrtc.hpp"
+#include "jit/reflection.hpp"
 #include "support/process.hpp"
 #include "support/text.hpp"
 #include "templates/embedded.hpp"
@@ -94,28 +91,6 @@ std::vector<std::string> flags_for(const Toolchain& toolchain, const Program& pr
   return flags;
 }
 
-/// Reads `symbol`'s part of ptxas's report:
-///
-///     ptxas info    : Compiling entry function 'k' for 'sm_90'
-///     ptxas info    : Function properties for k
-///     ptxas         .     0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
-///     ptxas info    : Used 8 registers, used 1 barriers, 64 bytes smem
-Resources read_resources(std::string_view log, const std::string& symbol) {
-  const auto start = log.find("entry function '" + symbol + "'");
-  if (start == std::string_view::npos) {
-    fail(ErrorKind::compile, "the entry point {} is not a __global__ function", symbol);
-  }
-  const std::string_view report = log.substr(start, log.find("entry function", start + 1) - start);
-  const auto number_before = [&](std::string_view unit) {
-    const auto end = report.find(unit);
-    if (end == std::string_view::npos) return 0;
-    const auto begin = report.rfind(' ', end - 1) + 1;
-    return parse_number<int>(report.substr(begin, end - begin)).value_or(0);
-  };
-  return {number_before(" registers"), number_before(" bytes smem"),
-          number_before(" bytes stack frame"), number_before(" bytes spill stores")};
-}
-
 /// The log without ptxas's report, and with the files named as in `names`.
 std::string tidy_log(const std::string& log, const std::vector<SourceFile>& names) {
   std::vector<std::string> lines = split(log, "\n");
@@ -142,26 +117,6 @@ std::string hint_for(const std::string& log, const Toolchain& toolchain) {
            toolchain.how_to_get_headers();
   }
   return "";
-}
-
-/// "float*, int", from the lowered name of `fusejit_signature<void (*)(float*, int)>`.
-std::string read_signature(const std::string& probe) {
-  const std::unique_ptr<char, decltype(&std::free)> demangled(
-      abi::__cxa_demangle(probe.c_str(), nullptr, nullptr, nullptr), &std::free);
-  const std::string_view text = demangled ? demangled.get() : "";
-  constexpr std::string_view open = "fusejit_signature<void (*)(";
-  const auto begin = text.find(open);
-  const auto end = text.rfind(")>");
-  if (begin == std::string_view::npos || end == std::string_view::npos) return "";
-  return std::string(text.substr(begin + open.size(), end - begin - open.size()));
-}
-
-/// Whether the kernel itself waits for the previous grid; another in the same source may too.
-bool waits_for_previous_grid(std::string_view ptx, const std::string& symbol) {
-  const auto begin = ptx.find(".entry " + symbol + '(');
-  if (begin == std::string_view::npos) return false;
-  const auto end = std::min(ptx.find(".entry ", begin + 1), ptx.find(".func ", begin));
-  return contains(ptx.substr(begin, end - begin), "griddepcontrol.wait");
 }
 
 }  // namespace
@@ -205,7 +160,9 @@ Binary compile(const Toolchain& toolchain, const Program& program, Arch arch) {
   binary.symbol = compilation.lowered(names[0]);
   if (!program.builtin) binary.signature = read_signature(compilation.lowered(names[1]));
   binary.resources = read_resources(log, binary.symbol);
-  binary.waits = waits_for_previous_grid(compilation.ptx(), binary.symbol);
+  const std::string ptx = compilation.ptx();
+  binary.parameter_sizes = read_parameter_sizes(ptx, binary.symbol);
+  binary.waits = waits_for_previous_grid(ptx, binary.symbol);
   binary.compiler = toolchain.id_for(program.builtin);
   binary.log = tidy_log(log, {});  // Stored and shared, so it names no path of this machine's user.
   return binary;

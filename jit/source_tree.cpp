@@ -102,8 +102,7 @@ class TreeReader {
   std::optional<std::string> find(const Directives::Include& include, const Node& from) {
     const fs::path spelled = include.name;
     if (include.name.starts_with(virtual_folder)) {
-      const std::string name = include.name.substr(virtual_folder.size());
-      return from_memory(name).value_or(name);
+      return from_memory(spelled).value_or(include.name.substr(virtual_folder.size()));
     }
     std::optional<std::string> name;
     if (!include.angled) name = from_memory(from.memory_folder / spelled);
@@ -149,9 +148,9 @@ class TreeReader {
     std::size_t copied = 0;
     for (const Directives::Include& include : directives.includes) {
       const auto name = find(include, node);
-      if (!name) continue;
       out += text.substr(copied, include.begin - copied);
-      out += formatted("\"{}{}\"", virtual_folder, *name);
+      // Left in quotes, a toolkit header's name could find a namesake in the virtual folder.
+      out += name ? formatted("\"{}{}\"", virtual_folder, *name) : formatted("<{}>", include.name);
       for (auto n = lines(include.begin, include.end); n > 0; --n) out += "\\\n";
       copied = include.end;
     }

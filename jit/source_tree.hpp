@@ -12,8 +12,8 @@
 namespace fusejit {
 
 struct SourceTree {
-  /// The source, then its headers. Given back as a string and in-memory headers, they yield the
-  /// same tree.
+  /// The source, then its headers. Given back as a string, and as in-memory headers in the virtual
+  /// folder, they yield the same tree.
   std::vector<SourceFile> files;
 
   /// Each identifier that a preprocessor condition tests, and the first place that does.

@@ -20,15 +20,19 @@ class SpecFloat {
 };
 
 /// Launches the kernel that `plan` makes of `spec`, as a dependent launch if that is allowed.
-/// Mark the calling op [[gnu::flatten]]: its checks then cost half as much.
+/// Mark the calling op [[gnu::flatten]], so that its whole hot path is one run of code.
 template <class Spec, class... Args>
 void launch_op(const Engine& engine, Program (*plan)(const Spec&, Arch), const Spec& spec,
                LaunchConfig config, const Args&... args) {
   EngineState& state = state_of(engine);
-  config.dependent_launch = state.config.dependent_launch;
-  const std::array arguments{Argument::of(args)...};
   const DeviceScope scope(config.stream, config.device);
-  state.function(scope, spec, plan).launch(scope, config, arguments);
+  const Function* function = state.find(scope, spec, plan);
+  if (function == nullptr) [[unlikely]] {
+    // An op always passes the same types, so they are checked once.
+    function = &state.add(scope, spec, plan, std::array{Argument::of(args)...});
+  }
+  config.dependent_launch = state.config.dependent_launch;
+  function->launch(scope, config, std::array<const void*, sizeof...(Args)>{&args...}.data());
 }
 
 }  // namespace fusejit

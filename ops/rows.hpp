@@ -36,12 +36,10 @@ class RowTiling {
   int pack() const { return 1 << pack_log2_; }
 
   Params constants() const {
-    // A full block leaves each thread 64 registers. A row that does not fit in them takes several
-    // slices, small enough for two to be held at once.
-    const unsigned usual = 1U << loads_log2_;
+    // A row that a full block cannot cover in one slice takes several.
     const unsigned needed = (packs_ + row_threads_ - 1) / row_threads_;
     return {{"pack", pack()},
-            {"slice_packs", needed <= std::max(usual, 4U) ? needed : usual},
+            {"slice_packs", std::min(needed, 1U << loads_log2_)},
             {"row_threads", row_threads_},
             {"block_rows", 1 << rows_log2_}};
   }

@@ -51,9 +51,10 @@ const Driver& Driver::open() {
   driver->check(driver->get_version(&driver->version), "read the driver's version");
   int count = 0;
   driver->check(driver->device_count(&count), "count the GPUs");
-  for (int ordinal = 0; ordinal < std::min(count, Device::max_count); ++ordinal) {
-    describe_device(*driver, ordinal, driver->devices.emplace_back());
-  }
+  driver->devices =
+      std::vector<Device>(static_cast<std::size_t>(std::min(count, Device::max_count)));
+  for (int ordinal = 0; Device & device : driver->devices)
+    describe_device(*driver, ordinal++, device);
 
   pthread_atfork(nullptr, nullptr, [] {
     forked_after_init = true;
@@ -61,6 +62,10 @@ const Driver& Driver::open() {
   });
   instance = driver.release();
   return *instance;
+}
+
+void Driver::fail_to(const char* action, CUresult result) const {
+  fail(ErrorKind::driver, "cannot {}: {}", action, explain(result));
 }
 
 std::string Driver::explain(CUresult result) const {

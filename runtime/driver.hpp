@@ -2,8 +2,8 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <string>
+#include <vector>
 
 #include <cuda.h>
 
@@ -21,6 +21,8 @@ struct Device {
   std::string name;
   int max_shared_bytes = 0;  ///< Per block, after opting in.
   mutable std::atomic<CUcontext> primary = nullptr;
+  mutable std::atomic<unsigned long long> last_context_id =
+      ~0ULL;  ///< Saves asking for its device.
 };
 
 struct Driver {
@@ -32,8 +34,9 @@ struct Driver {
 
   /// Throws ErrorKind::driver unless `result` is success. `action` completes "cannot ...".
   void check(CUresult result, const char* action) const {
-    if (result != CUDA_SUCCESS) fail(ErrorKind::driver, "cannot {}: {}", action, explain(result));
+    if (result != CUDA_SUCCESS) fail_to(action, result);
   }
+  [[noreturn]] void fail_to(const char* action, CUresult result) const;
   std::string explain(CUresult result) const;
 
   const Device& device(int ordinal) const;
@@ -43,7 +46,7 @@ struct Driver {
 
   SharedLibrary library;
   int version = 0;  ///< The newest CUDA that it supports: 13000 for 13.0.
-  std::deque<Device> devices = {};
+  std::vector<Device> devices = {};
 
   FUSEJIT_IMPORT(init, cuInit);
   FUSEJIT_IMPORT(get_version, cuDriverGetVersion);
@@ -62,7 +65,6 @@ struct Driver {
   FUSEJIT_IMPORT(stream_context, cuStreamGetCtx);
   FUSEJIT_IMPORT(load_library, cuLibraryLoadData);
   FUSEJIT_IMPORT(library_kernel, cuLibraryGetKernel);
-  FUSEJIT_IMPORT(kernel_parameter, cuKernelGetParamInfo);
   FUSEJIT_IMPORT(kernel_function, cuKernelGetFunction);
   FUSEJIT_IMPORT(set_kernel_attribute, cuKernelSetAttribute);
   FUSEJIT_IMPORT(load_function, cuFuncLoad);

@@ -22,7 +22,7 @@ const Function& EngineState::fetch_and_load(const DeviceScope& scope, const Requ
   const Stopwatch watch;
   const Function& function = Function::load(scope, entry);
   tally.load_nanoseconds += watch.elapsed().count();
-  log::debug("loaded {} as {}", request.describe(), function.info().id);
+  log::debug("loaded {} as {}", request.program.name, function.info().id);
   return function;
 }
 

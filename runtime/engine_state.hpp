@@ -18,20 +18,24 @@ class EngineState {
  public:
   explicit EngineState(const Config& config);
 
-  /// The hot path of a built-in op: one hash and one lookup. `plan` runs only on a miss.
+  /// The hot path of a built-in op: one hash and one lookup. Null on a miss.
   template <class Spec>
-  const Function& function(const DeviceScope& scope, const Spec& spec,
-                           Program (*plan)(const Spec&, Arch)) {
-    static_assert(std::has_unique_object_representations_v<Spec>,
-                  "a Spec is compared byte by byte: it must have no padding and no float");
-    // The planner's address names the op, and leaves the top byte free for the device.
-    const std::uint64_t family = std::bit_cast<std::uintptr_t>(plan) ^
-                                 static_cast<std::uint64_t>(scope.device().ordinal) << 56;
-    if (const Function* found = table_.find(family, bytes_of(spec))) [[likely]] {
-      tally.memory_hits.increment();
-      return *found;
-    }
-    return add(scope, family, spec, plan);
+  const Function* find(const DeviceScope& scope, const Spec& spec,
+                       Program (*plan)(const Spec&, Arch)) {
+    const Function* found = table_.find(family_of(scope, plan), bytes_of(spec));
+    if (found != nullptr) tally.memory_hits.increment();
+    return found;
+  }
+
+  /// Loads what find() missed, and checks the op's arguments against it.
+  template <class Spec>
+  [[gnu::cold, gnu::noinline]] const Function& add(const DeviceScope& scope, const Spec& spec,
+                                                   Program (*plan)(const Spec&, Arch),
+                                                   std::span<const Argument> arguments) {
+    const Function& loaded = load(scope, [&](Arch arch) { return plan(spec, arch); });
+    loaded.check(arguments);
+    table_.insert(family_of(scope, plan), bytes_of(spec), loaded);
+    return loaded;
   }
 
   /// The slow path. Threads that want the same kernel share one attempt, and its failure; threads
@@ -45,16 +49,16 @@ class EngineState {
  private:
   template <class Spec>
   static std::string_view bytes_of(const Spec& spec) {
+    static_assert(std::has_unique_object_representations_v<Spec>,
+                  "a Spec is compared byte by byte: it must have no padding and no float");
     return {reinterpret_cast<const char*>(&spec), sizeof spec};
   }
 
-  template <class Spec>
-  [[gnu::cold, gnu::noinline]] const Function& add(const DeviceScope& scope, std::uint64_t family,
-                                                   const Spec& spec,
-                                                   Program (*plan)(const Spec&, Arch)) {
-    const Function& loaded = load(scope, [&](Arch arch) { return plan(spec, arch); });
-    table_.insert(family, bytes_of(spec), loaded);
-    return loaded;
+  /// The planner's address names the op, and leaves the top byte free for the device.
+  template <class Plan>
+  static std::uint64_t family_of(const DeviceScope& scope, Plan* plan) {
+    return std::bit_cast<std::uintptr_t>(plan) ^ static_cast<std::uint64_t>(scope.device().ordinal)
+                                                     << 56;
   }
 
   const Function& fetch_and_load(const DeviceScope& scope, const Request& request,

@@ -13,7 +13,6 @@ namespace {
 
 constexpr std::size_t default_shared_limit = 48 << 10;
 constexpr std::int64_t portable_cluster_limit = 8;
-constexpr std::size_t max_parameters = 512;
 
 /// Splits "float*, pair<int, int>" at the commas that are not inside brackets.
 std::vector<std::string> parameter_types(std::string_view signature) {
@@ -51,27 +50,6 @@ std::string to_text(const Dim3& extent) {
   return formatted("({}, {}, {})", extent.x, extent.y, extent.z);
 }
 
-[[noreturn]] void reject_extent(const std::string& name, const char* what, const Dim3& extent,
-                                int least, Dim3 most) {
-  reject("{}: the {} is {}; each extent must be from {} up to {}", name, what, to_text(extent),
-         least, to_text(most));
-}
-
-void check_geometry(const std::string& name, const LaunchConfig& config) {
-  const auto check = [&](const char* what, const Dim3& extent, int least, int x, int y, int z) {
-    const auto fits = [least](std::int64_t value, int most) {
-      return value >= least && value <= most;
-    };
-    if (!fits(extent.x, x) || !fits(extent.y, y) || !fits(extent.z, z))
-      reject_extent(name, what, extent, least, {x, y, z});
-  };
-  check("grid", config.grid, 0, INT32_MAX, 65535, 65535);
-  check("block", config.block, 1, 1024, 1024, 64);
-  check("cluster", config.cluster, 1, 16, 16, 16);
-}
-
-unsigned narrow(std::int64_t checked) { return static_cast<unsigned>(checked); }
-
 }  // namespace
 
 KernelInfo info_of(const Entry& entry) {
@@ -90,10 +68,10 @@ const Function& Function::load(const DeviceScope& scope, const Entry& entry) {
 }
 
 Function::Function(const DeviceScope& scope, const Entry& entry)
-    : name_(entry.key["name"]),
+    : waits_(entry.binary.waits),
+      name_(entry.key["name"]),
       signature_(entry.binary.signature),
-      info_(info_of(entry)),
-      waits_(entry.binary.waits) {
+      info_(info_of(entry)) {
   const Driver& driver = scope.driver();
   CUlibrary library = nullptr;
   CUresult result = driver.load_library(&library, entry.binary.cubin.data(), nullptr, nullptr, 0,
@@ -106,37 +84,24 @@ Function::Function(const DeviceScope& scope, const Entry& entry)
          driver.explain(result));
   }
 
-  // The driver knows the sizes, and answers "invalid value" past the last parameter.
-  for (std::size_t offset = 0, size = 0; result == CUDA_SUCCESS;) {
-    result = driver.kernel_parameter(kernel_, parameters_.size(), &offset, &size);
-    if (result == CUDA_SUCCESS) parameters_.push_back({size, Argument::Kind::other, "a parameter"});
-  }
-  if (result != CUDA_ERROR_INVALID_VALUE) driver.check(result, "read the kernel's parameters");
-  if (parameters_.size() > max_parameters) {
-    reject("{} has over {} parameters; gather them in a struct", name_, max_parameters);
-  }
-  const std::vector<std::string> types = parameter_types(signature_);
-  for (std::size_t i = 0; i < types.size() && types.size() == parameters_.size(); ++i) {
-    parameters_[i] = {parameters_[i].size, kind_of(types[i]), types[i]};
-  }
+  const std::vector<std::uint32_t>& sizes = entry.binary.parameter_sizes;
+  std::vector<std::string> types = parameter_types(signature_);
+  if (types.size() != sizes.size()) types.assign(sizes.size(), "a parameter");
+  for (std::size_t i = 0; i < sizes.size(); ++i)
+    parameters_.push_back({sizes[i], kind_of(types[i]), types[i]});
 }
 
-CUfunction Function::in_context(const DeviceScope& scope) const {
-  const Instance* first = instances_.load(std::memory_order_acquire);
-  for (const Instance* instance = first; instance != nullptr; instance = instance->next) {
-    if (instance->context_id == scope.context_id()) [[likely]]
-      return instance->function;
-  }
+CUfunction Function::add_instance(const DeviceScope& scope) const {
+  const Driver& driver = scope.driver();
   CUfunction function = nullptr;
-  scope.driver().check(scope.driver().kernel_function(&function, kernel_),
-                       "load the kernel onto the device");
-  auto* added = new Instance{scope.context_id(), function, first};
+  driver.check(driver.kernel_function(&function, kernel_), "load the kernel onto the device");
+  auto* added = new Instance{scope.context_id(), function, instances_};
   while (!instances_.compare_exchange_weak(added->next, added)) {
   }
   return function;
 }
 
-void Function::check_arguments(std::span<const Argument> arguments) const {
+void Function::check(std::span<const Argument> arguments) const {
   if (arguments.size() != parameters_.size()) {
     reject("{}({}) takes {} argument(s), but was given {}", name_, signature_, parameters_.size(),
            arguments.size());
@@ -174,56 +139,34 @@ void Function::allow_shared_bytes(const DeviceScope& scope, std::size_t bytes) c
   }
 }
 
-void Function::launch(const DeviceScope& scope, const LaunchConfig& config,
-                      std::span<const Argument> arguments) const {
-  check_arguments(arguments);
-  check_geometry(name_, config);
-  const auto& [grid, block, cluster] = std::tie(config.grid, config.block, config.cluster);
-  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  if (config.shared_bytes > 0) allow_shared_bytes(scope, config.shared_bytes);
+void Function::allow_cluster(const DeviceScope& scope, Dim3 grid, Dim3 cluster) const {
+  const Device& device = scope.device();
+  if (device.arch.number < 90) {
+    reject("{}: clusters need sm_90 or later, and {} is {}", name_, device.name,
+           device.arch.name());
+  }
+  if (grid.x % cluster.x != 0 || grid.y % cluster.y != 0 || grid.z % cluster.z != 0) {
+    reject("{}: the grid {} is not a multiple of the cluster {}", name_, to_text(grid),
+           to_text(cluster));
+  }
+  if (cluster.x * cluster.y * cluster.z > portable_cluster_limit) {
+    opt_in(scope, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, large_cluster_);
+  }
+}
 
-  std::array<CUlaunchAttribute, 2> attributes;
-  unsigned count = 0;
-  if (config.dependent_launch && waits_) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
-  }
-  if (const std::int64_t blocks = cluster.x * cluster.y * cluster.z; blocks > 1) {
-    if (scope.device().arch.number < 90) {
-      reject("{}: clusters need sm_90 or later, and {} is {}", name_, scope.device().name,
-             scope.device().arch.name());
-    }
-    if (blocks > portable_cluster_limit) {
-      opt_in(scope, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, large_cluster_);
-    }
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value.clusterDim = {narrow(cluster.x), narrow(cluster.y),
-                                            narrow(cluster.z)};
-  }
+void Function::reject_extent(const char* what, Dim3 extent, int least, Dim3 most) const {
+  reject("{}: the {} is {}; each extent must be from {} up to {}", name_, what, to_text(extent),
+         least, to_text(most));
+}
 
-  std::array<void*, max_parameters> addresses;
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    addresses[i] = const_cast<void*>(arguments[i].address);
-  }
-  const CUlaunchConfig launch{.gridDimX = narrow(grid.x),
-                              .gridDimY = narrow(grid.y),
-                              .gridDimZ = narrow(grid.z),
-                              .blockDimX = narrow(block.x),
-                              .blockDimY = narrow(block.y),
-                              .blockDimZ = narrow(block.z),
-                              .sharedMemBytes = static_cast<unsigned>(config.shared_bytes),
-                              .hStream = config.stream,
-                              .attrs = attributes.data(),
-                              .numAttrs = count};
-  const CUresult result =
-      scope.driver().launch(&launch, in_context(scope), addresses.data(), nullptr);
-  if (result != CUDA_SUCCESS) {
-    fail(ErrorKind::driver,
-         "cannot launch {} with grid {}, block {}, cluster {}, {} shared bytes and {} registers a "
-         "thread: {}",
-         name_, to_text(grid), to_text(block), to_text(cluster), config.shared_bytes,
-         info_.resources.registers, scope.driver().explain(result));
-  }
+void Function::fail_launch(const Driver& driver, CUresult result, const CUlaunchConfig& launch,
+                           Dim3 cluster) const {
+  fail(ErrorKind::driver,
+       "cannot launch {} with grid {}, block {}, cluster {}, {} shared bytes and {} registers a "
+       "thread: {}",
+       name_, to_text({launch.gridDimX, launch.gridDimY, launch.gridDimZ}),
+       to_text({launch.blockDimX, launch.blockDimY, launch.blockDimZ}), to_text(cluster),
+       launch.sharedMemBytes, info_.resources.registers, driver.explain(result));
 }
 
 void Function::preload(const DeviceScope& scope) const {

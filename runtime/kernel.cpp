@@ -1,5 +1,7 @@
 #include "fusejit/kernel.hpp"
 
+#include <algorithm>
+
 #include "runtime/engine_state.hpp"
 
 namespace fusejit {
@@ -36,9 +38,15 @@ Kernel Engine::kernel(const Source& source, std::string_view entry, const Params
 
 void Kernel::launch_with(const LaunchConfig& config, std::span<const Argument> arguments) const {
   const DeviceScope scope(config.stream, config.device);
+  const Function& function = state_->function(scope);
+  function.check(arguments);
+  std::array<const void*, 512> addresses;
+  if (arguments.size() > addresses.size())
+    reject("a kernel takes at most {} arguments; gather them in a struct", addresses.size());
+  std::ranges::transform(arguments, addresses.begin(), &Argument::address);
   LaunchConfig allowed = config;
   allowed.dependent_launch &= state_->engine->config.dependent_launch;
-  state_->function(scope).launch(scope, allowed, arguments);
+  function.launch(scope, allowed, addresses.data());
 }
 
 KernelInfo Kernel::preload(int device) const {

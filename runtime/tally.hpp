@@ -13,10 +13,16 @@ namespace fusejit {
 class SpreadCount {
  public:
   void increment() {
-    static constinit std::atomic<unsigned> threads = 0;
-    static constinit thread_local unsigned ticket = 0;
+    static constinit std::atomic<std::uint64_t> threads = 0;
+    static constinit thread_local std::uint64_t ticket = 0;
     if (ticket == 0) ticket = ++threads;
-    lanes_[ticket % lanes_.size()].count.fetch_add(1, std::memory_order_relaxed);
+    // The first threads own a lane each, and so need no locked instruction. Later ones share.
+    if (ticket < owned_lanes) [[likely]] {
+      auto& count = lanes_[ticket].count;
+      count.store(count.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    } else {
+      lanes_[owned_lanes + ticket % owned_lanes].count.fetch_add(1, std::memory_order_relaxed);
+    }
   }
 
   std::uint64_t total() const {
@@ -29,7 +35,8 @@ class SpreadCount {
   struct alignas(128) Lane {
     std::atomic<std::uint64_t> count = 0;
   };
-  std::array<Lane, 64> lanes_;
+  static constexpr unsigned owned_lanes = 32;
+  std::array<Lane, 2 * owned_lanes> lanes_;
 };
 
 /// The live form of Counters.

@@ -1,7 +1,9 @@
 /// What the compiler produces and the cache stores.
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <vector>
 
 #include "fusejit/kernel.hpp"
 
@@ -24,6 +26,7 @@ struct Binary {
   std::string cubin;
   std::string symbol;     ///< The entry point's lowered name.
   std::string signature;  ///< Its parameter types, as "float*, int". Only for users' kernels.
+  std::vector<std::uint32_t> parameter_sizes;
   Resources resources;
   bool waits = false;  ///< Whether the code waits for the previous grid, as dependent launch needs.
   CompilerId compiler;

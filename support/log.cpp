@@ -1,6 +1,7 @@
 #define FMT_HEADER_ONLY
 #include "support/log.hpp"
 
+#include <array>
 #include <memory>
 
 #include <spdlog/logger.h>
@@ -12,49 +13,41 @@
 namespace fusejit::log {
 namespace {
 
-spdlog::level::level_enum to_spdlog(Level level) {
-  switch (level) {
-    case Level::debug:
-      return spdlog::level::debug;
-    case Level::info:
-      return spdlog::level::info;
-    case Level::warn:
-      return spdlog::level::warn;
-    case Level::off:
-      break;
-  }
-  return spdlog::level::off;
-}
-
-spdlog::logger* make_logger() {
-  auto* logger = new spdlog::logger("fusejit", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-  logger->set_pattern("%n: %l: %v");
-  const std::string setting = lower(environment("FUSEJIT_LOG").value_or("warn"));
-  auto level = spdlog::level::from_str(setting);  // Gives `off` for a name it does not know.
-  if (level == spdlog::level::off && setting != "off") {
-    logger->warn("FUSEJIT_LOG is '{}'; it takes debug, info, warn or off", setting);
-    level = spdlog::level::warn;
-  }
-  logger->set_level(level);
-  return logger;
-}
-
-/// Never destroyed: other threads may log while the process exits.
+/// Made when the first message is written, and never destroyed: threads may log during exit.
 spdlog::logger& logger() {
-  static spdlog::logger* const instance = make_logger();
+  static spdlog::logger* const instance = [] {
+    auto* made = new spdlog::logger("fusejit", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+    made->set_pattern("%n: %l: %v");
+    made->set_level(spdlog::level::debug);
+    return made;
+  }();
   return *instance;
+}
+
+Level read_threshold() {
+  const std::string setting = lower(trim(environment("FUSEJIT_LOG").value_or("warn")));
+  if (setting == "debug") return Level::debug;
+  if (setting == "info") return Level::info;
+  if (setting == "off") return Level::off;
+  if (setting != "warn" && setting != "warning") {
+    write(Level::warn,
+          formatted("FUSEJIT_LOG is '{}'; it takes debug, info, warn or off", setting));
+  }
+  return Level::warn;
 }
 
 }  // namespace
 
 bool enabled(Level level) {
   const ForkBarrier barrier;
-  return logger().should_log(to_spdlog(level));
+  static const Level threshold = read_threshold();
+  return level >= threshold;
 }
 
 void write(Level level, std::string_view message) {
+  constexpr std::array levels{spdlog::level::debug, spdlog::level::info, spdlog::level::warn};
   const ForkBarrier barrier;
-  logger().log(to_spdlog(level), "{}", message);
+  logger().log(levels.at(static_cast<std::size_t>(level)), message);
 }
 
 }  // namespace fusejit::log

@@ -15,9 +15,9 @@ std::string resealed(std::string entry, const std::function<void(std::string&)>&
 }  // namespace
 
 TEST_CASE("fields cannot run into each other") {
-  CHECK(Key({{"ab", "c"}}).id() != Key({{"a", "bc"}}).id());
-  CHECK(Key({{"a", "b"}, {"c", "d"}}).id() != Key({{"a", "bcd"}}).id());
-  CHECK(Key({{"a", "b"}}).id() == sha256(std::string("\1\0\0\0a\1\0\0\0b", 10)));
+  CHECK(Key({Field{"ab", "c"}}).id() != Key({Field{"a", "bc"}}).id());
+  CHECK(Key({{"a", "b"}, {"c", "d"}}).id() != Key({Field{"a", "bcd"}}).id());
+  CHECK(Key({Field{"a", "b"}}).id() == sha256(std::string("\1\0\0\0a\1\0\0\0b", 10)));
 }
 
 TEST_CASE("an entry reads back as it was written") {

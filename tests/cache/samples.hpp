@@ -13,6 +13,7 @@ inline Entry sample_entry(int number, std::size_t cubin_bytes = 100) {
           {.cubin = std::string(cubin_bytes, static_cast<char>(number)),
            .symbol = "_Z6sample",
            .signature = "int",
+           .parameter_sizes = {4},
            .resources = {10 + number % 100, 2, 3, 4},
            .waits = true,
            .compiler = {13, 0, "abcd", 13000},

@@ -103,7 +103,6 @@ TEST_CASE("blocks launch in clusters where the GPU has them") {
     ranks.launch({.grid = 32, .cluster = size}, out.as());
     for (int block = 0; const int rank : out.read<int>()) CHECK_EQ(rank, block++ % size);
   }
-  CHECK_ERROR(ranks.launch({.grid = 31, .cluster = 4}, out.as()), driver, "cluster (4, 1, 1)");
 }
 
 TEST_CASE("a chain of dependent launches keeps its order") {

@@ -37,6 +37,20 @@ TEST_CASE("a compile reports the lowered name and signature and resources") {
   CHECK_FALSE(contains(binary.log, "ptxas"));
 }
 
+TEST_CASE("parameter sizes are read for every kind of type") {
+  const char* source = R"(
+    struct Empty {};
+    struct Odd { char c[7]; };
+    __global__ void k(bool, char, short, unsigned, double, const float* __restrict__, float4, Empty,
+                      const __grid_constant__ Odd, T) {})";
+  for (const int arch : {80, 90}) {
+    CHECK(
+        build(source, "k", {{"T", DType::fp16}}, {.flags = {arch == 80 ? "-G" : "-lineinfo"}}, arch)
+            .parameter_sizes == std::vector<std::uint32_t>{1, 1, 2, 4, 8, 8, 16, 1, 7, 2});
+  }
+  CHECK(build("__global__ void k() {}").parameter_sizes.empty());
+}
+
 TEST_CASE("spills are counted") {
   const char* source = R"(
     __global__ void k(volatile float* p) {

@@ -137,6 +137,15 @@ TEST_CASE("headers with one name stay apart and one header with two names stays 
       Engine(scratch.config()).kernel(Source::from_file(file), "k", {}, options).compile("sm_90"));
 }
 
+TEST_CASE("a header is not found by its file name alone") {
+  const Scratch scratch;
+  const KernelOptions options{.headers = {{"lib/mma.h", "#pragma once\nstruct Mine {};"}}};
+  const char* source =
+      "#include \"lib/mma.h\"\n#include \"mma.h\"\n__global__ void k(Mine, nvcuda::wmma::layout_t) "
+      "{}";
+  CHECK_NOTHROW(Engine(scratch.config()).kernel(source, "k", {}, options).compile("sm_90"));
+}
+
 TEST_CASE("a computed include compiles but is never cached") {
   const Scratch scratch;
   const Engine engine(scratch.config());

@@ -76,6 +76,8 @@ TEST_CASE("geometry is checked before it is narrowed") {
   CHECK_ERROR(kernel.launch({.grid = (1LL << 32) + 1}), invalid_argument, "grid", "2147483647");
   CHECK_ERROR(kernel.launch({.grid = {1, 70000}}), invalid_argument, "65535");
   CHECK_ERROR(kernel.launch({.grid = -1}), invalid_argument, "grid");
+  CHECK_ERROR(kernel.launch({.grid = 31, .cluster = 4}), invalid_argument,
+              "multiple of the cluster");
   CHECK_ERROR(kernel.launch({.block = 0}), invalid_argument, "block");
   CHECK_ERROR(kernel.launch({.block = {64, 64}}), driver, "block (64, 64, 1)");
   CHECK_EQ(stand_in::launches(), before);

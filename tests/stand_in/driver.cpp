@@ -197,11 +197,6 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* nam
   return CUDA_SUCCESS;
 }
 
-CUresult cuKernelGetParamInfo(CUkernel kernel, std::size_t index, std::size_t*, std::size_t* size) {
-  const auto& sizes = kernel->parameter_sizes;
-  return index < sizes.size() ? answer(size, sizes[index]) : CUDA_ERROR_INVALID_VALUE;
-}
-
 CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
   return current() != nullptr ? answer(function, &(*make<CUfunc_st>() = {kernel, current()}))
                               : CUDA_ERROR_INVALID_CONTEXT;

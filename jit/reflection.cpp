@@ -1,0 +1,82 @@
+#include "jit/reflection.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+
+#include <cxxabi.h>
+
+#include "support/error.hpp"
+#include "support/text.hpp"
+
+namespace fusejit {
+namespace {
+
+/// The kernel's PTX, from its parameter list to the next function. It may be declared earlier.
+std::string_view ptx_of(std::string_view ptx, const std::string& symbol) {
+  const std::string opening = ".entry " + symbol + '(';
+  const auto begin = ptx.rfind(opening);
+  if (begin == std::string_view::npos)
+    fail(ErrorKind::compile, "NVRTC's PTX has no kernel {}", symbol);
+  ptx.remove_prefix(begin + opening.size());
+  return ptx.substr(0, std::min(ptx.find(".entry "), ptx.find(".func ")));
+}
+
+/// ".param .u64 .ptr .align 1 k_param_0" is 8 bytes; ".param .align 8 .b8 k_param_1[24]" is 24.
+std::uint32_t size_of_parameter(const std::string& declaration) {
+  std::uint32_t bits = 0;
+  for (const std::string& word : split(declaration, " \t\n")) {
+    if (word.size() > 2 && word[0] == '.')
+      bits += parse_number<std::uint32_t>(word.substr(2)).value_or(0);
+  }
+  const std::vector<std::string> array = split(declaration, "[]");
+  const std::uint32_t size =
+      bits / 8 * (array.size() > 1 ? parse_number<std::uint32_t>(array[1]).value_or(0) : 1);
+  if (size == 0)
+    fail(ErrorKind::compile, "cannot tell the size of the parameter '{}'", declaration);
+  return size;
+}
+
+}  // namespace
+
+Resources read_resources(std::string_view log, const std::string& symbol) {
+  const auto start = log.find("entry function '" + symbol + "'");
+  if (start == std::string_view::npos) {
+    fail(ErrorKind::compile, "the entry point {} is not a __global__ function", symbol);
+  }
+  const std::string_view report = log.substr(start, log.find("entry function", start + 1) - start);
+  const auto number_before = [&](std::string_view unit) {
+    const auto end = report.find(unit);
+    if (end == std::string_view::npos) return 0;
+    const auto begin = report.rfind(' ', end - 1) + 1;
+    return parse_number<int>(report.substr(begin, end - begin)).value_or(0);
+  };
+  return {number_before(" registers"), number_before(" bytes smem"),
+          number_before(" bytes stack frame"), number_before(" bytes spill stores")};
+}
+
+std::string read_signature(const std::string& probe) {
+  const std::unique_ptr<char, decltype(&std::free)> demangled(
+      abi::__cxa_demangle(probe.c_str(), nullptr, nullptr, nullptr), &std::free);
+  const std::string_view text = demangled ? demangled.get() : "";
+  constexpr std::string_view open = "fusejit_signature<void (*)(";
+  const auto begin = text.find(open);
+  const auto end = text.rfind(")>");
+  if (begin == std::string_view::npos || end == std::string_view::npos) return "";
+  return std::string(text.substr(begin + open.size(), end - begin - open.size()));
+}
+
+std::vector<std::uint32_t> read_parameter_sizes(std::string_view ptx, const std::string& symbol) {
+  const std::string_view kernel = ptx_of(ptx, symbol);
+  std::vector<std::uint32_t> sizes;
+  for (const std::string& declaration : split(trim(kernel.substr(0, kernel.find(')'))), ",")) {
+    sizes.push_back(size_of_parameter(declaration));
+  }
+  return sizes;
+}
+
+bool waits_for_previous_grid(std::string_view ptx, const std::string& symbol) {
+  return contains(ptx_of(ptx, symbol), "griddepcontrol.wait");
+}
+
+}  // namespace fusejit
