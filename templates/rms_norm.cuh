@@ -27,7 +27,9 @@ __global__ void __launch_bounds__(Spec::row_threads* Spec::block_rows)
     return Spec::weight ? Weights::load(weight, slice) : Weights{};
   };
   const Values first = Values::load(x, 0);
-  const Weights first_weights = load_weights(0);  // Early, to arrive during the reduction.
+  // Where there are registers to spare, the weights arrive during the reduction.
+  constexpr bool early = slices_per_row<Spec> == 1;
+  const Weights early_weights = early ? load_weights(0) : Weights{};
 
   float squares = first.sum_of_squares();
   for (int slice = 1; slice < slices_per_row<Spec>; ++slice) {
@@ -48,7 +50,7 @@ __global__ void __launch_bounds__(Spec::row_threads* Spec::block_rows)
       return normalised * factor;
     });
   };
-  write(0, first, first_weights);
+  write(0, first, early ? early_weights : load_weights(0));
 #pragma unroll 1
   for (int slice = 1; slice < slices_per_row<Spec>; ++slice) {
     write(slice, Values::load(x, slice), load_weights(slice));
