@@ -18,6 +18,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 include(cmake/Dependencies.cmake)
+include(cmake/EmbedBundle.cmake)
 include(cmake/Layers.cmake)
 
 file(GLOB device_code CONFIGURE_DEPENDS templates/*.cuh templates/*.h templates/std/*)
@@ -59,12 +60,11 @@ set_target_properties(fusejit_cli PROPERTIES OUTPUT_NAME fusejit EXPORT_NAME cli
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/fusejit)
 write_basic_package_version_file(fusejitConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-install(TARGETS fusejit EXPORT fusejitTargets)
-install(PROGRAMS $<TARGET_FILE:fusejit_cli> TYPE BIN)
+install(TARGETS fusejit fusejit_cli EXPORT fusejitTargets)
 install(DIRECTORY include/fusejit TYPE INCLUDE)
 install(EXPORT fusejitTargets NAMESPACE fusejit:: DESTINATION ${package_dir})
-install(FILES cmake/fusejitConfig.cmake ${PROJECT_BINARY_DIR}/fusejitConfigVersion.cmake
-  DESTINATION ${package_dir})
+install(FILES cmake/fusejitConfig.cmake cmake/EmbedBundle.cmake
+  ${PROJECT_BINARY_DIR}/fusejitConfigVersion.cmake DESTINATION ${package_dir})
 
 if(FUSEJIT_BUILD_EXAMPLES AND TARGET fusejit_dep_cudart)
   add_subdirectory(examples)

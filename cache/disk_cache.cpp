@@ -78,13 +78,17 @@ std::vector<StoredFile> DiskCache::files(const Digest& id) const {
   return found;
 }
 
-std::vector<StoredFile> DiskCache::files() const {
+std::vector<StoredFile> DiskCache::files_starting(std::string_view digits) const {
   std::vector<StoredFile> found;
   for (const std::string& shard : list_folder(root_)) {
-    if (shard.size() != 2 || !status_if(root_ / shard, S_IFDIR)) continue;
+    if (shard.size() != 2 || !shard.starts_with(digits.substr(0, 2)) ||
+        !status_if(root_ / shard, S_IFDIR))
+      continue;
     for (const std::string& name : list_folder(root_ / shard)) {
       const auto id = parse_digest(name);
-      if (!id || !name.starts_with(shard) || !status_if(root_ / shard / name, S_IFDIR)) continue;
+      if (!id || !name.starts_with(shard) || !name.starts_with(digits) ||
+          !status_if(root_ / shard / name, S_IFDIR))
+        continue;
       std::ranges::move(files(*id), std::back_inserter(found));
     }
   }
@@ -134,7 +138,7 @@ void DiskCache::put(const Entry& entry) const {
   const bool counted = is_file(root_ / "usage");
   const File ledger(root_ / "usage", O_WRONLY | O_APPEND | O_CREAT | O_NOFOLLOW);
   ledger.write(std::string(footprint_of(bytes.size()) / block, '\0'));
-  if (!counted || ledger.size() * block > capacity_) recount();
+  if (!counted || ledger.size() * block > capacity_) recount(Eviction::if_over_cap);
 }
 
 std::uint64_t DiskCache::usage() const {
@@ -142,7 +146,7 @@ std::uint64_t DiskCache::usage() const {
   return status ? static_cast<std::uint64_t>(status->st_size) * block : 0;
 }
 
-void DiskCache::recount() const {
+void DiskCache::recount(Eviction eviction) const {
   if (!is_folder(root_)) return;
   create_private_folders(work_);
   const FileLock turn(work_ / "usage.lock", 0ms);
@@ -157,7 +161,7 @@ void DiskCache::recount() const {
   // Evicting a fifth at once spreads the cost of the scan over many writes. A count that has only
   // drifted past the cap, with the cache nearly full, would otherwise bring a scan on every write.
   const std::uint64_t goal = capacity_ / 5 * 4;
-  if (std::max(total, before * block) > capacity_) {
+  if (eviction == Eviction::if_over_cap && std::max(total, before * block) > capacity_) {
     for (const StoredFile& file : all) {
       if (total <= goal || (&file == &all.back() && total <= capacity_)) break;
       remove(file);

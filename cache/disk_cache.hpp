@@ -50,13 +50,18 @@ class DiskCache {
 
   /// The files of one kernel, or of all, least recently used first.
   std::vector<StoredFile> files(const Digest& id) const;
-  std::vector<StoredFile> files() const;
+  std::vector<StoredFile> files() const { return files_starting(""); }
+
+  /// Likewise, of the kernels whose ids start with these hexadecimal digits.
+  std::vector<StoredFile> files_starting(std::string_view digits) const;
 
   /// Throws if the file is still there afterwards. Follow a series of these with recount().
   static void remove(const StoredFile& file);
 
-  /// Scans the cache to correct the usage count, and evicts down to 80% if the cap is passed.
-  void recount() const;
+  enum class Eviction { none, if_over_cap };
+
+  /// Scans the cache to correct the usage count. Eviction goes down to 80% of the cap.
+  void recount(Eviction eviction) const;
 
   /// What killed processes left behind: locks that nobody holds, and their temporary files.
   std::vector<fs::path> litter() const;

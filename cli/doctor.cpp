@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -24,6 +25,7 @@ class Doctor {
     check_driver();
     check_nvrtc();
     check_cache();
+    check_bundles();
     const bool healthy = std::ranges::count(findings_, "error", &Finding::status) == 0;
     json ? print_as_json(healthy) : print_as_text();
     return healthy ? exit_success : exit_failure;
@@ -58,7 +60,9 @@ class Doctor {
     config_ = settled(config_);
     settings_ = {{"FUSEJIT_CACHE_DIR", config_.cache_dir.string()},
                  {"FUSEJIT_CACHE_SIZE", format_size(config_.cache_size)},
+                 {"FUSEJIT_BUNDLES", join({config_.bundles.begin(), config_.bundles.end()}, ":")},
                  {"FUSEJIT_COMPILE", name_of(config_.compile)},
+                 {"FUSEJIT_RECORD", config_.record.string()},
                  {"FUSEJIT_NVRTC", config_.nvrtc.string()},
                  {"FUSEJIT_EXACT_COMPILER", config_.exact_compiler ? "on" : "off"},
                  {"FUSEJIT_PDL", config_.dependent_launch ? "on" : "off"},
@@ -167,11 +171,44 @@ class Doctor {
     }
   }
 
+  void check_bundles() {
+    for (const fs::path& path : config_.bundles) {
+      const std::vector<fs::path> files = bundle_files(path);
+      if (files.empty())
+        error("bundle", path.string() + " holds no .fjb file", "correct FUSEJIT_BUNDLES");
+      for (const fs::path& file : files) check_bundle(file);
+    }
+  }
+
+  void check_bundle(const fs::path& file) {
+    try {
+      const Bundle bundle(file);
+      std::set<std::string> archs;
+      for (std::size_t i = 0; i < bundle.size(); ++i)
+        archs.emplace(bundle.entry(bundle.row(i)).key["arch"]);
+      ok("bundle", formatted("{} holds {} for {}", bundle.name(), counted(bundle.size(), "kernel"),
+                             join({archs.begin(), archs.end()}, ", ")));
+      const std::string repack =
+          formatted("run: fusejit pack {0} -o {0}", shell_word(bundle.name()));
+      if (bundle.writer() != this_writer())
+        warning("bundle", formatted("{} was packed by {}", bundle.name(), bundle.writer()), repack);
+      for (std::size_t i = 0; driver_ != nullptr && i < driver_->devices.size(); ++i) {
+        const Arch arch = driver_->devices[i].arch;
+        const auto packed = [&](Arch older) { return archs.contains(older.name()); };
+        if (std::ranges::any_of(arch.runnable(), packed) || packed({arch.number, true})) continue;
+        warning("bundle", formatted("{} has nothing for GPU {}", bundle.name(), i),
+                formatted("{} --arch {}", repack, arch.name()));
+      }
+    } catch (const Error& failure) {
+      error("bundle", failure.what(), "copy it again, or correct FUSEJIT_BUNDLES");
+    }
+  }
+
   void print_as_text() const {
     for (const auto& [status, topic, detail, fix] : findings_) {
       const std::string indent = '\n' + std::string(19, ' ');
       print_line(formatted("{:9}{:10}{}{}", status, topic, replace_all(detail, "\n", indent),
-                           fix.empty() ? "" : indent + "fix: " + fix));
+                           fix.empty() ? "" : formatted("{}fix: {}", indent, fix)));
     }
     print_line("");
     std::vector<std::vector<std::string>> rows;

@@ -18,7 +18,12 @@ class CommandLine {
     app_.set_version_flag("--version", formatted("fusejit {}.{}.{}", FUSEJIT_VERSION_MAJOR,
                                                  FUSEJIT_VERSION_MINOR, FUSEJIT_VERSION_PATCH));
     add_warm();
+    add_pack();
     add_cache();
+    add_bundle();
+    command(app_, "ops", "List the built-in ops with their parameters", json_, [this] {
+      return ops(names_[0], json_);
+    }).add_option("op", names_[0], "Only this op");
     command(app_, "doctor", "Check the driver, GPUs, NVRTC, cache and settings", json_,
             [this] { return doctor(json_); });
   }
@@ -64,6 +69,7 @@ class CommandLine {
   }
 
   void add_build_options(CLI::App& app) {
+    app.add_option("files", build_.files, "Manifests or bundles")->type_name("FILE");
     add_repeated(app, "--op", build_.ops, "OP", "Such as 'rms_norm hidden=4096,8192 dtype=bf16'");
     add_repeated(app, "--arch", build_.archs, "ARCHS",
                  "Such as sm_90,sm_100 (default: the manifests', or else this machine's)");
@@ -83,18 +89,96 @@ class CommandLine {
     CLI::App& app = command(app_, "warm", "Compile kernels into the cache; needs no GPU",
                             build_.json, [this] { return warm(build_); });
     add_build_options(app);
+    app.add_flag("--check", build_.check,
+                 "Compile nothing: list what is missing, and fail if any is");
+  }
+
+  void add_pack() {
+    CLI::App& app = command(app_, "pack", "Compile kernels into a bundle; needs no GPU",
+                            build_.json, [this] { return pack(build_); });
+    add_build_options(app);
+    app.add_option("-o,--output", build_.output, "The bundle to write")
+        ->type_name("FILE")
+        ->required();
+    app.add_option("--depfile", build_.depfile, "Write a Make rule with the files that were read")
+        ->type_name("FILE");
   }
 
   void add_cache() {
     CLI::App& cache = *app_.add_subcommand("cache", "Inspect and maintain the disk cache");
     add_list_options(command(cache, "ls", "List the cached kernels", list_.json,
                              [this] { return cache_ls(list_); }));
+
+    CLI::App& show = command(cache, "show", "Show all about one kernel", show_.json,
+                             [this] { return cache_show(show_); });
+    show.add_option("id", show_.id, "Its id, or a unique prefix")->required();
+    show.add_flag("--source", show_.source, "Print the exact source that was compiled");
+    show.add_option("--cubin", show_.cubin, "Write its cubin, for cuobjdump")->type_name("FILE");
+    show.add_option("--compiler", show_.compiler,
+                    "Of several builds, the one by this NVRTC version or build id");
+
+    CLI::App& diff = command(cache, "diff", "Show which key fields of two kernels differ", json_,
+                             [this] { return cache_diff(names_[0], names_[1], json_); });
+    diff.add_option("a", names_[0], "An id, or a unique prefix")->required();
+    diff.add_option("b", names_[1], "Another")->required();
+
+    command(cache, "stats", "Sum up the cache", json_, [this] { return cache_stats(json_); });
+    command(cache, "verify", "Check every entry", json_, [this] {
+      return cache_verify(repair_, json_);
+    }).add_flag("--repair", repair_, "Delete damaged entries and leftover files");
+
+    CLI::App& prune = command(cache, "prune", "Delete the kernels that meet all the conditions",
+                              prune_.json, [this] { return cache_prune(prune_); });
+    prune.add_option_function<std::string>(
+        "--max-size", [this](const std::string& size) { prune_.max_size = size; },
+        "Least recently used first, until the cache fits, such as 500M");
+    prune.add_option_function<std::string>(
+        "--older-than", [this](const std::string& age) { prune_.older_than = age; },
+        "Unused for this long, such as 12h or 30d");
+    add_repeated(prune, "--arch", prune_.archs, "ARCHS", "Built for these architectures");
+    CLI::App& clear = command(cache, "clear", "Delete every kernel", prune_.json,
+                              [this] { return cache_clear(prune_); });
+    for (CLI::App* app : {&prune, &clear})
+      app->add_flag("-n,--dry-run", prune_.dry_run, "Only list what would be deleted");
+  }
+
+  void add_bundle() {
+    CLI::App& bundle = *app_.add_subcommand("bundle", "Inspect and combine bundles");
+    const auto add = [&](const char* name, const char* help, bool& json, int most,
+                         const std::function<int()>& action) -> CLI::App& {
+      CLI::App& app = command(bundle, name, help, json, action);
+      app.add_option("bundles", bundle_.files)
+          ->type_name("FILE")
+          ->required()
+          ->expected(1, most)
+          ->allow_extra_args(most != 1);
+      return app;
+    };
+    add_list_options(add("ls", "List a bundle's kernels", list_.json, 1,
+                         [this] { return bundle_ls(bundle_.files.front(), list_); }));
+    add("verify", "Check every byte of bundles", bundle_.json, -1,
+        [this] { return bundle_verify(bundle_); });
+    add("merge", "Join bundles into one", bundle_.json, -1,
+        [this] { return bundle_merge(bundle_); })
+        .add_option("-o,--output", bundle_.output, "The bundle to write")
+        ->type_name("FILE")
+        ->required();
+    add("extract", "Write out a bundle's manifest and cubins", bundle_.json, 1,
+        [this] { return bundle_extract(bundle_); })
+        .add_option("-o,--output", bundle_.output, "The folder to write to")
+        ->type_name("FOLDER")
+        ->required();
   }
 
   CLI::App app_{"Compiles, caches and packages CUDA kernels.", "fusejit"};
   std::function<int()> action_;
   BuildOptions build_;
   ListOptions list_;
+  ShowOptions show_;
+  PruneOptions prune_;
+  BundleOptions bundle_;
+  std::array<std::string, 2> names_;
+  bool repair_ = false;
   bool json_ = false;
 };
 
@@ -109,6 +193,9 @@ int main(int argc, char** argv) {
       fail(ErrorKind::io, "cannot write to standard output");
     }
     return code;
+  } catch (const cli::Interrupted& interrupted) {
+    std::fputs("fusejit: interrupted; the kernels that were finished are in the cache\n", stderr);
+    return 128 + interrupted.signal;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "fusejit: %s\n", error.what());
     const auto* ours = dynamic_cast<const Error*>(&error);

@@ -23,6 +23,8 @@ void print_line(std::string_view line) { print_to(stdout, line); }
 
 void print_note(std::string_view line) { print_to(stderr, line); }
 
+void print_exactly(std::string_view bytes) { std::fwrite(bytes.data(), 1, bytes.size(), stdout); }
+
 void print_json(const Json& value) {
   print_line(value.dump(2, ' ', false, Json::error_handler_t::replace));
 }

@@ -16,6 +16,7 @@ using Json = nlohmann::ordered_json;
 
 void print_line(std::string_view line);
 void print_note(std::string_view line);
+void print_exactly(std::string_view bytes);
 void print_json(const Json& value);
 
 /// Rows of cells, printed with the columns aligned.

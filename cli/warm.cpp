@@ -1,47 +1,44 @@
-#include "cli/commands.hpp"
-#include "cli/output.hpp"
-#include "cli/progress.hpp"
-#include "cli/workers.hpp"
+#include "cli/build.hpp"
 #include "runtime/engine_state.hpp"
-#include "support/process.hpp"
 
 namespace fusejit::cli {
+namespace {
+
+/// Looks each kernel up just as a process with compiling off would.
+int check(Fetcher& fetcher, const std::vector<Job>& jobs, bool json) {
+  std::vector<std::string> missing;
+  for (const Job& job : jobs) {
+    if (!fetcher.find_runnable(job.request(), job.planner())) missing.push_back(job.describe());
+  }
+  if (!missing.empty()) fetcher.bundles().warn_if_stale();
+  const std::size_t cached = jobs.size() - missing.size();
+  if (json) {
+    Json report = to_json({.cached = cached, .failures = {}});
+    report["missing"] = missing;
+    print_json(report);
+  } else {
+    for (const std::string& kernel : missing) print_line("missing: " + kernel);
+    print_line(formatted("{} cached, {} missing", cached, missing.size()));
+  }
+  return missing.empty() ? exit_success : exit_failure;
+}
+
+}  // namespace
 
 int warm(const BuildOptions& options) {
-  Manifest manifest;
-  for (const std::string& op : options.ops) {
-    within(formatted("--op '{}'", op), [&] { manifest.add_op(op); });
-  }
-  if (options.ops.empty()) reject("name what to build, with --op");
+  const Manifest manifest = read_inputs(options).manifest;
   const std::vector<Job> jobs = jobs_for(manifest, choose_archs(options.archs, manifest));
-
   const Engine engine;
   Fetcher& fetcher = state_of(engine).fetcher;
-  std::vector<Outcome> outcomes(jobs.size());
-  {
-    Progress progress(jobs.size());
-    const auto signal = run_in_workers(
-        jobs.size(), worker_count(options.jobs),
-        [&](std::size_t i) { return warm_one(fetcher, jobs[i]); },
-        [&](std::size_t i, Outcome outcome) {
-          progress.report(jobs[i], outcome);
-          outcomes[i] = std::move(outcome);
-        });
-    if (signal) return 128 + *signal;
+  if (options.check) return check(fetcher, jobs, options.json);
+
+  std::vector<Outcome> outcomes = run_jobs(fetcher, jobs, options.jobs, warm_one);
+  if (const std::size_t evicted = mark_evicted(fetcher, jobs, outcomes); evicted > 0) {
+    print_note(formatted("FAILED: {} did not fit in the cache; raise FUSEJIT_CACHE_SIZE",
+                         counted(evicted, "kernel")));
   }
-  const WarmReport report = summarise(fetcher, jobs, outcomes);
-  for (const auto& [kernel, message] : report.failures) {
-    if (message.starts_with("it was evicted"))
-      print_note(formatted("FAILED {}: {}", kernel, message));
-  }
-  if (options.json) {
-    print_json({{"compiled", report.compiled},
-                {"cached", report.cached},
-                {"failed", report.failures.size()}});
-  } else {
-    print_line(formatted("{} compiled, {} already cached, {} failed", report.compiled,
-                         report.cached, report.failures.size()));
-  }
+  const WarmReport report = summarise(jobs, outcomes);
+  options.json ? print_json(to_json(report)) : print_line(to_text(report));
   return report.failures.empty() ? exit_success : exit_failure;
 }
 

@@ -20,8 +20,25 @@ namespace {
 
 using Work = std::function<Outcome(std::size_t)>;
 
-/// A reply is one packet: the status, then as much of the message as fits.
-constexpr std::size_t max_reply = 64 << 10;
+/// Calls send or recv until all the bytes have gone through. False if the other end is gone.
+template <class Byte, class Call>
+bool transfer(Call call, int socket, Byte* at, std::size_t size) {
+  while (size > 0) {
+    const ssize_t done = TEMP_FAILURE_RETRY(call(socket, at, size, MSG_NOSIGNAL));
+    if (done <= 0) return false;
+    at += done;
+    size -= static_cast<std::size_t>(done);
+  }
+  return true;
+}
+
+bool send_all(int socket, const void* data, std::size_t size) {
+  return transfer(send, socket, static_cast<const char*>(data), size);
+}
+
+bool receive_all(int socket, void* data, std::size_t size) {
+  return transfer(recv, socket, static_cast<char*>(data), size);
+}
 
 /// Turns SIGINT and SIGTERM into a descriptor to poll. Workers inherit them blocked.
 class Interrupts {
@@ -59,7 +76,7 @@ class Worker {
  public:
   explicit Worker(const Work& work) {
     std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
       fail_io("connect to", "a worker");
     }
     const pid_t parent = getpid();
@@ -87,15 +104,14 @@ class Worker {
 
   void assign(std::size_t job) {
     job_ = job;
-    send(socket_, &job, sizeof job, MSG_NOSIGNAL);  // If it has died, collect() says so.
+    send_all(socket_, &job, sizeof job);  // If it has died, collect() says so.
   }
 
   Outcome collect() {
-    std::string reply(max_reply, '\0');
-    const ssize_t size = TEMP_FAILURE_RETRY(recv(socket_, reply.data(), reply.size(), 0));
-    if (size > 0) {
-      return {static_cast<Outcome::Status>(reply[0]),
-              reply.substr(1, static_cast<std::size_t>(size) - 1)};
+    if (Reply reply{}; receive_all(socket_, &reply, sizeof reply)) {
+      std::string message(reply.size, '\0');
+      if (receive_all(socket_, message.data(), reply.size))
+        return {reply.status, std::move(message)};
     }
     const int status = stop();
     return {Outcome::Status::failed,
@@ -104,11 +120,18 @@ class Worker {
   }
 
  private:
+  /// Followed by the message.
+  struct Reply {
+    Outcome::Status status;
+    std::size_t size;
+  };
+
   static void serve(int socket, const Work& work) noexcept {
-    for (std::size_t job = 0; recv(socket, &job, sizeof job, 0) == sizeof job;) {
+    for (std::size_t job = 0; receive_all(socket, &job, sizeof job);) {
       const Outcome outcome = work(job);
-      const std::string reply = static_cast<char>(outcome.status) + outcome.message;
-      send(socket, reply.data(), std::min(reply.size(), max_reply), MSG_NOSIGNAL);
+      const Reply reply{outcome.status, outcome.message.size()};
+      send_all(socket, &reply, sizeof reply);
+      send_all(socket, outcome.message.data(), reply.size);
     }
   }
 

@@ -12,7 +12,8 @@ function(fusejit_expose_folder target folder)
   set(links ${PROJECT_BINARY_DIR}/layers/${folder})
   file(MAKE_DIRECTORY ${links})
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${links}/${folder} SYMBOLIC)
-  target_include_directories(${target} PUBLIC ${links} ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(${target} PUBLIC
+    $<BUILD_INTERFACE:${links}> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 endfunction()
 
 function(fusejit_layer name)

@@ -67,15 +67,23 @@ Outcome warm_one(Fetcher& fetcher, const Job& job) {
   }
 }
 
-WarmReport summarise(const Fetcher& fetcher, const std::vector<Job>& jobs,
-                     const std::vector<Outcome>& outcomes) {
+std::size_t mark_evicted(const Fetcher& fetcher, const std::vector<Job>& jobs,
+                         std::vector<Outcome>& outcomes) {
+  std::size_t evicted = 0;
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    if (outcomes[i].status == Outcome::Status::failed || fetcher.holds(jobs[i].request())) continue;
+    outcomes[i] = {Outcome::Status::failed,
+                   "it was evicted to make room; raise FUSEJIT_CACHE_SIZE"};
+    ++evicted;
+  }
+  return evicted;
+}
+
+WarmReport summarise(const std::vector<Job>& jobs, const std::vector<Outcome>& outcomes) {
   WarmReport report;
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     if (outcomes[i].status == Outcome::Status::failed) {
       report.failures.push_back({jobs[i].describe(), outcomes[i].message});
-    } else if (!fetcher.holds(jobs[i].request())) {
-      report.failures.push_back(
-          {jobs[i].describe(), "it was evicted to make room; raise FUSEJIT_CACHE_SIZE"});
     } else {
       ++(outcomes[i].status == Outcome::Status::compiled ? report.compiled : report.cached);
     }

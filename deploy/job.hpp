@@ -37,15 +37,18 @@ struct Outcome {
   enum class Status : char { compiled, cached, failed };
 
   Status status = Status::failed;
-  std::string message = {};  ///< Why it failed.
+  std::string message = {};  ///< Why it failed, or else what the work hands back.
 };
 
 /// Makes sure that a store holds the job's kernel. Failures are returned, not thrown.
 Outcome warm_one(Fetcher& fetcher, const Job& job);
 
-/// Sums up a run. A kernel that has been evicted since, to make room for the others, has failed.
-WarmReport summarise(const Fetcher& fetcher, const std::vector<Job>& jobs,
-                     const std::vector<Outcome>& outcomes);
+/// Turns into failures the kernels that have been evicted to make room for the rest, and counts
+/// them.
+std::size_t mark_evicted(const Fetcher& fetcher, const std::vector<Job>& jobs,
+                         std::vector<Outcome>& outcomes);
+
+WarmReport summarise(const std::vector<Job>& jobs, const std::vector<Outcome>& outcomes);
 
 /// `wanted`, or if that is 0, the number of cores that this process may use.
 unsigned worker_count(unsigned wanted);

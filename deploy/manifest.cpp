@@ -11,6 +11,8 @@ namespace {
 /// Where only a program's parameters or identity matter. Every op and kernel can be planned for it.
 constexpr Arch any_arch{90};
 
+constexpr std::size_t max_params = 256;
+
 Choices parse_choices(const Op& op, const std::string& word) {
   const auto equals = word.find('=');
   if (equals == std::string::npos) reject("write '{}' as name=value", word);
@@ -33,7 +35,13 @@ std::vector<Program> ManifestItem::variants(Arch arch) const {
   return op != nullptr ? op->variants(program.params, arch) : std::vector{program};
 }
 
+std::string identity_of(const Program& program) {
+  if (program.builtin) return program.describe();
+  return formatted("{} {}", program.describe(), hex(Request(program, any_arch).key.id()));
+}
+
 std::size_t count_combinations(const std::vector<Choices>& choices) {
+  if (choices.size() > max_params) reject("a kernel takes at most {} parameters", max_params);
   std::size_t count = 1;
   for (const auto& [name, values] : choices) {
     if (values.empty()) reject("{} has no value", name);
@@ -76,13 +84,13 @@ std::vector<Arch> ManifestAccess::archs(const Manifest& manifest) {
 
 void ManifestAccess::add(Manifest& manifest, Program program) {
   ManifestItem item;
-  std::string identity = program.describe();
+  const std::string identity = identity_of(program);
   if (program.builtin) {
     item.op = &find_op(program.name);
+    item.program.builtin = true;
     item.program.name = std::move(program.name);
     item.program.params = std::move(program.params);
   } else {
-    identity += ' ' + hex(Request(program, any_arch).key.id());
     item.program = std::move(program);
   }
   if (manifest.size() >= max_items && !manifest.items_.contains(identity)) {

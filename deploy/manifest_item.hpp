@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cache/bundle.hpp"
 #include "fusejit/manifest.hpp"
 #include "ops/op.hpp"
 
@@ -16,7 +17,7 @@ struct ManifestItem {
   std::vector<Program> variants(Arch arch) const;
 
   const Op* op = nullptr;  ///< Null for a user's kernel.
-  Program program;         ///< For an op, only the name and parameters are set.
+  Program program;         ///< For an op, it has no source and no variant.
 };
 
 struct ManifestAccess {
@@ -24,11 +25,24 @@ struct ManifestAccess {
 
   static const auto& items(const Manifest& manifest) { return manifest.items_; }
   static std::vector<Arch> archs(const Manifest& manifest);
+  static Manifest without_archs(Manifest manifest) {
+    manifest.archs_.clear();
+    return manifest;
+  }
 
   /// Adds the op or kernel that `program` is a variant of.
   static void add(Manifest& manifest, Program program);
   static void add(Manifest& manifest, Arch arch) { manifest.archs_.insert(arch.number); }
 };
+
+/// The same for every variant of an op, and for every architecture. Manifests are sorted by it.
+std::string identity_of(const Program& program);
+
+inline constexpr std::size_t max_manifest_bytes = 64 << 20;
+
+/// `name` stands for the file in errors, and paths in it are relative to `folder`.
+Manifest parse_manifest(std::string bytes, const std::string& name, const fs::path& folder);
+Manifest manifest_of(const Bundle& bundle);
 
 /// A parameter and the values that it takes.
 struct Choices {

@@ -30,7 +30,8 @@ WarmReport warm(const Engine& engine, const Manifest& manifest, const WarmOption
   std::vector<Outcome> outcomes(jobs.size());
   in_parallel(jobs.size(), worker_count(options.jobs),
               [&](std::size_t i) { outcomes[i] = warm_one(fetcher, jobs[i]); });
-  return summarise(fetcher, jobs, outcomes);
+  mark_evicted(fetcher, jobs, outcomes);
+  return summarise(jobs, outcomes);
 }
 
 void preload(const Engine& engine, const Manifest& manifest, int device) {
@@ -44,6 +45,17 @@ void preload(const Engine& engine, const Manifest& manifest, int device) {
     functions[i] = &state.load(own, jobs[i].planner());
   });
   for (const Function* function : functions) function->preload(scope);
+}
+
+std::future<WarmReport> warm_async(const Engine& engine, const Manifest& manifest,
+                                   const WarmOptions& options) {
+  return std::async(std::launch::async, warm, engine, manifest, options);
+}
+
+std::future<void> preload_async(const Engine& engine, const Manifest& manifest, int device) {
+  // The current device is this thread's, not the new one's.
+  return std::async(std::launch::async, preload, engine, manifest,
+                    DeviceScope(nullptr, device).device().ordinal);
 }
 
 }  // namespace fusejit

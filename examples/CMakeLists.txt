@@ -1,5 +1,18 @@
-foreach(example rms_norm user_kernel)
-  add_executable(example_${example} ${example}.cpp)
-  target_link_libraries(example_${example} PRIVATE fusejit::fusejit fusejit_dep_cudart)
-  set_target_properties(example_${example} PROPERTIES OUTPUT_NAME ${example})
-endforeach()
+function(fusejit_example name source)
+  add_executable(example_${name} ${source})
+  target_link_libraries(example_${name} PRIVATE fusejit::fusejit fusejit_dep_cudart)
+  set_target_properties(example_${name} PROPERTIES OUTPUT_NAME ${name})
+endfunction()
+
+fusejit_example(rms_norm rms_norm.cpp)
+fusejit_example(user_kernel user_kernel.cpp)
+
+fusejit_example(embedded_bundle bundle/main.cpp)
+fusejit_embed_bundle(example_embedded_bundle NAME kernel_bundle MANIFESTS bundle/kernels.json)
+
+# The kernel's source goes into the program too, so that it is one file to ship.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS bundle/widen.cu)
+file(READ bundle/widen.cu text)
+file(CONFIGURE OUTPUT generated/widen_source.hpp @ONLY
+  CONTENT "inline constexpr const char* widen_source = R\"cuda(@text@)cuda\";\n")
+target_include_directories(example_embedded_bundle PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)

@@ -22,7 +22,7 @@ class Compilation {
     std::vector<std::string> names{virtual_path(preamble_name)};
     std::vector<const char*> texts{preamble.c_str()};
     const bool rewritten = !program.builtin && program.untracked.empty();
-    for (const SourceFile& header : std::span(program.files).subspan(1)) {
+    for (const SourceFile& header : std::span(*program.files).subspan(1)) {
       names.push_back(rewritten ? virtual_path(header.name) : header.name);
       texts.push_back(header.text.c_str());
     }
@@ -31,7 +31,7 @@ class Compilation {
       names.emplace_back(header.name);
       texts.push_back(header.text.data());
     }
-    const SourceFile& source = program.files.front();
+    const SourceFile& source = program.files->front();
     nvrtc.check(nvrtc.create(&handle_, source.text.c_str(), virtual_path(source.name).c_str(),
                              static_cast<int>(names.size()), texts.data(), pointers(names).data()));
   }
@@ -148,7 +148,7 @@ Binary compile(const Toolchain& toolchain, const Program& program, Arch arch) {
   const std::string log = compilation.log();
   if (result != NVRTC_SUCCESS) {
     fail(ErrorKind::compile, "cannot compile {} for {} ({}):\n{}{}", program.describe(),
-         program.target(arch).name(), nvrtc.error_string(result), tidy_log(log, program.files),
+         program.target(arch).name(), nvrtc.error_string(result), tidy_log(log, *program.files),
          hint_for(log, toolchain));
   }
 

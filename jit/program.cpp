@@ -120,7 +120,9 @@ Program builtin_program(std::string_view op, Params params, Params variant) {
   Program program;
   program.name = op;
   program.builtin = true;
-  add_template(formatted("{}.cuh", op), program.files);
+  std::vector<SourceFile> files;
+  add_template(formatted("{}.cuh", op), files);
+  program.files = std::make_shared<const std::vector<SourceFile>>(std::move(files));
   program.entry = formatted("fusejit::{}<fusejit::Spec>", op);
   program.params = std::move(params);
   program.variant = std::move(variant);
@@ -128,17 +130,25 @@ Program builtin_program(std::string_view op, Params params, Params variant) {
   return program;
 }
 
-Program user_program(const Source& source, std::string_view entry, Params params,
-                     const KernelOptions& options) {
+UserKernel::UserKernel(const Source& source, std::string_view entry, const KernelOptions& options) {
   check_entry(entry);
+  std::ranges::for_each(options.flags, check_flag);
+  SourceTree tree = read_source_tree(source, options);
+  program_.name = program_.entry = entry;
+  program_.files = std::make_shared<const std::vector<SourceFile>>(std::move(tree.files));
+  program_.flags = options.flags;
+  program_.arch_specific = options.arch_specific;
+  program_.untracked = std::move(tree.untracked);
+  program_.untracked_dirs = std::move(tree.untracked_dirs);
+  conditions_ = std::move(tree.conditions);
+}
+
+Program UserKernel::specialize(Params params) const {
   std::ranges::sort(params, {}, &Param::name);
   check_params(params);
-  std::ranges::for_each(options.flags, check_flag);
-
-  SourceTree tree = read_source_tree(source, options);
   for (const Param& param : params) {
     // The preprocessor would take the name for 0, and quietly build the wrong branch.
-    if (const auto use = tree.conditions.find(param.name); use != tree.conditions.end()) {
+    if (const auto use = conditions_.find(param.name); use != conditions_.end()) {
       reject(
           "{1} tests the parameter {0} in a preprocessor condition, but it is a C++ constant; "
           "use `if constexpr`, or pass the flag -D{0}=... instead",
@@ -146,14 +156,8 @@ Program user_program(const Source& source, std::string_view entry, Params params
     }
   }
 
-  Program program;
-  program.name = program.entry = entry;
-  program.files = std::move(tree.files);
+  Program program = program_;
   program.params = std::move(params);
-  program.flags = options.flags;
-  program.arch_specific = options.arch_specific;
-  program.untracked = std::move(tree.untracked);
-  program.untracked_dirs = std::move(tree.untracked_dirs);
   return program;
 }
 

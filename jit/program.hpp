@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,13 +23,14 @@ struct SourceFile {
   std::string text;
   std::string digest;       ///< SHA-256 of the text, in hexadecimal.
   std::string origin = {};  ///< What messages call the file, if not `name`.
+  std::string path = {};    ///< Where it was read from, if it is a file.
 };
 
 /// One specialization of a kernel: all that the compiler will read, save the toolkit's headers.
 struct Program {
   std::string name;  ///< The op, or the user's entry point.
   bool builtin = false;
-  std::vector<SourceFile> files;  ///< The source, then its headers.
+  std::shared_ptr<const std::vector<SourceFile>> files;  ///< The source, then its headers.
   std::string entry;
   Params params;   ///< What the caller chose.
   Params variant;  ///< What the op chose.
@@ -52,8 +55,21 @@ struct Program {
 /// constants become members of Spec.
 Program builtin_program(std::string_view op, Params params, Params variant);
 
-/// Checks a user's kernel and reads its headers.
-Program user_program(const Source& source, std::string_view entry, Params params,
-                     const KernelOptions& options);
+/// A user's kernel that has been checked and whose headers have been read.
+class UserKernel {
+ public:
+  UserKernel(const Source& source, std::string_view entry, const KernelOptions& options);
+
+  Program specialize(Params params) const;
+
+ private:
+  Program program_;
+  std::map<std::string, std::string> conditions_;
+};
+
+inline Program user_program(const Source& source, std::string_view entry, Params params,
+                            const KernelOptions& options) {
+  return UserKernel(source, entry, options).specialize(std::move(params));
+}
 
 }  // namespace fusejit

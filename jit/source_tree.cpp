@@ -113,7 +113,7 @@ class TreeReader {
     if (!name && spelled.is_absolute()) name = from_disk(spelled);
     if (name || is_standard_header(include.name)) return name;
     for (const fs::path& folder : options_.include_dirs) {
-      if ((name = from_disk(folder / spelled))) return name;
+      if (auto found = from_disk(folder / spelled)) return found;
     }
     // NVRTC could reach these outside the toolkit, and they may exist by the time it runs.
     if (spelled.is_absolute() || contains(include.name, "../")) {
@@ -155,7 +155,12 @@ class TreeReader {
       copied = include.end;
     }
     out += text.substr(copied);
-    return with_digest({node.name, std::move(out), {}, node.origin});
+    return with_digest(
+        {node.name,
+         std::move(out),
+         {},
+         node.origin,
+         node.disk_folder.empty() ? "" : node.disk_folder / fs::path(node.origin).filename()});
   }
 
   void leave_to_nvrtc() {

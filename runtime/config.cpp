@@ -36,6 +36,9 @@ Config Config::from_environment() {
   const auto as_path = [](const std::string& text) { return std::filesystem::path(text); };
   read("FUSEJIT_CACHE_DIR", config.cache_dir, as_path);
   read("FUSEJIT_CACHE_SIZE", config.cache_size, parse_size);
+  for (const std::string& path : split(environment("FUSEJIT_BUNDLES").value_or(""), ":"))
+    config.bundles.emplace_back(path);
+  read("FUSEJIT_RECORD", config.record, as_path);
   read("FUSEJIT_COMPILE", config.compile, parse_compile_mode);
   read("FUSEJIT_NVRTC", config.nvrtc, as_path);
   read("FUSEJIT_EXACT_COMPILER", config.exact_compiler, parse_bool);
@@ -58,10 +61,12 @@ Config settled(Config config) {
       config.cache_dir = home / ".cache/fusejit";
     }
   }
-  for (fs::path* path : {&config.cache_dir, &config.nvrtc}) {
+  const auto make_absolute = [](fs::path& path) {
     std::error_code no_working_directory;
-    if (fs::path full = fs::absolute(*path, no_working_directory); !full.empty()) *path = full;
-  }
+    if (fs::path full = fs::absolute(path, no_working_directory); !full.empty()) path = full;
+  };
+  for (fs::path* path : {&config.cache_dir, &config.record, &config.nvrtc}) make_absolute(*path);
+  for (fs::path& path : config.bundles) make_absolute(path);
   return config;
 }
 

@@ -1,20 +1,20 @@
 #include "runtime/engine_state.hpp"
-#include "runtime/settings.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
 
 namespace fusejit {
 
-Engine::Engine() : Engine(Config::from_environment()) {}
-
-Engine::Engine(const Config& config) : state_(std::make_shared<EngineState>(config)) {}
+void Engine::add_bundle(std::span<const std::byte> bytes) {
+  state_->fetcher.bundles().add(
+      Bundle({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, "the bundle in memory"));
+}
 
 const Config& Engine::config() const { return state_->config; }
 
 Counters Engine::counters() const { return state_->tally.read(); }
 
-EngineState::EngineState(const Config& config)
-    : config(settled(config)), fetcher(this->config, tally) {}
+EngineState::EngineState(Config settled, Fetcher::Observer observer)
+    : config(std::move(settled)), fetcher(config, tally, std::move(observer)) {}
 
 const Function& EngineState::fetch_and_load(const DeviceScope& scope, const Request& request,
                                             const Planner& plan) {

@@ -16,7 +16,7 @@ namespace fusejit {
 /// What an Engine and its Kernels share. It joins the fetcher to the driver.
 class EngineState {
  public:
-  explicit EngineState(const Config& config);
+  EngineState(Config settled, Fetcher::Observer observer);
 
   /// The hot path of a built-in op: one hash and one lookup. Null on a miss.
   template <class Spec>

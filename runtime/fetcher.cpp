@@ -1,7 +1,6 @@
 #include "runtime/fetcher.hpp"
 
 #include <algorithm>
-#include <ranges>
 
 #include "jit/compiler.hpp"
 #include "runtime/miss_report.hpp"
@@ -20,7 +19,8 @@ void DriverLimit::check(const Toolchain& toolchain) const {
   }
 }
 
-Fetcher::Fetcher(const Config& config, Tally& tally) : config_(config), tally_(tally) {
+Fetcher::Fetcher(const Config& config, Tally& tally, Observer observer)
+    : config_(config), tally_(tally), observer_(std::move(observer)), bundles_(config.bundles) {
   if (config.cache_size > 0 && !config.cache_dir.empty()) {
     disk_.emplace(config.cache_dir, config.cache_size);
   }
@@ -54,24 +54,35 @@ std::optional<Entry> Fetcher::choose(std::vector<Entry> builds, bool builtin, Dr
   return std::move(*best);
 }
 
-std::optional<Entry> Fetcher::find(const Request& request, DriverLimit limit) {
-  if (!disk_ || !request.program.untracked.empty()) return std::nullopt;
+std::optional<Entry> Fetcher::find(const Request& request, DriverLimit limit, Stores stores) {
+  if (!request.program.untracked.empty()) return std::nullopt;
+  if (auto entry = choose(bundles_.find(request.key.id()), request.program.builtin, limit)) {
+    ++tally_.bundle_hits;
+    return entry;
+  }
+  if (!disk_ || stores == Stores::bundles) return std::nullopt;
   auto entry = choose(disk_->find(request.key.id()), request.program.builtin, limit);
   if (entry) ++tally_.disk_hits;
   return entry;
 }
 
-bool Fetcher::holds(const Request& request) const {
-  return disk_ && !disk_->files(request.key.id()).empty();
-}
-
 std::optional<Entry> Fetcher::find_older(const Request& request, const Planner& plan,
-                                         DriverLimit limit) {
-  const std::vector<Arch> archs = request.program.target(request.arch).runnable();
-  for (const Arch older : archs | std::views::drop(1)) {
-    if (auto entry = find(Request(plan(older), older), limit)) return entry;
+                                         DriverLimit limit, Stores stores) {
+  for (const Arch older : request.program.target(request.arch).runnable()) {
+    if (older.number == request.arch.number) continue;
+    if (auto entry = find(Request(plan(older), older), limit, stores)) return entry;
   }
   return std::nullopt;
+}
+
+std::optional<Entry> Fetcher::find_runnable(const Request& request, const Planner& plan,
+                                            DriverLimit limit) {
+  auto entry = find(request, limit, Stores::all);
+  return entry ? std::move(entry) : find_older(request, plan, limit, Stores::all);
+}
+
+bool Fetcher::holds(const Request& request) const {
+  return bundles_.holds(request.key.id()) || (disk_ && !disk_->files(request.key.id()).empty());
 }
 
 Entry Fetcher::build(const Request& request, DriverLimit limit) {
@@ -90,7 +101,7 @@ Entry Fetcher::build(const Request& request, DriverLimit limit) {
   tally_.compile_nanoseconds += watch.elapsed().count();
   entry.compile_time = std::chrono::duration_cast<std::chrono::microseconds>(watch.elapsed());
   entry.sources.push_back({std::string(preamble_name), request.program.preamble()});
-  for (const SourceFile& file : request.program.files)
+  for (const SourceFile& file : *request.program.files)
     entry.sources.push_back({file.name, file.text});
   log::info("compiled {} in {:.0f} ms", request.describe(), watch.milliseconds());
   if (!entry.binary.log.empty()) log::info("{}", entry.binary.log);
@@ -110,15 +121,18 @@ std::string Fetcher::store(const Entry& entry) const {
 
 Fetcher::Fetched Fetcher::fetch(const Request& request, DriverLimit limit) {
   const ForkBarrier barrier;
-  if (!request.program.untracked.empty()) {
-    return {build(request, limit), true, request.program.untracked};
-  }
-  if (auto entry = find(request, limit)) return {std::move(*entry)};
+  auto entry = find(request, limit, Stores::all);
+  return entry ? Fetched{std::move(*entry)} : compile_once(request, limit);
+}
 
+/// Compiles, unless another process turns out to have done so while this one waited its turn.
+Fetcher::Fetched Fetcher::compile_once(const Request& request, DriverLimit limit) {
+  if (!request.program.untracked.empty())
+    return {build(request, limit), true, request.program.untracked};
   std::optional<FileLock> turn;
   if (disk_) {
     turn.emplace(disk_->lock(request.key.id(), config_.lock_timeout));
-    if (auto entry = find(request, limit)) return {std::move(*entry)};
+    if (auto entry = find(request, limit, Stores::all)) return {std::move(*entry)};
     if (turn->status() == FileLock::Status::timed_out) {
       log::info("no longer waiting for another process to compile {}", request.describe());
     }
@@ -130,7 +144,7 @@ Fetcher::Fetched Fetcher::fetch(const Request& request, DriverLimit limit) {
 
 std::string Fetcher::explain_miss(const Request& request) const {
   constexpr std::size_t most_recent = 2000;  // Keeps the search short in a huge cache.
-  std::vector<Key> available;
+  std::vector<Key> available = bundles_.keys();
   const std::vector<StoredFile> files = disk_ ? disk_->files() : std::vector<StoredFile>{};
   for (std::size_t i = files.size() - std::min(files.size(), most_recent); i < files.size(); ++i) {
     try {
@@ -139,22 +153,30 @@ std::string Fetcher::explain_miss(const Request& request) const {
       log::debug("{}: {}", files[i].path.string(), error.what());
     }
   }
-  return describe_miss(request, available);
+  std::string text = describe_miss(request, available, bundles_.first_file());
+  for (const std::string& problem : bundles_.problems())
+    text += "\n  A bundle was ignored: " + problem;
+  return text;
 }
 
 Entry Fetcher::resolve(const Request& request, const Planner& plan, DriverLimit limit) {
   const ForkBarrier barrier;
-  if (config_.compile != CompileMode::on) {
-    auto entry = find(request, limit);
-    if (!entry) entry = find_older(request, plan, limit);
-    if (entry) return std::move(*entry);
+  if (observer_) observer_(request);
+  const bool compiles_freely = config_.compile == CompileMode::on;
+  auto found = find(request, limit, Stores::all);
+  if (!found)
+    found = find_older(request, plan, limit, compiles_freely ? Stores::bundles : Stores::all);
+  if (found) return std::move(*found);
+
+  bundles_.warn_if_stale();
+  if (!compiles_freely) {
     const std::string miss = explain_miss(request);
     if (config_.compile == CompileMode::off)
       fail(ErrorKind::not_cached, "compiling is off, and {}", miss);
     log::warn("{}", miss);
   }
   try {
-    Fetched fetched = fetch(request, limit);
+    Fetched fetched = compile_once(request, limit);
     if (!request.program.untracked.empty()) {
       log::warn("{} is not cached, because {}", request.program.name, request.program.untracked);
     } else if (!fetched.not_stored.empty() && config_.cache_size > 0 &&
@@ -164,7 +186,7 @@ Entry Fetcher::resolve(const Request& request, const Planner& plan, DriverLimit 
     return std::move(fetched.entry);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::no_compiler) throw;
-    if (auto entry = find_older(request, plan, limit)) return std::move(*entry);
+    if (auto entry = find_older(request, plan, limit, Stores::all)) return std::move(*entry);
     fail(error.kind(), "{} is not cached, and {}", request.describe(), error.what());
   }
 }

@@ -9,6 +9,7 @@
 #include "cache/disk_cache.hpp"
 #include "fusejit/config.hpp"
 #include "jit/toolchain.hpp"
+#include "runtime/bundle_set.hpp"
 #include "runtime/request.hpp"
 #include "runtime/tally.hpp"
 
@@ -34,17 +35,22 @@ class Fetcher {
     std::string not_stored = {};  ///< Why a compiled entry did not reach the disk.
   };
 
-  Fetcher(const Config& config, Tally& tally);
+  /// Told of each request that resolve() is given, before it can fail. May be empty.
+  using Observer = std::function<void(const Request&)>;
 
-  /// What a call does on a miss in memory. It follows Config::compile, and where it may not or
-  /// cannot compile, takes a cubin of an older architecture that runs on the request's.
+  Fetcher(const Config& config, Tally& tally, Observer observer);
+
+  /// What a call does on a miss in memory. It follows Config::compile. A cubin of an older
+  /// architecture that runs on the request's is taken from a bundle, and from the disk too where
+  /// compiling is not `on` or not possible.
   Entry resolve(const Request& request, const Planner& plan, DriverLimit limit);
 
   /// Exactly this request, from a store or else the compiler, whatever Config::compile says.
   Fetched fetch(const Request& request, DriverLimit limit = {});
 
-  /// Exactly this request, from a store.
-  std::optional<Entry> find(const Request& request, DriverLimit limit = {});
+  /// What resolve() finds with compiling off.
+  std::optional<Entry> find_runnable(const Request& request, const Planner& plan,
+                                     DriverLimit limit = {});
 
   /// Whether a store has a file for this request. Does not read it.
   bool holds(const Request& request) const;
@@ -55,15 +61,24 @@ class Fetcher {
   /// Null if the disk cache is off, or has no folder.
   const DiskCache* disk() const { return disk_ ? &*disk_ : nullptr; }
 
+  BundleSet& bundles() { return bundles_; }
+
  private:
+  enum class Stores { bundles, all };
+
+  std::optional<Entry> find(const Request& request, DriverLimit limit, Stores stores);
   std::optional<Entry> choose(std::vector<Entry> builds, bool builtin, DriverLimit limit);
-  std::optional<Entry> find_older(const Request& request, const Planner& plan, DriverLimit limit);
+  std::optional<Entry> find_older(const Request& request, const Planner& plan, DriverLimit limit,
+                                  Stores stores);
+  Fetched compile_once(const Request& request, DriverLimit limit);
   Entry build(const Request& request, DriverLimit limit);
   std::string store(const Entry& entry) const;
   std::string explain_miss(const Request& request) const;
 
   const Config& config_;
   Tally& tally_;
+  Observer observer_;
+  BundleSet bundles_;
   std::optional<DiskCache> disk_;
   std::mutex toolchain_mutex_;
   std::optional<Toolchain> toolchain_;

@@ -35,26 +35,24 @@ std::string describe_nearest(const Key& wanted, const std::vector<Key>& availabl
   std::string text =
       formatted("The nearest available is {} {} for {} ({}), which differs in:", (*nearest)["name"],
                 nearest->group("param"), (*nearest)["arch"], hex(nearest->id()).substr(0, 12));
-  const auto shorten = [](const std::optional<std::string>& value) {
-    return !value ? "(none)" : parse_digest(*value) ? value->substr(0, 12) : *value;
-  };
   for (const auto& [label, left, right] : causes(wanted, *nearest)) {
-    text += formatted("\n    {}: needs {}, has {}", label, shorten(left), shorten(right));
+    text += formatted("\n    {}: needs {}, has {}", label, abridged(left), abridged(right));
   }
   return text;
 }
 
-std::string remedy(const Request& request) {
+std::string remedy(const Request& request, const std::optional<std::string>& bundle) {
   if (!request.program.untracked.empty()) {
     return "It cannot be stored, because " + request.program.untracked + '.';
   }
-  // An op's parameters are numbers and names, so single quotes are enough for the shell.
-  const std::string what =
-      request.program.builtin ? "--op '" + request.program.describe() + "'" : "kernels.json";
-  return formatted(
-      "To add it{}: fusejit warm {} --arch {}",
-      request.program.builtin ? "" : ", run once with FUSEJIT_RECORD=kernels.json, then", what,
+  const bool builtin = request.program.builtin;
+  const std::string what = formatted(
+      "{} --arch {}", builtin ? "--op " + shell_word(request.program.describe()) : "recorded.json",
       request.arch.name());
+  return formatted(
+      "To add it{}: fusejit {}",
+      builtin ? "" : ", run once with FUSEJIT_RECORD=recorded.json, then",
+      bundle ? formatted("pack {0} {1} -o {0}", shell_word(*bundle), what) : "warm " + what);
 }
 
 }  // namespace
@@ -75,9 +73,14 @@ std::vector<Difference> differences(const Key& left, const Key& right) {
   return found;
 }
 
-std::string describe_miss(const Request& request, const std::vector<Key>& available) {
+std::string abridged(const std::optional<std::string>& value) {
+  return !value ? "(none)" : parse_digest(*value) ? value->substr(0, 12) : *value;
+}
+
+std::string describe_miss(const Request& request, const std::vector<Key>& available,
+                          const std::optional<std::string>& bundle) {
   return formatted("{} is not cached.\n  {}\n  {}", request.describe(),
-                   describe_nearest(request.key, available), remedy(request));
+                   describe_nearest(request.key, available), remedy(request, bundle));
 }
 
 }  // namespace fusejit

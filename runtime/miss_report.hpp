@@ -16,7 +16,12 @@ struct Difference {
 
 std::vector<Difference> differences(const Key& left, const Key& right);
 
-/// Names the kernel, the nearest of `available` and how it differs, and the command that adds it.
-std::string describe_miss(const Request& request, const std::vector<Key>& available);
+/// A field's value for a message: a digest cut short, or "(none)".
+std::string abridged(const std::optional<std::string>& value);
+
+/// Names the kernel, the nearest of `available` and how it differs, and the command that adds it:
+/// to `bundle` if there is one, or else to the cache.
+std::string describe_miss(const Request& request, const std::vector<Key>& available,
+                          const std::optional<std::string>& bundle);
 
 }  // namespace fusejit

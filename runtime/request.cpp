@@ -21,7 +21,8 @@ Key key_of(const Program& program, Arch arch) {
   }
   fields.push_back({"entry", program.entry});
   fields.push_back({"preamble", hex(sha256(program.preamble()))});
-  for (const SourceFile& file : program.files) fields.push_back({"file " + file.name, file.digest});
+  for (const SourceFile& file : *program.files)
+    fields.push_back({"file " + file.name, file.digest});
   if (!program.builtin) fields.push_back({"library", std::string(standard_headers_digest())});
   return Key(std::move(fields));
 }

@@ -42,6 +42,7 @@ class SpreadCount {
 /// The live form of Counters.
 struct Tally {
   SpreadCount memory_hits;
+  std::atomic<std::uint64_t> bundle_hits = 0;
   std::atomic<std::uint64_t> disk_hits = 0;
   std::atomic<std::uint64_t> compiles = 0;
   std::atomic<std::uint64_t> failed_compiles = 0;
@@ -50,6 +51,7 @@ struct Tally {
 
   Counters read() const {
     return {.memory_hits = memory_hits.total(),
+            .bundle_hits = bundle_hits,
             .disk_hits = disk_hits,
             .compiles = compiles,
             .failed_compiles = failed_compiles,

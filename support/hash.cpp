@@ -20,6 +20,11 @@ std::string hex(std::string_view bytes) { return llvm::toHex(bytes, /*LowerCase=
 
 std::string hex(const Digest& digest) { return llvm::toHex(digest, /*LowerCase=*/true); }
 
+std::optional<std::string> from_hex(std::string_view text) {
+  if (text.size() % 2 != 0 || !is_hex(text)) return std::nullopt;
+  return llvm::fromHex(text);
+}
+
 std::optional<Digest> parse_digest(std::string_view text) {
   Digest digest;
   if (text.size() != 2 * digest.size() || !is_hex(text)) return std::nullopt;

@@ -19,7 +19,8 @@ std::uint64_t checksum(std::string_view bytes);
 std::string hex(std::string_view bytes);
 std::string hex(const Digest& digest);
 
-/// The inverse of hex().
+/// The inverses of hex().
+std::optional<std::string> from_hex(std::string_view text);
 std::optional<Digest> parse_digest(std::string_view text);
 
 }  // namespace fusejit

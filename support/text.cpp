@@ -20,6 +20,11 @@ bool is_hex(std::string_view text) {
   return !text.empty() && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
+bool is_utf8(std::string_view text) {
+  const auto* begin = reinterpret_cast<const llvm::UTF8*>(text.data());
+  return llvm::isLegalUTF8String(&begin, begin + text.size()) != 0;
+}
+
 bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
@@ -28,11 +33,18 @@ std::string lower(std::string_view text) { return llvm::StringRef(text).lower();
 
 std::string_view trim(std::string_view text) { return llvm::StringRef(text).trim(); }
 
-std::string replace_all(std::string text, std::string_view from, std::string_view to) {
-  for (auto at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
-    text.replace(at, from.size(), to);
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+  std::string out;
+  for (auto at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
+    out.append(text.substr(0, at)).append(to);
+    text.remove_prefix(at + from.size());
   }
-  return text;
+  return out.append(text);
+}
+
+std::string shell_word(const std::string& text) {
+  const auto plain = [](char c) { return is_word_char(c) || c == '/' || c == '.' || c == '-'; };
+  return std::ranges::all_of(text, plain) ? text : '\'' + replace_all(text, "'", R"('\'')") + '\'';
 }
 
 std::string join(const std::vector<std::string>& parts, std::string_view separator) {

@@ -17,11 +17,15 @@ constexpr bool is_word_char(char c) {
 
 bool is_identifier(std::string_view text);
 bool is_hex(std::string_view text);
+bool is_utf8(std::string_view text);
 bool contains(std::string_view text, std::string_view part);
 std::string lower(std::string_view text);
 std::string_view trim(std::string_view text);
-std::string replace_all(std::string text, std::string_view from, std::string_view to);
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
+
+/// `text` as one word of a command that a message suggests, quoted if a shell needs that.
+std::string shell_word(const std::string& text);
 
 /// The non-empty pieces of `text` between any of `separators`.
 std::vector<std::string> split(std::string_view text, std::string_view separators);

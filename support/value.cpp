@@ -57,6 +57,8 @@ std::string string_literal(std::string_view text) {
 /// By bit pattern, which is exact for every value, infinities and NaNs included.
 template <class Bits, class Float>
 std::string float_literal(Float value, std::string_view type, std::string_view suffix) {
+  // A NaN's payload has no text form, so it could not be recorded.
+  if (std::isnan(value)) value = std::copysign(std::numeric_limits<Float>::quiet_NaN(), value);
   return formatted("__builtin_bit_cast({}, {:#x}{}) /* {} */", type, std::bit_cast<Bits>(value),
                    suffix, value);
 }

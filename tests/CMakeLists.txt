@@ -22,10 +22,16 @@ target_compile_options(test_helpers PUBLIC -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
 list(FILTER sources EXCLUDE REGEX /gpu/[^/]*$)
-add_executable(host_tests main.cpp ${sources})
+add_executable(host_tests main.cpp fuzz/readers.cpp ../cli/workers.cpp ${sources})
+fusejit_expose_folder(host_tests cli)
 target_link_libraries(host_tests PRIVATE test_helpers stand_in_driver)
 add_dependencies(host_tests probe fusejit_cli)
 doctest_discover_tests(host_tests ADD_LABELS 0 PROPERTIES TIMEOUT 300 LABELS host)
+
+# Links only with clang, in the build that `./dev fuzz` configures.
+add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer.cpp fuzz/readers.cpp)
+fusejit_expose_folder(fuzzer tests)
+target_link_libraries(fuzzer PRIVATE fusejit_deploy -fsanitize=fuzzer)
 
 if(TARGET fusejit_dep_cudart)
   file(GLOB sources CONFIGURE_DEPENDS gpu/*.cpp)
@@ -36,7 +42,7 @@ if(TARGET fusejit_dep_cudart)
     PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600 LABELS gpu RESOURCE_LOCK gpu)
 endif()
 
-foreach(example rms_norm user_kernel)
+foreach(example rms_norm user_kernel embedded_bundle)
   if(TARGET example_${example})
     add_test(NAME "example: ${example}" COMMAND example_${example})
     set_tests_properties("example: ${example}" PROPERTIES

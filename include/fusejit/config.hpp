@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <vector>
 
 #include "fusejit/export.hpp"
 
@@ -23,8 +24,15 @@ struct Config {
   /// FUSEJIT_CACHE_SIZE. The disk cache's cap in bytes; 0 turns the disk cache off.
   std::uint64_t cache_size = std::uint64_t{1} << 30;
 
+  /// FUSEJIT_BUNDLES, separated by colons. Bundle files, or folders of .fjb files. They are read
+  /// before the disk cache.
+  std::vector<std::filesystem::path> bundles = {};
+
   /// FUSEJIT_COMPILE.
   CompileMode compile = CompileMode::on;
+
+  /// FUSEJIT_RECORD. A manifest file to which every op and kernel that is used gets added.
+  std::filesystem::path record = {};
 
   /// FUSEJIT_NVRTC. The NVRTC library or its folder. Empty means search for it.
   std::filesystem::path nvrtc = {};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <future>
 #include <string>
 #include <vector>
 
@@ -30,9 +31,9 @@ struct WarmReport {
   std::vector<Failure> failures;
 };
 
-/// Puts the manifest's kernels in the disk cache, whatever Config::compile says. A kernel that
-/// cannot be compiled or stored is reported, and the rest go on. With the architectures given, it
-/// needs no GPU and does not initialise CUDA.
+/// Puts the manifest's kernels in the disk cache, unless a bundle has them, whatever
+/// Config::compile says. A kernel that cannot be compiled or stored is reported, and the rest go
+/// on. With the architectures given, it needs no GPU and does not initialise CUDA.
 FUSEJIT_API WarmReport warm(const Engine& engine, const Manifest& manifest,
                             const WarmOptions& options = {});
 
@@ -40,5 +41,14 @@ FUSEJIT_API WarmReport warm(const Engine& engine, const Manifest& manifest,
 /// waits for other streams. Misses follow Config::compile. Throws the first failure.
 FUSEJIT_API void preload(const Engine& engine, const Manifest& manifest,
                          int device = current_device);
+
+/// warm() and preload() on a thread of their own. The Engine can be used meanwhile: a call that
+/// needs a kernel in progress waits for that one alone. The future's destructor waits for the end.
+[[nodiscard]] FUSEJIT_API std::future<WarmReport> warm_async(const Engine& engine,
+                                                             const Manifest& manifest,
+                                                             const WarmOptions& options = {});
+[[nodiscard]] FUSEJIT_API std::future<void> preload_async(const Engine& engine,
+                                                          const Manifest& manifest,
+                                                          int device = current_device);
 
 }  // namespace fusejit

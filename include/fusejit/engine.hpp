@@ -1,8 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "fusejit/config.hpp"
@@ -15,6 +17,7 @@ namespace fusejit {
 /// Where an Engine's kernels came from, and what they cost.
 struct Counters {
   std::uint64_t memory_hits = 0;  ///< Calls whose kernel was already loaded.
+  std::uint64_t bundle_hits = 0;
   std::uint64_t disk_hits = 0;
   std::uint64_t compiles = 0;
   std::uint64_t failed_compiles = 0;
@@ -39,6 +42,10 @@ class FUSEJIT_API Engine {
   /// hashes the source, and launching it does not.
   Kernel kernel(const Source& source, std::string_view entry, const Params& params = {},
                 const KernelOptions& options = {}) const;
+
+  /// Adds a bundle that is in memory, which must stay there for as long as the Engine or any of its
+  /// Kernels lives. Throws if it is not a bundle, or its index is damaged.
+  void add_bundle(std::span<const std::byte> bytes);
 
   const Config& config() const;
   Counters counters() const;

@@ -58,7 +58,7 @@ struct Argument {
                           : std::is_integral_v<T>                           ? Kind::integer
                           : std::is_floating_point_v<T>                     ? Kind::floating
                                                                             : Kind::other;
-    return {std::addressof(value), sizeof(T), kind};
+    return {static_cast<const void*>(std::addressof(value)), sizeof(T), kind};
   }
 };
 

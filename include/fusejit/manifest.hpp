@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <set>
@@ -18,6 +19,15 @@ struct ManifestItem;
 /// An op covers every batch size, sequence length, stride and alignment.
 class FUSEJIT_API Manifest {
  public:
+  /// Reads a manifest file, or the manifest that a bundle carries.
+  static Manifest from_file(const std::filesystem::path& path);
+
+  /// Paths in `text` are relative to the working directory.
+  static Manifest from_json(std::string_view text);
+
+  /// With the sources of users' kernels inside, so that it stands alone.
+  std::string to_json() const;
+
   /// Adds an op as `fusejit warm --op` takes it: "rms_norm hidden=4096,8192 dtype=bf16 eps=1e-5".
   /// Lists give every combination.
   Manifest& add_op(std::string_view text);

@@ -126,14 +126,13 @@ TEST_CASE("the standard headers work alone and beside the toolkit's") {
     static_assert(is_same_v<common_type_t<int, float, short>, float> && is_same_v<conditional_t<false, int, char>, char>);
     static_assert(is_signed_v<float> && is_unsigned<bool>::value && !is_signed_v<Pair> && !is_integral_v<Small>);
     static_assert(is_trivially_copyable_v<Pair> && is_convertible_v<int, float> && conjunction_v<true_type, is_enum<Small>>);
-    static_assert(offsetof(Pair, b) == 4);
     static_assert(is_same_v<decltype(std::exp(1.f)), float> && is_same_v<decltype(std::sqrt(2)), double>);
     __global__ void k(float* p, std::size_t n) {
       assert(n > 0);
       std::swap(p[1], p[2]);
       *p = std::max(std::pow(*p, 2.0) + sqrt(n), M_PI) + std::isnan(*p) + std::abs(*p) + max(1, 2) + min(*p, 1.f);
     })";
-  CHECK_EQ(build(standard + body).log, "");
+  CHECK_EQ(build(standard + body + "static_assert(offsetof(Pair, b) == 4);").log, "");
   CHECK_EQ(build(standard + toolkit + body).log, "");
   CHECK_EQ(build(toolkit + standard + body).log, "");
 }

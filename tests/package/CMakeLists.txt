@@ -9,3 +9,6 @@ endif()
 
 add_executable(consumer consumer.cpp)
 target_link_libraries(consumer PRIVATE fusejit::fusejit)
+target_compile_definitions(consumer PRIVATE MANIFEST="${MANIFEST}")
+fusejit_embed_bundle(consumer NAME packed MANIFESTS ${MANIFEST}
+  OPS "rms_norm hidden=64 dtype=fp16" ARCHS sm_80 sm_90)

@@ -28,8 +28,14 @@ else()
   set(route -DFUSEJIT_SOURCE=${SOURCE} -DCUDAToolkit_ROOT=${CUDA_ROOT})
 endif()
 
+set(kernels "${work}/my kernels")
+file(WRITE "${kernels}/m.json" [[{"version": 1, "kernels": [{"file": "k.cu", "entry": "k"}]}]])
+file(WRITE "${kernels}/k.cu" "#include \"k.h\"\n__global__ void k(int* p) { *p = V; }")
+set(ENV{FUSEJIT_CACHE_DIR} ${work}/cache)
 run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR} -B ${work}/build -G ${GENERATOR}
-  -DCMAKE_CXX_COMPILER=${COMPILER} ${route})
-run(${CMAKE_COMMAND} --build ${work}/build --target consumer)
-file(REMOVE_RECURSE ${work}/cache)
-run(${CMAKE_COMMAND} -E env FUSEJIT_CACHE_DIR=${work}/cache ${work}/build/consumer)
+  -DCMAKE_CXX_COMPILER=${COMPILER} "-DMANIFEST=${kernels}/m.json" ${route})
+foreach(value 1 2)  # Editing a kernel's header packs the bundle again.
+  file(WRITE "${kernels}/k.h" "#define V ${value}")
+  run(${CMAKE_COMMAND} --build ${work}/build --target consumer)
+  run(${work}/build/consumer)
+endforeach()

@@ -1,14 +1,20 @@
 #include <fusejit/fusejit.hpp>
 
+#include "packed.hpp"
+
 int main() {
-  const fusejit::Engine engine;
+  const fusejit::Engine compiling;
   try {
-    engine.kernel("not C++", "k").compile("sm_90");
+    compiling.kernel("not C++", "k").compile("sm_90");
     return 1;
   } catch (const fusejit::Error& error) {
     if (error.kind() != fusejit::ErrorKind::compile) return 2;
   }
-  fusejit::Manifest manifest;
+
+  // Without a disk cache, warming succeeds only for what the embedded bundle holds.
+  fusejit::Engine engine({.cache_size = 0});
+  engine.add_bundle(packed());
+  auto manifest = fusejit::Manifest::from_file(MANIFEST);
   manifest.add_op("rms_norm hidden=64 dtype=fp16");
-  return warm(engine, manifest, {.archs = {"sm_90"}}).compiled == 2 ? 0 : 3;
+  return warm(engine, manifest, {.archs = {"sm_80", "sm_90"}}).cached == 6 ? 0 : 3;
 }

@@ -1,0 +1,58 @@
+#include "cli/build.hpp"
+
+#include "cli/progress.hpp"
+#include "cli/workers.hpp"
+#include "support/error.hpp"
+
+namespace fusejit::cli {
+
+Inputs read_inputs(const BuildOptions& options) {
+  if (options.files.empty() && options.ops.empty()) {
+    reject("name what to build: a manifest, a bundle, or --op 'rms_norm hidden=4096 dtype=bf16'");
+  }
+  Inputs inputs;
+  for (const std::string& file : options.files) {
+    const Manifest manifest = as_input([&] { return Manifest::from_file(file); });
+    within(file, [&] { inputs.manifest.add(manifest); });
+    if (!Bundle::is_bundle(file)) continue;
+    inputs.bundles.emplace_back(file);
+    for (const Arch arch : ManifestAccess::archs(manifest)) inputs.bundle_archs.push_back(arch);
+  }
+  for (const std::string& op : options.ops) {
+    within(formatted("--op '{}'", op.substr(0, 200)), [&] { inputs.manifest.add_op(op); });
+  }
+  if (inputs.manifest.size() == 0) reject("the manifest names no op and no kernel");
+  return inputs;
+}
+
+std::vector<Outcome> run_jobs(Fetcher& fetcher, const std::vector<Job>& jobs, unsigned workers,
+                              Outcome (*work)(Fetcher&, const Job&)) {
+  std::vector<Outcome> outcomes(jobs.size());
+  Progress progress(jobs.size());
+  const auto signal = run_in_workers(
+      jobs.size(), worker_count(workers), [&](std::size_t i) { return work(fetcher, jobs[i]); },
+      [&](std::size_t i, Outcome outcome) {
+        progress.report(jobs[i], outcome);
+        outcomes[i] = std::move(outcome);
+      });
+  if (fetcher.disk() != nullptr) fetcher.disk()->sweep();  // After any worker that was killed.
+  if (signal) throw Interrupted{*signal};
+  return outcomes;
+}
+
+Json to_json(const WarmReport& report) {
+  Json failures = Json::array();
+  for (const auto& [kernel, message] : report.failures)
+    failures.push_back({{"kernel", kernel}, {"message", message}});
+  return {{"compiled", report.compiled},
+          {"cached", report.cached},
+          {"failed", report.failures.size()},
+          {"failures", failures}};
+}
+
+std::string to_text(const WarmReport& report) {
+  return formatted("{} compiled, {} already cached, {} failed", report.compiled, report.cached,
+                   report.failures.size());
+}
+
+}  // namespace fusejit::cli

@@ -1,0 +1,54 @@
+#include "cli/commands.hpp"
+#include "cli/output.hpp"
+#include "ops/op.hpp"
+
+namespace fusejit::cli {
+namespace {
+
+const char* name_of(OpParam::Type type) {
+  constexpr std::array names{"integer", "real", "boolean", "dtype"};
+  return names.at(static_cast<std::size_t>(type));
+}
+
+Json to_json(const Op& op) {
+  Json params = Json::array();
+  for (const OpParam& param : op.params) {
+    params.push_back({{"name", param.name},
+                      {"type", name_of(param.type)},
+                      {"default", param.fallback.empty() ? Json() : Json(param.fallback)},
+                      {"help", param.help}});
+  }
+  return {{"op", op.name}, {"summary", op.summary}, {"params", params}};
+}
+
+void print(const Op& op) {
+  print_line(formatted("{}: {}", op.name, op.summary));
+  std::vector<std::vector<std::string>> rows{{"", "PARAMETER", "TYPE", "DEFAULT", "MEANING"}};
+  for (const OpParam& param : op.params) {
+    const bool follows = std::ranges::count(op.params, param.fallback, &OpParam::name) > 0;
+    rows.push_back({"", std::string(param.name), name_of(param.type),
+                    param.fallback.empty()
+                        ? "(required)"
+                        : formatted("{}{}", follows ? "as " : "", param.fallback),
+                    std::string(param.help)});
+  }
+  print_table(rows);
+}
+
+}  // namespace
+
+int ops(const std::string& name, bool json) {
+  std::vector chosen(all_ops().begin(), all_ops().end());
+  if (!name.empty()) chosen = {&find_op(name)};
+  Json list = Json::array();
+  for (const Op* op : chosen) {
+    list.push_back(to_json(*op));
+    if (json) continue;
+    if (op != chosen.front()) print_line("");
+    print(*op);
+  }
+  if (json) print_json({{"ops", list}});
+  return exit_success;
+}
+
+}  // namespace fusejit::cli

@@ -1,0 +1,79 @@
+#include "deploy/pack.hpp"
+
+#include <set>
+
+#include "cli/build.hpp"
+#include "runtime/engine_state.hpp"
+#include "support/text.hpp"
+
+namespace fusejit::cli {
+namespace {
+
+/// With an NVRTC at hand, only its builds are packed, so that the bundle does not depend on what
+/// the cache happens to hold.
+Config packing_config(const Inputs& inputs) {
+  Config config = Config::from_environment();
+  config.bundles.insert(config.bundles.end(), inputs.bundles.begin(), inputs.bundles.end());
+  try {
+    find_toolchain(config.nvrtc);
+    config.exact_compiler = true;
+  } catch (const Error&) {
+    print_note("there is no NVRTC, so only kernels that are already built can be packed");
+  }
+  return config;
+}
+
+/// A rule in Make's syntax: the bundle depends on the manifests and the sources that they name.
+void write_depfile(const BuildOptions& options, const Manifest& manifest) {
+  const auto escaped = [](const fs::path& path) {
+    return replace_all(
+        replace_all(replace_all(fs::absolute(path).string(), " ", "\\ "), "#", "\\#"), "$", "$$");
+  };
+  std::set<std::string> files;
+  for (const std::string& file : options.files) files.insert(escaped(file));
+  for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
+    if (item->op != nullptr) continue;
+    for (const SourceFile& file : *item->program.files) {
+      if (!file.path.empty()) files.insert(escaped(file.path));
+    }
+  }
+  const std::string rule =
+      formatted("{}: {}\n", escaped(options.output), join({files.begin(), files.end()}, " "));
+  replace_file(options.depfile, rule, options.depfile, Durability::none);
+}
+
+}  // namespace
+
+int pack(const BuildOptions& options) {
+  const Inputs inputs = read_inputs(options);
+  check_bundle_path(options.output);
+
+  // Adding to a bundle never drops the architectures that it has.
+  Manifest manifest = ManifestAccess::without_archs(inputs.manifest);
+  for (const Arch arch : inputs.bundle_archs) ManifestAccess::add(manifest, arch);
+  for (const Arch arch : choose_archs(options.archs, inputs.manifest))
+    ManifestAccess::add(manifest, arch);
+  manifest.to_json();  // Fails now, rather than after the compiles, if it cannot be written down.
+  const std::vector<Job> jobs = jobs_for(manifest, ManifestAccess::archs(manifest));
+
+  const Engine engine(packing_config(inputs));
+  std::vector<Outcome> outcomes = run_jobs(state_of(engine).fetcher, jobs, options.jobs, pack_one);
+  const WarmReport report = summarise(jobs, outcomes);
+  Json json = to_json(report);
+  std::string result = options.output + " was not written";
+  if (report.failures.empty()) {
+    std::vector<std::string> entries(outcomes.size());
+    std::ranges::transform(outcomes, entries.begin(),
+                           [](Outcome& outcome) { return std::move(outcome.message); });
+    const std::size_t bytes =
+        write_bundle(options.output, std::move(entries), manifest, this_writer());
+    if (!options.depfile.empty()) write_depfile(options, manifest);
+    json.update({{"bundle", options.output}, {"bytes", bytes}});
+    result = formatted("wrote {}: {}, {}", options.output, counted(jobs.size(), "kernel"),
+                       format_size(bytes));
+  }
+  options.json ? print_json(json) : print_line(to_text(report) + "; " + result);
+  return report.failures.empty() ? exit_success : exit_failure;
+}
+
+}  // namespace fusejit::cli

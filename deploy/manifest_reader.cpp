@@ -1,0 +1,204 @@
+// Reads the manifest format, version 1, which docs/formats.md describes.
+#include <algorithm>
+
+#include "deploy/json_file.hpp"
+#include "deploy/manifest_item.hpp"
+#include "support/file.hpp"
+#include "support/text.hpp"
+#include "support/value.hpp"
+
+namespace fusejit {
+namespace {
+
+using Node = JsonFile::Node;
+
+/// A string, or {"hex": "..."} for bytes that are not UTF-8.
+std::string read_text(const Node& node) {
+  if (node.json().is_string()) return node.scalar();
+  if (!node.has("hex")) node.refuse("expected a string");
+  node.allow_only({"hex"});
+  const auto bytes = from_hex(node["hex"].scalar());
+  if (!bytes) node.refuse("expected pairs of lower-case hexadecimal digits");
+  return *bytes;
+}
+
+/// One text, or a list of its lines.
+std::string read_lines(const Node& node) {
+  std::vector<std::string> lines;
+  for (const Node& line : node.list()) lines.push_back(read_text(line));
+  return join(lines, "\n");
+}
+
+template <class Float>
+Float read_float(const Node& node) {
+  const auto number = parse_number<Float>(trim(node.scalar()));
+  if (!number)
+    node.refuse(formatted("'{}' is not a number that this type can hold", node.scalar()));
+  return *number;
+}
+
+/// A user's kernel declares no types, so the value's form gives its type, as a C++ literal's does.
+Value read_kernel_value(const Node& node) {
+  if (node.json().is_object()) {
+    node.allow_only({"fp32", "fp64", "string"});
+    if (node.json().size() != 1) node.refuse("expected one of fp32, fp64 and string");
+    if (node.has("string")) return read_text(node["string"]);
+    return node.has("fp32") ? Value(read_float<float>(node["fp32"]))
+                            : read_float<double>(node["fp64"]);
+  }
+  const std::string text = lower(trim(node.scalar()));
+  if (text == "true" || text == "false") return text == "true";
+  if (const auto integer = parse_number<std::int64_t>(text)) return *integer;
+  if (text.find_first_not_of("-0123456789") != std::string::npos) {
+    if (const auto real = parse_number<double>(text)) return *real;
+  } else if (!text.empty()) {
+    node.refuse("an integer parameter must fit in int64");
+  }
+  try {
+    return parse_dtype(text);
+  } catch (const Error& error) {
+    node.refuse(formatted(R"({}. For text, write {{"string": "..."}})", error.what()));
+  }
+}
+
+class Reader {
+ public:
+  explicit Reader(fs::path folder) : folder_(std::move(folder)) {}
+
+  Manifest read(const Node& root) && {
+    check_version(root);
+    root.allow_only({"version", "arch", "ops", "kernels", "comment"});
+    for (const Node& arch : root.list("arch")) {
+      for (const std::string& name : split(arch.scalar(), ",; "))
+        arch.check([&] { manifest_.add_arch(name); });
+    }
+    // All is counted before any is expanded, so that too much is refused at once.
+    for (const Node& op : root.list("ops")) read_op(op);
+    for (const Node& kernel : root.list("kernels")) read_kernel(kernel);
+    for (const auto& [node, expand] : pending_) node.check(expand);
+    return std::move(manifest_);
+  }
+
+ private:
+  static void check_version(const Node& root) {
+    if (!root.has("version")) {
+      root.allow_only({"version", "arch", "ops", "kernels", "comment"});
+      root.refuse(R"(a manifest starts with "version": 1)");
+    }
+    if (parse_number<double>(trim(root["version"].scalar())) != 1.0) {
+      root["version"].refuse(
+          formatted("this fusejit reads version 1, not {}", root["version"].scalar()));
+    }
+  }
+
+  void count(const Node& node, const std::vector<Choices>& choices) {
+    combinations_ += node.check([&] { return count_combinations(choices); });
+    if (combinations_ > ManifestAccess::max_items) {
+      node.refuse(
+          formatted("the manifest passes the limit of {} combinations", ManifestAccess::max_items));
+    }
+  }
+
+  void read_op(const Node& node) {
+    const Node name = node["op"];
+    const std::string spelled = name.scalar();
+    const Op* op = name.check([&] { return &find_op(trim(spelled)); });
+    std::vector<Choices> choices;
+    for (const auto& member : node.members()) {
+      if (member.first == "op" || member.first == "comment") continue;
+      const OpParam* param = member.second.check([&] { return &op->param(member.first); });
+      choices.push_back({member.first, {}});
+      for (const Node& value : member.second.list()) {
+        const std::string text = value.scalar();
+        choices.back().values.push_back(value.check([&] { return param->parse(text); }));
+      }
+    }
+    count(node, choices);
+    pending_.emplace_back(node, [this, op, choices] { add_combinations(manifest_, *op, choices); });
+  }
+
+  Source read_source(const Node& node) const {
+    if (node.has("file") == node.has("source"))
+      node.refuse(R"(a kernel needs either "file" or "source")");
+    if (node.has("source")) {
+      return {read_lines(node["source"]), node.has("name") ? read_text(node["name"]) : "kernel.cu"};
+    }
+    if (node.has("name")) node["name"].refuse(R"(it goes with "source"; a file has its own name)");
+    const fs::path path = folder_ / read_text(node["file"]);
+    return node["file"].check([&] { return Source::from_file(path); });
+  }
+
+  KernelOptions read_options(const Node& node) const {
+    KernelOptions options;
+    for (const Node& folder : node.list("include_dirs"))
+      options.include_dirs.push_back(folder_ / read_text(folder));
+    for (const Node& flag : node.list("flags")) options.flags.push_back(read_text(flag));
+    if (node.has("headers")) {
+      for (const auto& [name, text] : node["headers"].members())
+        options.headers[name] = read_lines(text);
+    }
+    if (node.has("arch_specific")) {
+      const std::string text = node["arch_specific"].scalar();
+      options.arch_specific = node["arch_specific"].check([&] { return parse_bool(text); });
+    }
+    return options;
+  }
+
+  void read_kernel(const Node& node) {
+    node.allow_only({"entry", "file", "source", "name", "params", "headers", "include_dirs",
+                     "flags", "arch_specific", "comment"});
+    const std::string entry = read_text(node["entry"]);
+    const Source source = read_source(node);
+    const KernelOptions options = read_options(node);
+    const auto kernel =
+        node.check([&] { return std::make_shared<const UserKernel>(source, entry, options); });
+
+    const auto add = [&](const Node& place, const std::vector<Choices>& choices) {
+      count(place, choices);
+      pending_.emplace_back(place, [this, kernel, choices] {
+        for_each_combination(choices, [&](const Params& params) {
+          ManifestAccess::add(manifest_, kernel->specialize(params));
+        });
+      });
+    };
+    if (node.list("params").empty()) add(node, {});
+    for (const Node& params : node.list("params")) {
+      std::vector<Choices> choices;
+      for (const auto& [name, values] : params.members()) {
+        choices.push_back({name, {}});
+        for (const Node& value : values.list())
+          choices.back().values.push_back(read_kernel_value(value));
+      }
+      add(params, choices);
+    }
+  }
+
+  fs::path folder_;
+  Manifest manifest_;
+  std::size_t combinations_ = 0;
+  std::vector<std::pair<Node, std::function<void()>>> pending_;
+};
+
+}  // namespace
+
+Manifest parse_manifest(std::string bytes, const std::string& name, const fs::path& folder) {
+  if (bytes.size() > max_manifest_bytes)
+    reject("{}: a manifest holds at most {}", name, format_size(max_manifest_bytes));
+  const JsonFile file(std::move(bytes), name);
+  return Reader(folder).read(file.root());
+}
+
+Manifest Manifest::from_json(std::string_view text) {
+  return parse_manifest(std::string(text), "manifest", ".");
+}
+
+Manifest Manifest::from_file(const fs::path& path) {
+  if (Bundle::is_bundle(path) || path.extension() == ".fjb") return manifest_of(Bundle(path));
+  return parse_manifest(read_file(path, max_manifest_bytes), path, path.parent_path());
+}
+
+Manifest manifest_of(const Bundle& bundle) {
+  return parse_manifest(bundle.manifest(), bundle.name() + "'s manifest", ".");
+}
+
+}  // namespace fusejit

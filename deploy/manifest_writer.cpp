@@ -1,0 +1,115 @@
+// Writes a manifest in one fixed form, with a line for each op, set of parameters and line of
+// source, so that manifests diff well and equal ones are equal byte for byte.
+#include <cmath>
+
+#include <nlohmann/json.hpp>
+
+#include "deploy/manifest_item.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
+#include "support/value.hpp"
+
+namespace fusejit {
+namespace {
+
+std::string text_json(const std::string& text) {
+  return is_utf8(text) ? nlohmann::json(text).dump() : formatted(R"({{"hex": "{}"}})", hex(text));
+}
+
+/// `items` between brackets, one to a line.
+std::string block(const std::vector<std::string>& items, const char* brackets) {
+  if (items.empty()) return brackets;
+  return formatted("{}\n  {}\n{}", brackets[0], replace_all(join(items, ",\n"), "\n", "\n  "),
+                   brackets[1]);
+}
+
+std::string lines_json(const std::string& text) {
+  std::vector<std::string> lines;
+  for (std::size_t begin = 0; begin <= text.size();) {
+    const std::size_t end = std::min(text.find('\n', begin), text.size());
+    lines.push_back(text_json(text.substr(begin, end - begin)));
+    begin = end + 1;
+  }
+  return block(lines, "[]");
+}
+
+/// An op knows its parameters' types. A user's kernel needs them spelled out.
+std::string value_json(const Value& value, bool typed) {
+  if (const auto* text = std::get_if<std::string>(&value.get())) {
+    return formatted(R"({{"string": {}}})", text_json(*text));
+  }
+  const std::string text = to_text(value);
+  const bool is_number =
+      !std::holds_alternative<DType>(value.get()) && !contains(text, "n") && text != "-0";
+  std::string json = is_number ? text : '"' + text + '"';  // JSON has no inf or nan, and loses -0.
+  if (typed && std::holds_alternative<float>(value.get()))
+    return formatted(R"({{"fp32": {}}})", json);
+  if (typed && std::holds_alternative<double>(value.get()))
+    return formatted(R"({{"fp64": {}}})", json);
+  return json;
+}
+
+std::string params_json(const Program& program) {
+  std::vector<std::string> members;
+  if (program.builtin) members.push_back(R"("op": )" + text_json(program.name));
+  for (const auto& [name, value] : program.params) {
+    members.push_back(formatted(R"("{}": {})", name, value_json(value, !program.builtin)));
+  }
+  return '{' + join(members, ", ") + '}';
+}
+
+std::string kernel_json(const Program& program, const std::vector<std::string>& params) {
+  if (!program.untracked.empty())
+    reject("{} cannot be written down, because {}", program.name, program.untracked);
+  std::vector<std::string> flags, headers;
+  for (const std::string& flag : program.flags) flags.push_back(text_json(flag));
+  for (const SourceFile& file : std::span(*program.files).subspan(1)) {
+    headers.push_back(formatted(R"("{}{}": {})", virtual_folder, file.name, lines_json(file.text)));
+  }
+  const SourceFile& source = program.files->front();
+  std::vector members{R"("entry": )" + text_json(program.entry),
+                      R"("params": )" + block(params, "[]")};
+  if (!flags.empty()) members.push_back(formatted(R"("flags": [{}])", join(flags, ", ")));
+  if (program.arch_specific) members.emplace_back(R"("arch_specific": true)");
+  members.push_back(R"("name": )" + text_json(source.name));
+  members.push_back(R"("source": )" + lines_json(source.text));
+  if (!headers.empty()) members.push_back(R"("headers": )" + block(headers, "{}"));
+  return block(members, "{}");
+}
+
+}  // namespace
+
+std::string Manifest::to_json() const {
+  struct Group {
+    const Program* program = nullptr;
+    std::vector<std::string> params;
+  };
+  std::map<std::string, Group> groups;  // Specializations of one kernel share their source.
+  std::vector<std::string> archs, ops, kernels;
+  for (const int number : archs_) archs.push_back(text_json(Arch{number}.name()));
+  for (const auto& [identity, item] : items_) {
+    if (item->op != nullptr) {
+      ops.push_back(params_json(item->program));
+      continue;
+    }
+    Program unspecialized = item->program;
+    unspecialized.params.clear();
+    Group& group = groups[identity_of(unspecialized)];
+    group.program = &item->program;
+    group.params.push_back(params_json(item->program));
+  }
+  kernels.reserve(groups.size());
+  for (const auto& [identity, group] : groups)
+    kernels.push_back(kernel_json(*group.program, group.params));
+
+  std::string text =
+      block({R"("version": 1)", formatted(R"("arch": [{}])", join(archs, ", ")),
+             R"("ops": )" + block(ops, "[]"), R"("kernels": )" + block(kernels, "[]")},
+            "{}") +
+      '\n';
+  if (text.size() > max_manifest_bytes)
+    reject("the manifest would pass the limit of {}", format_size(max_manifest_bytes));
+  return text;
+}
+
+}  // namespace fusejit

@@ -1,0 +1,109 @@
+#include "runtime/bundle_set.hpp"
+
+#include <algorithm>
+
+#include "fusejit/version.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+#include "support/process.hpp"
+#include "support/text.hpp"
+#include "templates/embedded.hpp"
+
+namespace fusejit {
+
+std::string this_writer() {
+  std::string digests(standard_headers_digest());
+  for (const EmbeddedFile& file : embedded_templates()) digests += file.digest;
+  return formatted("fusejit {}.{}.{} {:016x}", FUSEJIT_VERSION_MAJOR, FUSEJIT_VERSION_MINOR,
+                   FUSEJIT_VERSION_PATCH, checksum(digests));
+}
+
+std::vector<fs::path> bundle_files(const fs::path& path) {
+  if (!is_folder(path)) return {path};
+  std::vector<fs::path> files;
+  for (const std::string& name : list_folder(path)) {
+    if (name.ends_with(".fjb") && !name.starts_with('.')) files.push_back(path / name);
+  }
+  return files;
+}
+
+BundleSet::BundleSet(const std::vector<fs::path>& paths) {
+  for (const fs::path& path : paths) {
+    const std::vector<fs::path> files = bundle_files(path);
+    if (files.empty()) problems_.push_back(path.string() + " holds no .fjb file");
+    for (const fs::path& file : files) {
+      try {
+        add(Bundle(file));
+      } catch (const Error& error) {
+        problems_.emplace_back(error.what());
+      }
+    }
+  }
+  for (const std::string& problem : problems_) log::warn("ignoring a bundle: {}", problem);
+}
+
+void BundleSet::add(Bundle bundle) {
+  const ForkBarrier barrier;
+  const std::scoped_lock lock(mutex_);
+  members_.push_back(std::make_shared<Member>(std::move(bundle)));
+}
+
+std::vector<std::shared_ptr<BundleSet::Member>> BundleSet::members() const {
+  const ForkBarrier barrier;
+  const std::scoped_lock lock(mutex_);
+  return members_;
+}
+
+std::vector<Entry> BundleSet::find(const Digest& id) const {
+  std::vector<Entry> entries;
+  for (const auto& member : members()) {
+    for (const Bundle::Row& row : member->bundle.rows(id)) {
+      try {
+        entries.push_back(member->bundle.entry(row));
+      } catch (const Error& error) {
+        if (!member->warned_of_damage.exchange(true)) log::warn("ignoring {}", error.what());
+      }
+    }
+  }
+  return entries;
+}
+
+bool BundleSet::holds(const Digest& id) const {
+  return std::ranges::any_of(members(),
+                             [&](const auto& member) { return !member->bundle.rows(id).empty(); });
+}
+
+std::vector<Key> BundleSet::keys() const {
+  std::vector<Key> keys;
+  for (const auto& member : members()) {
+    for (std::size_t i = 0; i < member->bundle.size(); ++i) {
+      try {
+        keys.push_back(member->bundle.entry(member->bundle.row(i)).key);
+      } catch (const Error& error) {
+        log::debug("{}", error.what());
+      }
+    }
+  }
+  return keys;
+}
+
+std::optional<std::string> BundleSet::first_file() const {
+  for (const auto& member : members()) {
+    if (member->bundle.is_file()) return member->bundle.name();
+  }
+  return std::nullopt;
+}
+
+void BundleSet::warn_if_stale() const {
+  for (const auto& member : members()) {
+    const Bundle& bundle = member->bundle;
+    if (bundle.writer() == this_writer() || member->warned_of_age.exchange(true)) continue;
+    log::warn(
+        "{} was packed by {}, and this is {}, so its kernels may not match. To rebuild it: {}",
+        bundle.name(), bundle.writer(), this_writer(),
+        bundle.is_file() ? formatted("fusejit pack {0} -o {0}", shell_word(bundle.name()))
+                         : "run fusejit pack again, and rebuild the program");
+  }
+}
+
+}  // namespace fusejit

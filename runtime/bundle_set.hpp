@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "cache/bundle.hpp"
+
+namespace fusejit {
+
+/// What this fusejit writes as Bundle::writer(): its version, and a digest of its device code.
+std::string this_writer();
+
+/// The bundles at `path`: the file itself, or a folder's .fjb files in order of name.
+std::vector<fs::path> bundle_files(const fs::path& path);
+
+/// The bundles that an Engine reads. Damage in one costs a warning and a miss, never a call.
+class BundleSet {
+ public:
+  /// Opens them now, so that replacing a file later does not disturb this process.
+  explicit BundleSet(const std::vector<fs::path>& paths);
+
+  void add(Bundle bundle);
+
+  /// Every intact build of a kernel.
+  std::vector<Entry> find(const Digest& id) const;
+  bool holds(const Digest& id) const;
+
+  /// The keys of all that can be read.
+  std::vector<Key> keys() const;
+
+  /// The first bundle that is a file, to which a missing kernel could be added.
+  std::optional<std::string> first_file() const;
+
+  /// Why some bundles could not be opened.
+  const std::vector<std::string>& problems() const { return problems_; }
+
+  /// Call on a miss. Warns, once each, of bundles that another fusejit packed.
+  void warn_if_stale() const;
+
+ private:
+  struct Member {
+    explicit Member(Bundle opened) : bundle(std::move(opened)) {}
+
+    Bundle bundle;
+    std::atomic<bool> warned_of_damage = false;
+    std::atomic<bool> warned_of_age = false;
+  };
+
+  std::vector<std::shared_ptr<Member>> members() const;
+
+  mutable std::mutex mutex_;
+  std::vector<std::shared_ptr<Member>> members_;
+  std::vector<std::string> problems_;
+};
+
+}  // namespace fusejit

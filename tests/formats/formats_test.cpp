@@ -1,0 +1,53 @@
+// The files in v1/ were written by the first release. They never change, and must always open.
+#include "cache/disk_cache.hpp"
+#include "deploy/manifest_item.hpp"
+#include "tests/helpers.hpp"
+
+namespace fusejit::test {
+namespace {
+
+fs::path sample(const char* name) { return source_folder() / "tests/formats/v1" / name; }
+
+}  // namespace
+
+TEST_CASE("a version 1 manifest opens and builds") {
+  const Scratch scratch;
+  const Manifest manifest = Manifest::from_file(sample("manifest.json"));
+  CHECK_EQ(manifest.size(), 3);
+  CHECK_HAS(manifest.to_json(), R"("arch": ["sm_80", "sm_90"])",
+            R"("hidden": 64, "dtype": "bf16", "eps": 1e-05)", R"("X": {"fp32": 0.5})");
+  CHECK_EQ(warm(Engine(scratch.config()), manifest, {.archs = {"sm_90"}}).failures.size(), 0);
+}
+
+TEST_CASE("a version 1 bundle opens whole") {
+  const Bundle bundle(sample("bundle.fjb"));
+  CHECK(bundle.writer().starts_with("fusejit 0.1.0 "));
+  CHECK_EQ(manifest_of(bundle).to_json(), Manifest::from_file(sample("manifest.json")).to_json());
+  std::map<std::string, int> counts;
+  for (std::size_t i = 0; i < bundle.size(); ++i) {
+    const Entry entry = bundle.entry(bundle.rows(bundle.row(i).id).at(0));
+    CHECK(entry.binary.cubin.starts_with("\177ELF"));
+    ++counts[formatted("{} {}", entry.key["name"], entry.key["arch"])];
+  }
+  CHECK(counts == std::map<std::string, int>{{"fill<T> sm_80", 2},
+                                             {"fill<T> sm_90", 2},
+                                             {"rms_norm sm_80", 2},
+                                             {"rms_norm sm_90", 2}});
+}
+
+TEST_CASE("a version 1 cache opens whole") {
+  const std::vector<StoredFile> files = DiskCache(sample("cache"), 0).files();
+  REQUIRE_EQ(files.size(), 1);
+  const Entry entry = files[0].read();
+  CHECK_EQ(entry.key.group("param"), R"(N=1 ON=true S="s" T=fp32 X=0.5 Y=0.25)");
+  CHECK_EQ(entry.binary.compiler.name(), "NVRTC 13.0");
+  CHECK_EQ(entry.binary.symbol, "_Z4fillIfEvPT_");
+  CHECK_EQ(entry.binary.signature, "float*");
+  CHECK(entry.binary.parameter_sizes == std::vector<std::uint32_t>{8});
+  CHECK_EQ(entry.binary.resources.registers, 8);
+  CHECK_EQ(entry.sources.size(), 3);
+  CHECK(entry.compile_time.has_value());
+  CHECK(entry.binary.cubin.starts_with("\177ELF"));
+}
+
+}  // namespace fusejit::test
