@@ -109,7 +109,10 @@ std::string user_preamble(const Program& program) {
 }  // namespace
 
 std::string Program::preamble() const {
-  return builtin ? builtin_preamble(*this) : user_preamble(*this);
+  // NVRTC names internal symbols after the first external definition. Without one it uses its
+  // process id, and no two compiles give the same bytes.
+  return "extern \"C\" __device__ void fusejit_anchor() {}\n" +
+         (builtin ? builtin_preamble(*this) : user_preamble(*this));
 }
 
 std::string Program::describe() const {
