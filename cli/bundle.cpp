@@ -74,7 +74,7 @@ int bundle_verify(const BundleOptions& options) {
     const bool stale = !writer.empty() && writer != this_writer();
     all_good = all_good && problems.empty();
     list.push_back({{"bundle", path},
-                    {"kernels", kernels},
+                    {"kernel_count", kernels},
                     {"writer", writer},
                     {"stale", stale},
                     {"problems", problems}});
@@ -94,9 +94,13 @@ int bundle_merge(const BundleOptions& options) {
   Manifest manifest;
   std::vector<std::string> entries;
   std::set<std::string> writers;
+  std::size_t fewest_items = SIZE_MAX, fewest_archs = SIZE_MAX;
   for (const std::string& path : options.files) {
     const Bundle bundle = open(path);
-    manifest.add(manifest_of(bundle));
+    const Manifest own = manifest_of(bundle);
+    manifest.add(own);
+    fewest_items = std::min(fewest_items, own.size());
+    fewest_archs = std::min(fewest_archs, ManifestAccess::archs(own).size());
     writers.insert(bundle.writer());
     for_each_entry(
         bundle, [&](const Entry& entry, const Bundle::Row&) { entries.push_back(entry.encode()); });
@@ -104,8 +108,13 @@ int bundle_merge(const BundleOptions& options) {
   const std::size_t bytes = write_bundle(options.output, std::move(entries), manifest,
                                          join({writers.begin(), writers.end()}, " and "));
   const std::size_t kernels = Bundle(options.output).size();
+  if (fewest_items < manifest.size() && fewest_archs < ManifestAccess::archs(manifest).size()) {
+    print_note(formatted(
+        "some kernels may lack some architectures; to fill them in: fusejit pack {0} -o {0}",
+        shell_word(options.output)));
+  }
   if (options.json) {
-    print_json({{"bundle", options.output}, {"kernels", kernels}, {"bytes", bytes}});
+    print_json({{"bundle", options.output}, {"kernel_count", kernels}, {"bytes", bytes}});
   } else {
     print_line(formatted("wrote {}: {}, {}", options.output, counted(kernels, "kernel"),
                          format_size(bytes)));

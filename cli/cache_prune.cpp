@@ -10,7 +10,8 @@ namespace fusejit::cli {
 namespace {
 
 std::chrono::duration<double> parse_age(const std::string& text) {
-  const std::string spelled = lower(trim(text));
+  // Case is kept: 6M is more likely months than minutes.
+  const std::string spelled(trim(text));
   const auto digits = std::min(spelled.find_first_not_of("0123456789."), spelled.size());
   const auto number = parse_number<double>(spelled.substr(0, digits));
   const std::string_view unit = trim(std::string_view(spelled).substr(digits));

@@ -26,8 +26,8 @@ int cache_stats(bool json) {
   });
   const std::uint64_t cap = cache.capacity() == UINT64_MAX ? 0 : cache.capacity();
 
-  Json report{{"folder", cache.folder()},          {"kernels", kernels},
-              {"damaged", damaged.size()},         {"bytes", bytes},
+  Json report{{"folder", cache.folder()},          {"kernel_count", kernels},
+              {"damaged_count", damaged.size()},   {"bytes", bytes},
               {"disk_bytes", footprint},           {"cap_bytes", cap},
               {"compile_seconds", compile_seconds}};
   std::vector<std::vector<std::string>> rows{

@@ -184,8 +184,17 @@ class Doctor {
     try {
       const Bundle bundle(file);
       std::set<std::string> archs;
-      for (std::size_t i = 0; i < bundle.size(); ++i)
-        archs.emplace(bundle.entry(bundle.row(i)).key["arch"]);
+      std::map<Digest, bool> runs_here;
+      const DriverLimit limit{driver_ != nullptr ? driver_->version / 1000 : 0};
+      for (std::size_t i = 0; i < bundle.size(); ++i) {
+        const Entry entry = bundle.entry(bundle.row(i));
+        archs.emplace(entry.key["arch"]);
+        runs_here[entry.key.id()] |= limit.admits(entry.binary.compiler);
+      }
+      if (std::ranges::any_of(runs_here, [](const auto& kernel) { return !kernel.second; })) {
+        error("bundle", bundle.name() + " has kernels from an NVRTC newer than the driver",
+              formatted("upgrade the driver, or pack it with NVRTC {}", limit.cuda_major));
+      }
       ok("bundle", formatted("{} holds {} for {}", bundle.name(), counted(bundle.size(), "kernel"),
                              join({archs.begin(), archs.end()}, ", ")));
       const std::string repack =

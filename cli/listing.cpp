@@ -10,22 +10,29 @@
 namespace fusejit::cli {
 namespace {
 
+/// A key's value as the number, boolean or name that it spells.
+Json typed(std::string_view text) {
+  if (text.size() > 1 && text.ends_with('f') && is_digit(text[text.size() - 2]))
+    text.remove_suffix(1);
+  const Json parsed = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  return parsed.is_discarded() || parsed.is_structured() ? Json(text) : parsed;
+}
+
 Json group_json(const Key& key, std::string_view prefix) {
   Json group = Json::object();
   for (const auto& [label, value] : key.fields()) {
-    if (label.starts_with(prefix)) group[label.substr(prefix.size())] = value;
+    if (label.starts_with(prefix)) group[label.substr(prefix.size())] = typed(value);
   }
   return group;
 }
 
 /// Compares values, not spellings: 1e-5 is 0.00001, and bf16 is bfloat16.
 bool same_value(std::string_view stored, const std::string& wanted) {
-  if (stored == wanted || stored == '"' + wanted + '"') return true;
-  if (const auto number = parse_number<double>(stored))
-    return number == parse_number<double>(wanted);
+  const Json value = typed(stored);
+  if (value == typed(wanted)) return true;
   try {
-    return stored == "true" || stored == "false" ? parse_bool(stored) == parse_bool(wanted)
-                                                 : stored == name_of(parse_dtype(wanted));
+    return value.is_boolean() ? value == parse_bool(wanted)
+                              : stored == name_of(parse_dtype(wanted));
   } catch (const Error&) {
     return false;
   }
@@ -123,6 +130,8 @@ void print_listing(std::vector<Listed> kernels, const ListOptions& options) {
     print_note("no kernels");
     return;
   }
+  std::map<Digest, int> builds;
+  for (const Listed& kernel : kernels) ++builds[kernel.key.id()];
   std::vector<std::vector<std::string>> rows{
       {"ID", "OP", "ARCH", "SIZE", "REGS", "LAST USE", "PARAMETERS"}};
   for (const Listed& kernel : kernels) {
@@ -131,7 +140,8 @@ void print_listing(std::vector<Listed> kernels, const ListOptions& options) {
                     std::string(kernel.key["arch"]), format_size(kernel.bytes),
                     std::to_string(kernel.resources.registers),
                     kernel.last_use ? format_age(*kernel.last_use) : "",
-                    kernel.key.group("param") + (variant.empty() ? "" : " (" + variant + ')')});
+                    kernel.key.group("param") + (variant.empty() ? "" : " (" + variant + ')') +
+                        (builds[kernel.key.id()] > 1 ? " by " + kernel.compiler.name() : "")});
   }
   if (!kernels[0].last_use) {
     for (auto& row : rows) row.erase(row.end() - 2);

@@ -23,6 +23,43 @@ Config packing_config(const Inputs& inputs) {
   return config;
 }
 
+/// The input bundles' builds by an older major version of NVRTC, which older drivers need.
+std::vector<std::string> builds_to_keep(const Inputs& inputs,
+                                        const std::vector<std::string>& packed) {
+  const BundleSet bundles(inputs.bundles);
+  std::vector<std::string> kept;
+  std::size_t newer_only = 0;
+  for (const std::string& bytes : packed) {
+    const Entry fresh = Entry::decode(bytes);
+    const std::size_t before = kept.size();
+    for (const Entry& old : bundles.find(fresh.key.id())) {
+      if (old.binary.compiler.major < fresh.binary.compiler.major) kept.push_back(old.encode());
+    }
+    newer_only += kept.size() == before ? 1 : 0;
+  }
+  if (!kept.empty() && newer_only > 0) {
+    print_note(
+        formatted("warning: {} will need a newer driver than the rest; to avoid that, pack with "
+                  "the NVRTC that built the bundle",
+                  counted(newer_only, "kernel")));
+  }
+  return kept;
+}
+
+/// A depfile may replace only an earlier one.
+void check_depfile(const BuildOptions& options) {
+  std::error_code error;
+  const auto real = [&](const fs::path& path) {
+    return fs::weakly_canonical(fs::absolute(path), error);
+  };
+  const fs::path depfile = real(options.depfile);
+  if (depfile == real(options.output) ||
+      (fs::exists(depfile, error) && depfile.extension() != ".d")) {
+    reject("--depfile {} would overwrite another file; give it a name that ends in .d",
+           options.depfile);
+  }
+}
+
 /// A rule in Make's syntax: the bundle depends on the manifests and the sources that they name.
 void write_depfile(const BuildOptions& options, const Manifest& manifest) {
   const auto escaped = [](const fs::path& path) {
@@ -47,6 +84,7 @@ void write_depfile(const BuildOptions& options, const Manifest& manifest) {
 int pack(const BuildOptions& options) {
   const Inputs inputs = read_inputs(options);
   check_bundle_path(options.output);
+  if (!options.depfile.empty()) check_depfile(options);
 
   // Adding to a bundle never drops the architectures that it has.
   Manifest manifest = ManifestAccess::without_archs(inputs.manifest);
@@ -65,12 +103,14 @@ int pack(const BuildOptions& options) {
     std::vector<std::string> entries(outcomes.size());
     std::ranges::transform(outcomes, entries.begin(),
                            [](Outcome& outcome) { return std::move(outcome.message); });
+    std::ranges::move(builds_to_keep(inputs, entries), std::back_inserter(entries));
+    const std::size_t count = entries.size();
     const std::size_t bytes =
         write_bundle(options.output, std::move(entries), manifest, this_writer());
     if (!options.depfile.empty()) write_depfile(options, manifest);
     json.update({{"bundle", options.output}, {"bytes", bytes}});
-    result = formatted("wrote {}: {}, {}", options.output, counted(jobs.size(), "kernel"),
-                       format_size(bytes));
+    result =
+        formatted("wrote {}: {}, {}", options.output, counted(count, "kernel"), format_size(bytes));
   }
   options.json ? print_json(json) : print_line(to_text(report) + "; " + result);
   return report.failures.empty() ? exit_success : exit_failure;

@@ -4,31 +4,47 @@
 namespace fusejit::cli {
 namespace {
 
-/// Looks each kernel up just as a process with compiling off would.
+DriverLimit limit_of_this_machine() {
+  try {
+    return {Driver::get().version / 1000};
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+/// Looks each kernel up just as a process here would with compiling off.
 int check(Fetcher& fetcher, const std::vector<Job>& jobs, bool json) {
-  std::vector<std::string> missing;
+  const DriverLimit limit = limit_of_this_machine();
+  WarmReport report;
   for (const Job& job : jobs) {
-    if (!fetcher.find_runnable(job.request(), job.planner())) missing.push_back(job.describe());
+    if (fetcher.find_runnable(job.request(), job.planner(), limit)) {
+      ++report.cached;
+    } else {
+      report.failures.push_back(
+          {job.describe(), fetcher.holds(job.request()) ? "stored, but unusable here" : "missing"});
+    }
   }
-  if (!missing.empty()) fetcher.bundles().warn_if_stale();
-  const std::size_t cached = jobs.size() - missing.size();
+  if (!report.failures.empty()) fetcher.bundles().warn_if_stale();
   if (json) {
-    Json report = to_json({.cached = cached, .failures = {}});
-    report["missing"] = missing;
-    print_json(report);
+    print_json(to_json(report));
   } else {
-    for (const std::string& kernel : missing) print_line("missing: " + kernel);
-    print_line(formatted("{} cached, {} missing", cached, missing.size()));
+    for (const auto& [kernel, problem] : report.failures)
+      print_line(formatted("{}: {}", problem, kernel));
+    print_line(formatted("{} cached, {} missing", report.cached, report.failures.size()));
   }
-  return missing.empty() ? exit_success : exit_failure;
+  return report.failures.empty() ? exit_success : exit_failure;
 }
 
 }  // namespace
 
 int warm(const BuildOptions& options) {
-  const Manifest manifest = read_inputs(options).manifest;
-  const std::vector<Job> jobs = jobs_for(manifest, choose_archs(options.archs, manifest));
-  const Engine engine;
+  const Inputs inputs = read_inputs(options);
+  const std::vector<Job> jobs =
+      jobs_for(inputs.manifest, choose_archs(options.archs, inputs.manifest));
+  Config config = Config::from_environment();
+  if (options.check)
+    config.bundles.insert(config.bundles.end(), inputs.bundles.begin(), inputs.bundles.end());
+  const Engine engine(config);
   Fetcher& fetcher = state_of(engine).fetcher;
   if (options.check) return check(fetcher, jobs, options.json);
 

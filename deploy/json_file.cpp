@@ -54,7 +54,10 @@ class Walk : public nlohmann::json_sax<Json> {
                    const Json::exception& error) override {
     const std::string message = error.what();  // "[id] parse error at line 1, column 2: why"
     const auto column = message.find("column ");
-    return stop(message.substr(column != std::string::npos ? column : message.find("] ") + 2, 300));
+    const bool closes_early =
+        contains(message, "unexpected '}'") || contains(message, "unexpected ']'");
+    return stop(message.substr(column != std::string::npos ? column : message.find("] ") + 2, 300) +
+                (closes_early ? ". Is there a comma too many?" : ""));
   }
 
  private:

@@ -77,14 +77,14 @@ class Compilation {
 
 std::vector<std::string> flags_for(const Toolchain& toolchain, const Program& program, Arch arch) {
   std::vector<std::string> flags{"--gpu-architecture=" + program.target(arch).name(),
-                                 "--pre-include=" + virtual_path(preamble_name),
-                                 "--ptxas-options=-v"};
+                                 "--pre-include=" + virtual_path(preamble_name)};
   // NVRTC's own cache calls cuInit, after which no forked child can use CUDA.
   if (std::pair(toolchain.id.major, toolchain.id.minor) >= std::pair(12, 9)) {
     flags.emplace_back("--no-cache");
   }
   for (const std::string& folder : program.untracked_dirs) flags.push_back("-I" + folder);
   if (!program.builtin) {
+    flags.emplace_back("-default-device");  // So that a plain constexpr helper can be called.
     for (const fs::path& folder : toolchain.include_dirs) flags.push_back("-I" + folder.string());
   }
   flags.insert(flags.end(), program.flags.begin(), program.flags.end());
@@ -97,6 +97,18 @@ std::string tidy_log(const std::string& log, const std::vector<SourceFile>& name
   std::erase_if(lines, [](const std::string& line) {
     return line.starts_with("ptxas info") || contains(line, "bytes stack frame,");
   });
+  // A mistake in the source also keeps the entry point from being found. That is only noise.
+  const auto is_about_entry = [](const std::string& line) {
+    return line.starts_with("__nv_name_map");
+  };
+  if (std::ranges::any_of(lines, [&](const std::string& line) {
+        return contains(line, "error: ") && !is_about_entry(line);
+      })) {
+    bool skipping = false;
+    std::erase_if(lines, [&](const std::string& line) {
+      return skipping = is_about_entry(line) || (skipping && line.starts_with(' '));
+    });
+  }
   std::string text = join(lines, "\n");
   for (const SourceFile& file : names) {
     if (file.origin.empty()) continue;
@@ -111,6 +123,12 @@ std::string tidy_log(const std::string& log, const std::vector<SourceFile>& name
 std::string hint_for(const std::string& log, const Toolchain& toolchain) {
   if (contains(log, "cannot determine which instance")) {
     return "\nName a template's instance in the entry point, as in \"scale<T, N>\".";
+  }
+  if (contains(log, "cannot open source file \"" + virtual_path("missing:"))) {
+    return "\nIf it is your header or a library's, add its folder to include_dirs.";
+  }
+  if (contains(log, virtual_path(preamble_name)) && contains(log, "(declared implicitly)")) {
+    return "\nA parameter has a name that CUDA already uses; rename it.";
   }
   if (contains(log, "cannot open source file") && !toolchain.has_all_headers) {
     return "\nSome toolkit headers are not installed. If this is one, " +
@@ -140,13 +158,20 @@ Binary compile(const Toolchain& toolchain, const Program& program, Arch arch) {
   std::vector<std::string> names{program.entry};
   if (!program.builtin) names.push_back("fusejit_signature<decltype(&" + program.entry + ")>");
   Compilation compilation(nvrtc, program);
-  const nvrtcResult result = compilation.run(names, flags_for(toolchain, program, arch));
+  std::vector<std::string> flags = flags_for(toolchain, program, arch);
+  flags.emplace_back("--ptxas-options=-v");
+  const nvrtcResult result = compilation.run(names, flags);
   // The first compile creates most of NVRTC's static objects.
   static constinit std::once_flag first;
   std::call_once(first, ExitBarrier::precede_destructors);
 
-  const std::string log = compilation.log();
+  std::string log = compilation.log();
   if (result != NVRTC_SUCCESS) {
+    if (!contains(log, "error")) {  // Asked for its report, ptxas keeps its errors to itself.
+      Compilation again(nvrtc, program);
+      again.run(names, flags_for(toolchain, program, arch));
+      log = again.log();
+    }
     fail(ErrorKind::compile, "cannot compile {} for {} ({}):\n{}{}", program.describe(),
          program.target(arch).name(), nvrtc.error_string(result), tidy_log(log, *program.files),
          hint_for(log, toolchain));

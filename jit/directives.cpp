@@ -19,9 +19,12 @@ class Scanner {
       if (take("#") || take("%:")) {
         directive();
       } else {
-        rest_of_line(false);
+        rest_of_line(nullptr);
       }
     }
+    // Before C++17, this trigraph is a #.
+    if (const auto at = text_.find("?\?=include"); at != std::string_view::npos)
+      found_.opaque.push_back(at);
     return std::move(found_);
   }
 
@@ -112,15 +115,31 @@ class Scanner {
     const std::string name = word();
     if (name == "include" || name == "import") header_name();
     if (name == "include_next" || name == "embed") found_.opaque.push_back(begin);
-    rest_of_line(name.starts_with("if") || name.starts_with("elif"));
+    if (name == "define") return macro();
+    rest_of_line(name.starts_with("if") || name.starts_with("elif") ? &found_.conditions : nullptr);
   }
 
-  void rest_of_line(bool is_condition) {
+  void macro() {
+    skip_blanks();
+    const std::size_t begin = at_;
+    Directives::Macro defined{{word(), begin}, {}};
+    std::vector<std::string> parameters;
+    for (bool open = take("("); open && peek() != ')' && peek() != '\n';) {
+      is_word_char(peek()) ? parameters.push_back(word()) : advance();
+    }
+    rest_of_line(&defined.uses);
+    std::erase_if(defined.uses,
+                  [&](const auto& use) { return std::ranges::count(parameters, use.text) > 0; });
+    found_.macros.push_back(std::move(defined));
+  }
+
+  /// Adds the line's identifiers to `names`, unless that is null.
+  void rest_of_line(std::vector<Directives::Name>* names) {
     for (skip_blanks(); peek() != '\n'; skip_blanks()) {
       if (peek() == '"' || peek() == '\'') {
         skip_literal();
       } else if (is_word_char(peek())) {
-        identifier(is_condition);
+        identifier(names);
       } else {
         advance();
       }
@@ -128,7 +147,7 @@ class Scanner {
     advance();
   }
 
-  void identifier(bool is_condition) {
+  void identifier(std::vector<Directives::Name>* names) {
     const std::size_t begin = at_;
     std::string name = word();
     if (peek() == '"' &&
@@ -137,8 +156,8 @@ class Scanner {
     } else if (name == "__has_include") {
       skip_blanks();
       if (take("(")) header_name();
-    } else if (is_condition) {
-      found_.conditions.push_back({std::move(name), begin});
+    } else if (names != nullptr) {
+      names->push_back({std::move(name), begin});
     }
   }
 

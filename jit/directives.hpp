@@ -21,7 +21,13 @@ struct Directives {
     std::size_t offset;
   };
 
+  struct Macro {
+    Name name;
+    std::vector<Name> uses;  ///< The identifiers in its body, other than its own parameters.
+  };
+
   std::vector<Include> includes;
+  std::vector<Macro> macros;
   std::vector<Name> conditions;     ///< Identifiers tested by #if and its kin.
   std::vector<std::size_t> opaque;  ///< Where a file is read whose name is not spelled out.
 };

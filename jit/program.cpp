@@ -143,18 +143,18 @@ UserKernel::UserKernel(const Source& source, std::string_view entry, const Kerne
   program_.arch_specific = options.arch_specific;
   program_.untracked = std::move(tree.untracked);
   program_.untracked_dirs = std::move(tree.untracked_dirs);
-  conditions_ = std::move(tree.conditions);
+  preprocessor_names_ = std::move(tree.preprocessor_names);
 }
 
 Program UserKernel::specialize(Params params) const {
   std::ranges::sort(params, {}, &Param::name);
   check_params(params);
   for (const Param& param : params) {
-    // The preprocessor would take the name for 0, and quietly build the wrong branch.
-    if (const auto use = conditions_.find(param.name); use != conditions_.end()) {
+    // A condition would read it as 0, and a macro would hide it, both without a word.
+    if (const auto use = preprocessor_names_.find(param.name); use != preprocessor_names_.end()) {
       reject(
-          "{1} tests the parameter {0} in a preprocessor condition, but it is a C++ constant; "
-          "use `if constexpr`, or pass the flag -D{0}=... instead",
+          "the parameter {0} is a C++ constant, but {1}; use `if constexpr`, or pass the flag "
+          "-D{0}=... instead",
           param.name, use->second);
     }
   }

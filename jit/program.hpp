@@ -64,7 +64,7 @@ class UserKernel {
 
  private:
   Program program_;
-  std::map<std::string, std::string> conditions_;
+  std::map<std::string, std::string> preprocessor_names_;
 };
 
 inline Program user_program(const Source& source, std::string_view entry, Params params,

@@ -28,6 +28,18 @@ fs::path resolved(const fs::path& path) {
   return real;
 }
 
+bool is_toolkit_header(std::string_view name) {
+  constexpr std::string_view beginnings =
+      "cuda/ cub/ thrust/ nv/ crt/ cooperative_groups cuda.h cuda_fp cuda_bf16 cuda_tf32 cuda_tile "
+      "cuda_runtime cuda_device_runtime_api.h cuda_pipeline cuda_awbarrier cuda_stdint.h "
+      "cudaTypedefs.h curand cuComplex.h mma.h math_constants.h math_functions.h builtin_types.h "
+      "common_functions.h device_atomic_functions device_functions.h device_launch_parameters.h "
+      "device_types.h driver_types.h host_defines.h library_types.h sm_2 sm_3 sm_6 "
+      "surface_types.h texture_types.h vector_functions vector_types.h";
+  const auto begins_it = [&](const std::string& beginning) { return name.starts_with(beginning); };
+  return !contains(name, "../") && std::ranges::any_of(split(beginnings, " "), begins_it);
+}
+
 SourceFile with_digest(SourceFile file) {
   if (contains(file.text, {"\0", 1})) reject("{} holds a null character", file.origin);
   file.digest = hex(sha256(file.text));
@@ -53,6 +65,8 @@ class TreeReader {
     add(is_on_disk ? "file " + resolved(on_disk).string() : "source", std::move(main));
     // Rewriting a file appends the headers that it is the first to include.
     for (std::size_t i = 0; i < nodes_.size(); ++i) tree_.files.push_back(rewrite(i));
+    note_macros_in_flags();
+    note_tested_names();
     if (!tree_.untracked.empty()) leave_to_nvrtc();
     return std::move(tree_);
   }
@@ -73,6 +87,7 @@ class TreeReader {
         base, [](char c) { return !is_word_char(c) && c != '.' && c != '-'; }, '_');
     if (base.find_first_not_of('.') == std::string::npos) base = "kernel.cu";
     node.name = base;
+    if (node.text.starts_with("\xEF\xBB\xBF")) node.text.erase(0, 3);
     for (int copy = 2; !names_in_use_.insert(node.name).second; ++copy) {
       node.name = formatted("{}/{}", copy, base);
     }
@@ -97,8 +112,8 @@ class TreeReader {
                {path.lexically_normal(), read_source(path), fs::absolute(path).parent_path(), {}});
   }
 
-  /// The header's name in the tree, or nothing if it is left to NVRTC: a standard header, one of
-  /// the toolkit's, or one that does not exist.
+  /// The header's name in the tree, or nothing if it is left to NVRTC: a standard header, or one of
+  /// the toolkit's.
   std::optional<std::string> find(const Directives::Include& include, const Node& from) {
     const fs::path spelled = include.name;
     if (include.name.starts_with(virtual_folder)) {
@@ -111,19 +126,23 @@ class TreeReader {
     }
     if (!name) name = from_memory(spelled);
     if (!name && spelled.is_absolute()) name = from_disk(spelled);
-    if (name || is_standard_header(include.name)) return name;
+    if (name || is_standard_header(for_nvrtc(include.name))) return name;
     for (const fs::path& folder : options_.include_dirs) {
       if (auto found = from_disk(folder / spelled)) return found;
     }
-    // NVRTC could reach these outside the toolkit, and they may exist by the time it runs.
-    if (spelled.is_absolute() || contains(include.name, "../")) {
-      return "missing:" + replace_all(include.name, "../", "(up)/");
-    }
-    return std::nullopt;
+    // The toolkit's folder may be one where other libraries are installed too, like conda's. Only
+    // its version is tracked, so NVRTC may look there for the toolkit's own headers and no others.
+    if (is_toolkit_header(include.name)) return std::nullopt;
+    return "missing:" + replace_all(include.name, "../", "(up)/");
   }
 
   static bool is_standard_header(std::string_view name) {
     return std::ranges::count(embedded_standard_headers(), name, &EmbeddedFile::name) > 0;
+  }
+
+  static std::string for_nvrtc(const std::string& name) {
+    const std::string prefixed = std::string(standard_prefix) + name;
+    return is_standard_header(prefixed) ? prefixed : name;
   }
 
   SourceFile rewrite(std::size_t index) {
@@ -138,8 +157,9 @@ class TreeReader {
 
     const Directives directives = scan_directives(text);
     for (const auto& [name, offset] : directives.conditions) {
-      if (!tree_.conditions.contains(name)) tree_.conditions[name] = place(offset);
+      if (!tested_.contains(name)) tested_[name] = place(offset);
     }
+    for (const auto& macro : directives.macros) note_macro(macro, node.origin);
     if (!directives.opaque.empty() && tree_.untracked.empty()) {
       tree_.untracked = place(directives.opaque[0]) + " reads a file without spelling out its name";
     }
@@ -150,7 +170,8 @@ class TreeReader {
       const auto name = find(include, node);
       out += text.substr(copied, include.begin - copied);
       // Left in quotes, a toolkit header's name could find a namesake in the virtual folder.
-      out += name ? formatted("\"{}{}\"", virtual_folder, *name) : formatted("<{}>", include.name);
+      out += name ? formatted("\"{}{}\"", virtual_folder, *name)
+                  : formatted("<{}>", for_nvrtc(include.name));
       for (auto n = lines(include.begin, include.end); n > 0; --n) out += "\\\n";
       copied = include.end;
     }
@@ -163,10 +184,44 @@ class TreeReader {
          node.disk_folder.empty() ? "" : node.disk_folder / fs::path(node.origin).filename()});
   }
 
+  void note_macro(const Directives::Macro& macro, const std::string& where) {
+    tree_.preprocessor_names.try_emplace(macro.name.text, where + " defines it as a macro");
+    for (const auto& use : macro.uses) macro_uses_[macro.name.text].push_back(use.text);
+  }
+
+  void note_macros_in_flags() {
+    for (const std::string& flag : options_.flags) {
+      for (const std::string_view prefix : {"-D=", "-D", "--define-macro="}) {
+        if (!flag.starts_with(prefix)) continue;
+        const std::string line = "#define " + replace_all(flag.substr(prefix.size()), "=", " ");
+        note_macro(scan_directives(line).macros.at(0), "the flag " + flag);
+        break;
+      }
+    }
+  }
+
+  void note_tested_names() {
+    std::vector<std::pair<std::string, std::string>> pending(tested_.begin(), tested_.end());
+    while (!pending.empty()) {
+      const auto [name, place] = pending.back();
+      pending.pop_back();
+      tree_.preprocessor_names.try_emplace(name, place + " tests it in a preprocessor condition");
+      for (const std::string& use : macro_uses_[name]) {
+        if (tested_.emplace(use, place).second) pending.emplace_back(use, place);
+      }
+    }
+  }
+
   void leave_to_nvrtc() {
-    tree_.files = {with_digest({nodes_[0].name, source_.text(), {}, source_.name()})};
+    tree_.files = {with_digest({nodes_[0].name, nodes_[0].text, {}, source_.name()})};
     for (const auto& [name, text] : options_.headers) {
       tree_.files.push_back(with_digest({name, text, {}, name}));
+    }
+    for (const EmbeddedFile& header : embedded_standard_headers()) {
+      if (!header.name.starts_with(standard_prefix)) continue;
+      const std::string name(header.name.substr(standard_prefix.size()));
+      if (options_.headers.contains(name)) continue;
+      tree_.files.push_back(with_digest({name, formatted("#include <{}>", header.name), {}}));
     }
     if (!source_.folder().empty()) tree_.untracked_dirs.push_back(source_.folder());
     for (const fs::path& folder : options_.include_dirs) {
@@ -180,6 +235,8 @@ class TreeReader {
   std::vector<Node> nodes_;
   std::map<std::string, std::string> names_;  ///< By identity.
   std::set<std::string> names_in_use_;
+  std::map<std::string, std::string> tested_;  ///< With the first place that tests each.
+  std::map<std::string, std::vector<std::string>> macro_uses_;
   SourceTree tree_;
 };
 

@@ -16,8 +16,9 @@ struct SourceTree {
   /// folder, they yield the same tree.
   std::vector<SourceFile> files;
 
-  /// Each identifier that a preprocessor condition tests, and the first place that does.
-  std::map<std::string, std::string> conditions;
+  /// The names that the preprocessor has a use for, and what and where that is: macros, and what
+  /// conditions test, directly or through macros.
+  std::map<std::string, std::string> preprocessor_names;
 
   /// If an include cannot be followed: why. Nothing is rewritten then, and NVRTC must search
   /// `untracked_dirs` itself.

@@ -31,11 +31,11 @@ std::string read_build_id(const fs::path& library) {
   if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) {
     fail(ErrorKind::no_compiler, "it is not a shared library");
   }
-  for (unsigned i = 0; i < header.e_phnum; ++i) {
-    const auto segment = read_struct<Elf64_Phdr>(file, header.e_phoff + i * sizeof(Elf64_Phdr));
-    if (segment.p_type != PT_NOTE) continue;
-    // NVRTC 12 declares an alignment that its notes do not keep, so search rather than walk.
-    const std::string notes = file.read(segment.p_offset, std::min(segment.p_filesz, 4096UL));
+  for (unsigned i = 0; i < header.e_shnum; ++i) {
+    const auto section = read_struct<Elf64_Shdr>(file, header.e_shoff + i * sizeof(Elf64_Shdr));
+    if (section.sh_type != SHT_NOTE) continue;
+    // NVRTC 12's wheels declare an alignment that their notes do not keep, so search, not walk.
+    const std::string notes = file.read(section.sh_offset, std::min(section.sh_size, 4096UL));
     constexpr std::string_view type_and_owner("\3\0\0\0GNU\0", 8);
     const auto at = notes.find(type_and_owner);
     if (at == std::string::npos || at < 4) continue;

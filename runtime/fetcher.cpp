@@ -142,7 +142,19 @@ Fetcher::Fetched Fetcher::compile_once(const Request& request, DriverLimit limit
   return fetched;
 }
 
-std::string Fetcher::explain_miss(const Request& request) const {
+std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) const {
+  std::vector<Entry> builds = bundles_.find(request.key.id());
+  if (builds.empty() && disk_) builds = disk_->find(request.key.id());
+  if (!builds.empty()) {
+    const CompilerId& compiler = builds[0].binary.compiler;
+    return formatted(
+        "{} is stored only as built by {}, {}", request.describe(), compiler.name(),
+        limit.admits(compiler)
+            ? "and FUSEJIT_EXACT_COMPILER asks for this machine's NVRTC"
+            : formatted("which the driver cannot run. Upgrade the driver, or build with NVRTC {}",
+                        limit.cuda_major));
+  }
+
   constexpr std::size_t most_recent = 2000;  // Keeps the search short in a huge cache.
   std::vector<Key> available = bundles_.keys();
   const std::vector<StoredFile> files = disk_ ? disk_->files() : std::vector<StoredFile>{};
@@ -161,7 +173,17 @@ std::string Fetcher::explain_miss(const Request& request) const {
 
 Entry Fetcher::resolve(const Request& request, const Planner& plan, DriverLimit limit) {
   const ForkBarrier barrier;
-  if (observer_) observer_(request);
+  try {
+    Entry entry = find_or_compile(request, plan, limit);
+    if (observer_) observer_(request);
+    return entry;
+  } catch (const Error& error) {
+    if (observer_ && error.kind() != ErrorKind::compile) observer_(request);
+    throw;
+  }
+}
+
+Entry Fetcher::find_or_compile(const Request& request, const Planner& plan, DriverLimit limit) {
   const bool compiles_freely = config_.compile == CompileMode::on;
   auto found = find(request, limit, Stores::all);
   if (!found)
@@ -170,7 +192,7 @@ Entry Fetcher::resolve(const Request& request, const Planner& plan, DriverLimit 
 
   bundles_.warn_if_stale();
   if (!compiles_freely) {
-    const std::string miss = explain_miss(request);
+    const std::string miss = explain_miss(request, limit);
     if (config_.compile == CompileMode::off)
       fail(ErrorKind::not_cached, "compiling is off, and {}", miss);
     log::warn("{}", miss);

@@ -35,7 +35,7 @@ class Fetcher {
     std::string not_stored = {};  ///< Why a compiled entry did not reach the disk.
   };
 
-  /// Told of each request that resolve() is given, before it can fail. May be empty.
+  /// Told of each request that resolve() is given, unless it fails to compile. May be empty.
   using Observer = std::function<void(const Request&)>;
 
   Fetcher(const Config& config, Tally& tally, Observer observer);
@@ -70,10 +70,11 @@ class Fetcher {
   std::optional<Entry> choose(std::vector<Entry> builds, bool builtin, DriverLimit limit);
   std::optional<Entry> find_older(const Request& request, const Planner& plan, DriverLimit limit,
                                   Stores stores);
+  Entry find_or_compile(const Request& request, const Planner& plan, DriverLimit limit);
   Fetched compile_once(const Request& request, DriverLimit limit);
   Entry build(const Request& request, DriverLimit limit);
   std::string store(const Entry& entry) const;
-  std::string explain_miss(const Request& request) const;
+  std::string explain_miss(const Request& request, DriverLimit limit) const;
 
   const Config& config_;
   Tally& tally_;

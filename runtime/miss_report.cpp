@@ -28,10 +28,6 @@ std::string describe_nearest(const Key& wanted, const std::vector<Key>& availabl
   if (nearest == available.end() || (*nearest)["name"] != wanted["name"]) {
     return formatted("No other specialization of {} is available.", wanted["name"]);
   }
-  if (nearest->id() == wanted.id()) {
-    return "It is stored, but built by an NVRTC that the driver or FUSEJIT_EXACT_COMPILER rules "
-           "out.";
-  }
   std::string text =
       formatted("The nearest available is {} {} for {} ({}), which differs in:", (*nearest)["name"],
                 nearest->group("param"), (*nearest)["arch"], hex(nearest->id()).substr(0, 12));

@@ -11,8 +11,11 @@ Key key_of(const Program& program, Arch arch) {
   std::vector<Field> fields{{"name", program.name},
                             {"kind", program.builtin ? "op" : "kernel"},
                             {"arch", program.target(arch).name()}};
-  for (const auto& [name, value] : program.params)
-    fields.push_back({"param " + name, to_text(value)});
+  for (const auto& [name, value] : program.params) {
+    // In a user's kernel the type is a choice too, and a miss should be able to show it.
+    const bool marked = !program.builtin && std::holds_alternative<float>(value.get());
+    fields.push_back({"param " + name, to_text(value) + (marked ? "f" : "")});
+  }
   for (const auto& [name, value] : program.variant) {
     fields.push_back({"variant " + name, to_text(value)});
   }

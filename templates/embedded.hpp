@@ -16,6 +16,10 @@ struct EmbeddedFile {
 /// The built-in kernels and their headers.
 std::span<const EmbeddedFile> embedded_templates();
 
+/// NVRTC prefers an in-memory header to a file of the same name, so a plain "limits" would take the
+/// place of libcu++'s own. The C++ headers have this prefix, which users' includes are given.
+inline constexpr std::string_view standard_prefix = "fusejit/";
+
 /// The parts of the standard library that NVRTC lacks, for users' kernels.
 std::span<const EmbeddedFile> embedded_standard_headers();
 

@@ -41,6 +41,7 @@ class FUSEJIT_API Source {
 };
 
 /// A compile-time value. A DType becomes a type alias in the kernel; the rest become constants.
+/// An integer gets the type that a literal would: `int` if it fits, and otherwise `long long`.
 class Value {
  public:
   using Variant = std::variant<bool, std::int64_t, float, double, DType, std::string>;

@@ -39,7 +39,8 @@ struct Filled {
     options.insert(options.begin(), "ls");
     std::vector<std::string> numbers;
     const json listing = report(options);
-    for (const json& kernel : listing.at("kernels")) numbers.push_back(kernel.at("params").at("N"));
+    for (const json& kernel : listing.at("kernels"))
+      numbers.push_back(kernel.at("params").at("N").dump());
     return join(numbers, " ");
   }
 
@@ -61,7 +62,7 @@ TEST_CASE_FIXTURE(Filled, "cache ls filters and sorts and is not a use") {
   CHECK_HAS(run({"ls", "--sort", "sise"}).err, "did you mean 'size'");
 
   const json stats = report({"stats"});
-  CHECK_EQ(stats.at("kernels"), 20);
+  CHECK_EQ(stats.at("kernel_count"), 20);
   CHECK_EQ(stats.at("by_arch").at("sm_80"), 10);
   CHECK_EQ(stats.at("disk_bytes"), 20 * 8192);
   CHECK_HAS(run({"stats"}).out, "160.0 KiB of 1.0 GiB", "NVRTC 13.0");
@@ -97,6 +98,7 @@ TEST_CASE_FIXTURE(Filled, "cache show and diff take unique prefixes") {
 TEST_CASE_FIXTURE(Filled, "cache prune goes by age and architecture and size") {
   CHECK_EQ(run({"prune"}).code, 2);
   CHECK_HAS(run({"prune", "--older-than", "30"}).err, "not an age");
+  CHECK_HAS(run({"prune", "--older-than", "6M"}).err, "not an age");
   CHECK_EQ(run({"prune", "--max-size", ""}).code, 2);
   CHECK_HAS(run({"prune", "--older-than", "2w", "--dry-run"}).out, "would remove 6 kernels",
             ids[14].substr(0, 12));

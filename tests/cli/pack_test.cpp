@@ -61,6 +61,10 @@ TEST_CASE("a pack that fails leaves its output as it was") {
   write_project(scratch);
   const std::string manifest = slurp(scratch / "in/m.json");
   CHECK_HAS(run_cli(scratch, {"pack", "in/m.json", "-o", "in/m.json"}).err, "is not a bundle");
+  for (const char* depfile : {"in/m.json", "in/k.h", "./m.fjb"}) {
+    CHECK_HAS(run_cli(scratch, {"pack", "in/m.json", "-o", "m.fjb", "--depfile", depfile}).err,
+              "would overwrite");
+  }
   CHECK_EQ(slurp(scratch / "in/m.json"), manifest);
   CHECK_EQ(run_cli(scratch, {"pack", "in/m.json", "-o", "no/m.fjb"}).code, 2);
   CHECK_EQ(run_cli(scratch, {"pack", "absent.json", "-o", "m.fjb"}).code, 2);

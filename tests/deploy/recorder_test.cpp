@@ -14,6 +14,8 @@ TEST_CASE("record then pack then rerun compiles nothing") {
                      {{"FUSEJIT_RECORD", "out/r.json"}})
                .err,
            "");
+  CHECK_HAS(run_probe(scratch, {"string=a typo"}, {{"FUSEJIT_RECORD", "out/r.json"}}).err,
+            "cannot compile");
   CHECK_EQ(scratch.files("out").size(), 1);
 
   // On another machine: no sources, no cache and no GPU.

@@ -39,7 +39,7 @@ TEST_CASE("a version 1 cache opens whole") {
   const std::vector<StoredFile> files = DiskCache(sample("cache"), 0).files();
   REQUIRE_EQ(files.size(), 1);
   const Entry entry = files[0].read();
-  CHECK_EQ(entry.key.group("param"), R"(N=1 ON=true S="s" T=fp32 X=0.5 Y=0.25)");
+  CHECK_EQ(entry.key.group("param"), R"(N=1 ON=true S="s" T=fp32 X=0.5f Y=0.25)");
   CHECK_EQ(entry.binary.compiler.name(), "NVRTC 13.0");
   CHECK_EQ(entry.binary.symbol, "_Z4fillIfEvPT_");
   CHECK_EQ(entry.binary.signature, "float*");

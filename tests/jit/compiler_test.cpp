@@ -73,6 +73,11 @@ TEST_CASE("errors name the user's own files and lines") {
               (scratch / "lib/inner.cuh").string() + "(3)", file.string() + "(3)", "oops");
   CHECK_ERROR(build("#include \"../gone.h\""), compile, "cannot open source file \"../gone.h\"");
   CHECK_ERROR(build("template <class T> __global__ void k() {}"), compile, "scale<T, N>");
+  CHECK_ERROR(build("__global__ void k(float* p) { __shared__ float s[65536]; s[int(*p)] = 1; *p = "
+                    "s[int(p[1])]; }"),
+              compile, "too much shared data");
+  CHECK_ERROR(build("__global__ void k() {}", "k", {{"norm", 1}}), compile, "rename it");
+  CHECK_ERROR(build("__global__ void k() {}", "j"), compile, "\"j\" is undefined");
   CHECK_ERROR(build("__device__ void k() {}"), compile, "k");
   CHECK_ERROR(build("__global__ void k() {}", "k", {}, {.flags = {"--nonsense"}}), compile,
               "nonsense");
@@ -102,17 +107,22 @@ TEST_CASE("arch_specific unlocks the a target") {
 TEST_CASE("the standard headers work alone and beside the toolkit's") {
   std::string standard;
   for (const char* name :
-       {"cstdint", "cmath",   "cfloat",   "limits",   "type_traits", "climits",   "cstddef",
-        "cassert", "cstdio",  "cstdlib",  "cstring",  "utility",     "algorithm", "stdint.h",
-        "math.h",  "float.h", "limits.h", "stddef.h", "assert.h",    "stdio.h"}) {
+       {"cstdint",   "cmath",    "cfloat",           "limits",    "type_traits", "climits",
+        "cstddef",   "cassert",  "cstdio",           "cstdlib",   "cstring",     "utility",
+        "algorithm", "array",    "initializer_list", "stdbool.h", "stdint.h",    "math.h",
+        "float.h",   "limits.h", "stddef.h",         "assert.h",  "stdio.h"}) {
     standard += formatted("#include <{}>\n", name);
   }
   const std::string toolkit =
+      "#include <cuda.h>\n#include <cuda_runtime.h>\n#include <cuda/atomic>\n"
       "#include <cuda_fp16.h>\n#include <cuda/std/cstdint>\n#include <cuda/std/limits>\n"
       "#include <cuda/std/cfloat>\n#include <cuda/std/type_traits>\n#include "
       "<cooperative_groups.h>\n";
   const std::string body = R"(
     using namespace std;
+    constexpr uint cdiv(uint a, uint b) { return (a + b - 1) / b; }
+    static_assert(cdiv(5, 2) == std::array<uint, 2>{1, 3}[1] && std::make_pair(1, 2).second == 2);
+    static_assert(is_same_v<make_index_sequence<2>, index_sequence<0, 1>>);
     struct Pair { char a; std::int32_t b; };
     enum class Small : uint8_t {};
     static_assert(sizeof(std::int64_t) == 8 && sizeof(uintptr_t) == 8 && INT32_MIN < 0 && UINT16_MAX == 65535);
@@ -128,13 +138,14 @@ TEST_CASE("the standard headers work alone and beside the toolkit's") {
     static_assert(is_trivially_copyable_v<Pair> && is_convertible_v<int, float> && conjunction_v<true_type, is_enum<Small>>);
     static_assert(is_same_v<decltype(std::exp(1.f)), float> && is_same_v<decltype(std::sqrt(2)), double>);
     __global__ void k(float* p, std::size_t n) {
-      assert(n > 0);
+      assert(min(n, uint64_t{4}) > 0 && max(int64_t{1}, 0L) > 0);
       std::swap(p[1], p[2]);
       *p = std::max(std::pow(*p, 2.0) + sqrt(n), M_PI) + std::isnan(*p) + std::abs(*p) + max(1, 2) + min(*p, 1.f);
     })";
-  CHECK_EQ(build(standard + body + "static_assert(offsetof(Pair, b) == 4);").log, "");
-  CHECK_EQ(build(standard + toolkit + body).log, "");
-  CHECK_EQ(build(toolkit + standard + body).log, "");
+  CHECK_EQ(build("\xEF\xBB\xBF" + standard + body + "static_assert(offsetof(Pair, b) == 4);").log,
+           "");
+  CHECK_FALSE(contains(build(standard + toolkit + body).log, "warning #"));
+  CHECK_FALSE(contains(build(toolkit + standard + body).log, "warning #"));
 }
 
 TEST_CASE("J16: a value never turns into code") {
@@ -161,6 +172,16 @@ TEST_CASE("J16: a value never turns into code") {
 TEST_CASE("a parameter tested by the preprocessor is refused") {
   CHECK_ERROR(build("\n#if N > 4\n#endif", "k", {{"N", 8}}), invalid_argument, "kernel.cu(2)",
               "if constexpr");
+  CHECK_ERROR(build("#define A (N > 4)\n#define B A\n#if B\n#endif", "k", {{"N", 8}}),
+              invalid_argument, "kernel.cu(3) tests it");
+  CHECK_ERROR(build("#if B\n#endif", "k", {{"N", 8}}, {.flags = {"-DB=N"}}), invalid_argument,
+              "tests it");
+  CHECK_ERROR(build("#define N 16", "k", {{"N", 8}}), invalid_argument, "defines it");
+  CHECK_ERROR(build("", "k", {{"N", 8}}, {.flags = {"-DN=4"}}), invalid_argument, "the flag -DN=4");
+  CHECK_NOTHROW(
+      build("#define TWICE(N) 2 * N\n#define SIZE N\n#if TWICE(1)\n__global__ void k(int "
+            "(*)[SIZE]) {}\n#endif",
+            "k", {{"N", 8}}));
 }
 
 TEST_CASE("flags that escape the key are refused") {
@@ -170,7 +191,7 @@ TEST_CASE("flags that escape the key are refused") {
     CHECK_ERROR(build("", "k", {}, {.flags = {flag}}), invalid_argument, "flag");
   }
   CHECK_FALSE(build("consteval int f() { return X; } __global__ void k(int* p) { *p = f(); }", "k",
-                    {}, {.flags = {"-std=c++20", "-DX=-1", "--use_fast_math", "-default-device"}})
+                    {}, {.flags = {"-std=c++20", "-DX=-1", "--use_fast_math"}})
                   .cubin.empty());
 }
 

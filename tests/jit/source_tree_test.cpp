@@ -151,7 +151,7 @@ TEST_CASE("a computed include compiles but is never cached") {
   const Engine engine(scratch.config());
   const fs::path file =
       scratch.write("k.cu", "#define H \"v.h\"\n#include H\n__global__ void k() {}");
-  scratch.write("v.h", "");
+  scratch.write("v.h", "#include <cstdint>");
   CHECK_HAS(stderr_of([&] { engine.kernel(Source::from_file(file), "k").preload(); }), "not cached",
             "k.cu(2)");
   CHECK(scratch.files("cache", ".fjk").empty());

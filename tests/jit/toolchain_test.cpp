@@ -76,6 +76,13 @@ TEST_CASE("a wheel's partial headers give way to a complete set") {
       run_cli(scratch, {"doctor"}, {{"FUSEJIT_NVRTC", library}, {"CUDA_HOME", scratch / "toolkit"}})
           .out,
       ".9 in " + (scratch / "toolkit/include").string());
+
+  // Another library's header in that folder could change unnoticed, so it is not found there.
+  scratch.write("toolkit/include/mylib.cuh", "__global__ void k(char*) {}");
+  CHECK_HAS(run_probe(scratch, {"string=#include <mylib.cuh>"},
+                      {{"FUSEJIT_NVRTC", library}, {"CUDA_HOME", scratch / "toolkit"}})
+                .err,
+            "\"mylib.cuh\"", "include_dirs");
 }
 
 }  // namespace fusejit::test

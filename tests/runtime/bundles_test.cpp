@@ -104,6 +104,33 @@ TEST_CASE_FIXTURE(Packed, "J5: a damaged bundle costs a warning and a compile") 
   }
 }
 
+TEST_CASE_FIXTURE(Packed, "a driver older than the bundle's compiler is told so") {
+  const Environment old{
+      {"STAND_IN_CUDA_VERSION", "11080"}, {"FUSEJIT_BUNDLES", file}, {"FUSEJIT_COMPILE", "off"}};
+  CHECK_EQ(run_cli(scratch, {"warm", "--check", file}).code, 0);
+  CHECK_HAS(run_cli(scratch, {"warm", "--check", file}, old).out, "unusable here", "4 missing");
+  CHECK_HAS(run_cli(scratch, {"doctor"}, old).out, "newer than the driver");
+  CHECK_HAS(run_probe(scratch, {"launch=64"}, old).err, "built by NVRTC 1", "build with NVRTC 11");
+}
+
+TEST_CASE_FIXTURE(Packed, "adding to a bundle keeps the builds that older drivers need") {
+  const Bundle bundle(file);
+  std::vector<std::string> entries;
+  for (std::size_t i = 0; i < bundle.size(); ++i) {
+    Entry entry = bundle.entry(bundle.row(i));
+    entry.binary.compiler.major = 11;
+    entries.push_back(entry.encode());
+  }
+  scratch.write(file, Bundle::encode(entries, bundle.manifest(), bundle.writer()));
+  CHECK_HAS(
+      run_cli(scratch, {"pack", file, "--op", "rms_norm hidden=8 dtype=fp16", "-o", file}).err,
+      "4 kernels will need a newer driver");
+  CHECK_HAS(run_probe(scratch, {"launch=64"},
+                      {{"STAND_IN_CUDA_VERSION", "11080"}, {"FUSEJIT_BUNDLES", file}})
+                .out,
+            "bundle_hits=1");
+}
+
 TEST_CASE_FIXTURE(Packed, "a stale bundle opens and says once how to rebuild it") {
   const std::string fresh = slurp(file);
   const Bundle bundle(fresh, "");
