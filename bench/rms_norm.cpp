@@ -1,4 +1,4 @@
-// Times rms_norm in bf16 with a weight, beside a device copy of the same bytes.
+// Times rms_norm and its backward in bf16 with a weight, beside a device copy of x.
 //
 //     rms_norm [ROWSxWIDTH]...
 #include <cmath>
@@ -15,16 +15,25 @@ namespace {
 using Values = std::vector<std::uint16_t>;
 constexpr float eps = 1e-5f;
 
-void verify(const Values& out, const Values& x, const Values& weight) {
+/// Checks the first and last rows of the output or, given dy, of the gradient of x.
+void verify(const Values& result, const Values& x, const Values& weight,
+            const Values* dy = nullptr) {
   const std::size_t width = weight.size();
   for (const std::size_t first : {std::size_t{0}, x.size() - width}) {
-    double squares = 0;
-    for (std::size_t i = 0; i < width; ++i) squares += std::pow(from_bf16(x[first + i]), 2);
-    const double scale = 1 / std::sqrt(squares / static_cast<double>(width) + eps);
+    const auto g = [&](std::size_t i) {
+      return from_bf16(weight[i]) * (dy != nullptr ? from_bf16((*dy)[first + i]) : 1.0);
+    };
+    double mean_square = 0, mean_gx = 0;
     for (std::size_t i = 0; i < width; ++i) {
-      const double expected = from_bf16(x[first + i]) * scale * from_bf16(weight[i]);
-      if (!(std::abs(from_bf16(out[first + i]) - expected) <= std::abs(expected) / 255)) {
-        throw std::runtime_error("rms_norm gave a wrong result");
+      mean_square += std::pow(from_bf16(x[first + i]), 2) / static_cast<double>(width);
+      mean_gx += g(i) * from_bf16(x[first + i]) / static_cast<double>(width);
+    }
+    const double r = 1 / std::sqrt(mean_square + eps);
+    for (std::size_t i = 0; i < width; ++i) {
+      const double n = from_bf16(x[first + i]) * r;
+      const double expected = dy != nullptr ? r * (g(i) - n * r * mean_gx) : n * g(i);
+      if (!(std::abs(from_bf16(result[first + i]) - expected) <= std::abs(expected) / 255 + 1e-6)) {
+        throw std::runtime_error("a result is wrong");
       }
     }
   }
@@ -58,9 +67,26 @@ void measure(const fusejit::Engine& engine, cudaStream_t stream, std::size_t row
     check(cudaMemcpyAsync(outputs[i % sets].data(), inputs[i % sets].data(), bytes,
                           cudaMemcpyDeviceToDevice, stream));
   });
-  const std::string name = "rms_norm/" + std::to_string(rows) + 'x' + std::to_string(width);
-  std::printf("%-24s %10.2f %10.2f %8.2f\n", name.c_str(), ours, copy,
-              2e-6 * static_cast<double>(bytes) / ours);
+
+  const Values dy = random_bf16(rows * width, 3);
+  std::deque<DeviceVector<std::uint16_t>> gradients;
+  while (gradients.size() < sets) gradients.emplace_back(dy);
+  const auto view = [&](const auto& buffers, std::size_t i) {
+    return fusejit::Tensor{buffers[i % sets].data(), DType::bf16, {rows, width}};
+  };
+  const std::size_t scratch_bytes = fusejit::rms_norm_backward_workspace(view(inputs, 0));
+  const DeviceVector scratch{std::vector<char>(scratch_bytes)};
+  const DeviceVector dweight(weight);
+  const double backward = time_in_graph(stream, calls, [&](std::size_t i) {
+    fusejit::rms_norm_backward(engine, stream, view(outputs, i),
+                               fusejit::Tensor{dweight.data(), DType::bf16, {width}},
+                               view(gradients, i), view(inputs, i),
+                               fusejit::ConstTensor{device_weight.data(), DType::bf16, {width}},
+                               {scratch.data(), scratch_bytes}, {.eps = eps});
+  });
+  verify(outputs[0].to_host(), x, weight, &dy);
+  const std::string name = std::to_string(rows) + 'x' + std::to_string(width);
+  std::printf("%-14s %10.2f %10.2f %11.2f\n", name.c_str(), ours, copy, backward);
 }
 
 }  // namespace
@@ -72,7 +98,7 @@ int main(int argc, char** argv) try {
   const fusejit::Engine engine;
   cudaStream_t stream = nullptr;
   check(cudaStreamCreate(&stream));
-  std::printf("%-24s %10s %10s %8s\n", "case", "fusejit us", "copy us", "TB/s");
+  std::printf("%-14s %10s %10s %11s\n", "case", "forward us", "copy us", "backward us");
   for (const std::string& shape : cases) {
     std::size_t rows = 0, width = 0;
     if (std::sscanf(shape.c_str(), "%zux%zu", &rows, &width) != 2 || rows * width == 0) {

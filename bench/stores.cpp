@@ -56,7 +56,9 @@ void measure_cache(const fs::path& folder, const Entry& entry, int count) {
   const DiskCache cache(folder, UINT64_MAX);
   for (int i = 0; i < count; ++i) cache.put(numbered(entry, i));
   sync();
-  const double hit = time_fetches(entry, count, [&](const Digest& id) { cache.find(id).at(0); });
+  const double hit = time_fetches(entry, count, [&](const Digest& id) {
+    if (cache.find(id).empty()) throw std::runtime_error("a miss");
+  });
   setenv("FUSEJIT_CACHE_DIR", folder.c_str(), 1);
   const double ls = seconds_to_run({"cache", "ls"});
   const double prune = seconds_to_run({"cache", "prune", "--max-size", "0"});

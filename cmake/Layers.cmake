@@ -4,7 +4,7 @@
 add_library(fusejit_settings INTERFACE)
 target_compile_features(fusejit_settings INTERFACE cxx_std_20)
 target_compile_options(fusejit_settings INTERFACE
-  -Wall -Wextra -Wconversion -Wno-psabi -ffunction-sections -fdata-sections
+  -Wall -Wextra -Wconversion -Wno-psabi -fno-plt -ffunction-sections -fdata-sections
   $<$<BOOL:${FUSEJIT_WERROR}>:-Werror>)
 target_link_options(fusejit_settings INTERFACE LINKER:--gc-sections)
 

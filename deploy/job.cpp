@@ -18,7 +18,10 @@ Planner Job::planner() const {
 
 std::string Job::describe() const {
   const Program program = planner()(arch);
-  const std::string how = program.variant.empty() ? "" : " (" + to_text(program.variant) + ')';
+  const std::string how =
+      !program.builtin
+          ? ""
+          : " (" + (program.variant.empty() ? program.entry : to_text(program.variant)) + ')';
   return formatted("{}{} for {}", program.describe(), how, program.target(arch).name());
 }
 

@@ -119,14 +119,15 @@ std::string Program::describe() const {
   return params.empty() ? name : name + ' ' + to_text(params);
 }
 
-Program builtin_program(std::string_view op, Params params, Params variant) {
+Program builtin_program(std::string_view op, std::string_view kernel, Params params,
+                        Params variant) {
   Program program;
   program.name = op;
   program.builtin = true;
   std::vector<SourceFile> files;
   add_template(formatted("{}.cuh", op), files);
   program.files = std::make_shared<const std::vector<SourceFile>>(std::move(files));
-  program.entry = formatted("fusejit::{}<fusejit::Spec>", op);
+  program.entry = formatted("fusejit::{}<fusejit::Spec>", kernel);
   program.params = std::move(params);
   program.variant = std::move(variant);
   program.flags = {"--std=c++17", "--minimal", "--no-source-include"};

@@ -51,9 +51,10 @@ struct Program {
   std::string describe() const;
 };
 
-/// An instance of the embedded template `op`.cuh, whose kernel is `op<Spec>`. Both lists of
+/// An instance of the template `kernel<Spec>` in the embedded file `op`.cuh. Both lists of
 /// constants become members of Spec.
-Program builtin_program(std::string_view op, Params params, Params variant);
+Program builtin_program(std::string_view op, std::string_view kernel, Params params,
+                        Params variant);
 
 /// A user's kernel that has been checked and whose headers have been read.
 class UserKernel {

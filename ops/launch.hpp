@@ -19,20 +19,36 @@ class SpecFloat {
   std::uint32_t bits_;
 };
 
-/// Launches the kernel that `plan` makes of `spec`, as a dependent launch if that is allowed.
-/// Mark the calling op [[gnu::flatten]], so that its whole hot path is one run of code.
-template <class Spec, class... Args>
-void launch_op(const Engine& engine, Program (*plan)(const Spec&, Arch), const Spec& spec,
-               LaunchConfig config, const Args&... args) {
-  EngineState& state = state_of(engine);
-  const DeviceScope scope(config.stream, config.device);
-  const Function* function = state.find(scope, spec, plan);
-  if (function == nullptr) [[unlikely]] {
-    // An op always passes the same types, so they are checked once.
-    function = &state.add(scope, spec, plan, std::array{Argument::of(args)...});
+/// Holds the right context while an op launches its kernels. Mark the op [[gnu::flatten]], so that
+/// its whole hot path is one run of code.
+class OpLauncher {
+ public:
+  OpLauncher(const Engine& engine, Stream stream, int device)
+      : state_(state_of(engine)), stream_(stream), scope_(stream, device) {}
+
+  const Device& device() const { return scope_.device(); }
+
+  /// Launches the kernel that `plan` makes of `spec`, as a dependent launch if that is allowed.
+  template <class Spec, class... Args>
+  void launch(Program (*plan)(const Spec&, Arch), const Spec& spec, Dim3 grid, Dim3 block,
+              const Args&... args) const {
+    const Function* function = state_.find(scope_, spec, plan);
+    if (function == nullptr) [[unlikely]] {
+      // An op always passes the same types, so they are checked once.
+      function = &state_.add(scope_, spec, plan, std::array{Argument::of(args)...});
+    }
+    function->launch(scope_,
+                     {.grid = grid,
+                      .block = block,
+                      .stream = stream_,
+                      .dependent_launch = state_.config.dependent_launch},
+                     std::array<const void*, sizeof...(Args)>{&args...}.data());
   }
-  config.dependent_launch = state.config.dependent_launch;
-  function->launch(scope, config, std::array<const void*, sizeof...(Args)>{&args...}.data());
-}
+
+ private:
+  EngineState& state_;
+  Stream stream_;
+  DeviceScope scope_;
+};
 
 }  // namespace fusejit

@@ -11,9 +11,10 @@
 namespace fusejit {
 
 extern const Op rms_norm_op;
+extern const Op rms_norm_backward_op;
 
 std::span<const Op* const> all_ops() {
-  static constexpr std::array table{&rms_norm_op};
+  static constexpr std::array table{&rms_norm_op, &rms_norm_backward_op};
   return table;
 }
 

@@ -23,6 +23,27 @@ void check_storage_type(const char* op, const char* name, DType dtype) {
   }
 }
 
+std::int64_t count_rows(const char* op, const Dims& shape) {
+  std::int64_t rows = 1;
+  bool valid = !shape.empty() && shape.back() >= 0;
+  for (std::size_t dim = 0; valid && dim + 1 < shape.size(); ++dim) {
+    valid = shape[dim] >= 0 && !__builtin_mul_overflow(rows, shape[dim], &rows);
+  }
+  if (!valid) reject("{}: no tensor in memory has the shape {}", op, to_text(shape));
+  return rows;
+}
+
+Operand::Operand(const char* op, const Workspace& workspace, std::size_t needed)
+    : op_(op), name_("the workspace") {
+  if (needed == 0) return;
+  begin_ = reinterpret_cast<std::uintptr_t>(workspace.data);
+  end_ = begin_ + needed;
+  if (workspace.bytes < needed || begin_ == 0 || begin_ % 16 != 0) {
+    reject("{}: the workspace is {} bytes at {}; it must be {} bytes, aligned to 16", op,
+           workspace.bytes, static_cast<const void*>(workspace.data), needed);
+  }
+}
+
 /// For a tensor that is strided, empty or malformed.
 void Operand::examine() {
   const Dims& shape = *shape_;
@@ -118,6 +139,7 @@ bool Operand::interleaves_with(const Operand& other, std::int64_t period) const 
 
 void Operand::check_interleaved_with(const Operand& input) const {
   for (const Operand* operand : {this, &input}) {
+    if (shape_ == nullptr) break;  // A workspace has no gaps.
     for (std::size_t dim = 0; dim < operand->shape().size(); ++dim) {
       if (interleaves_with(input, std::abs(operand->stride(dim)) << size_shift(operand->dtype_)))
         return;

@@ -19,6 +19,13 @@ void check_storage_type(const char* op, const char* name, DType dtype);
 /// The log2 of a storage type's size.
 constexpr int size_shift(DType dtype) { return dtype == DType::fp32 ? 2 : 1; }
 
+inline std::optional<DType> dtype_of(const std::optional<ConstTensor>& tensor) {
+  return tensor ? std::optional(tensor->dtype) : std::nullopt;
+}
+
+/// The product of all dimensions but the last. Throws for a shape that no tensor can have.
+std::int64_t count_rows(const char* op, const Dims& shape);
+
 /// A tensor argument that has been found well-formed: a storage type, a valid shape, strides that
 /// do not overflow, and an aligned pointer. It refers to the tensor that it was made from.
 class Operand {
@@ -30,10 +37,14 @@ class Operand {
   }
 
   /// An absent operand is empty, aligned and on no device.
-  Operand(const char* op, const char* name, const std::optional<ConstTensor>& tensor)
+  template <class Void>
+  Operand(const char* op, const char* name, const std::optional<BasicTensor<Void>>& tensor)
       : op_(op), name_(name) {
     if (tensor) adopt(*tensor);
   }
+
+  /// The first `needed` bytes of a workspace, which must have that many and be aligned.
+  Operand(const char* op, const Workspace& workspace, std::size_t needed);
 
   const void* data() const { return data_; }
   const Dims& shape() const { return *shape_; }
@@ -42,18 +53,23 @@ class Operand {
 
   /// In elements; 0 for a dimension of size 1, where the given stride means nothing.
   std::int64_t stride(std::size_t dim) const;
-  std::int64_t last_stride() const { return contiguous_ ? 1 : stride(shape_->size() - 1); }
+  std::int64_t last_stride() const {
+    if (contiguous_) [[likely]]
+      return 1;
+    return stride(shape_->size() - 1);
+  }
 
   /// Whether the last dimension is contiguous and every row starts on a multiple of `elements`
   /// elements, or of 16 bytes if that is less. `elements` is a power of two that divides the width.
   bool has_aligned_rows(int elements) const {
     const auto mask = static_cast<std::uintptr_t>(std::min(elements << size_shift(dtype_), 16) - 1);
-    return (reinterpret_cast<std::uintptr_t>(data_) & mask) == 0 &&
-           (contiguous_ || has_aligned_strides(mask));
+    if (!contiguous_ && !has_aligned_strides(mask)) [[unlikely]]
+      return false;
+    return (reinterpret_cast<std::uintptr_t>(data_) & mask) == 0;
   }
 
   void expect_dtype(DType dtype) const {
-    if (dtype_ != dtype) reject_dtype(dtype);
+    if (shape_ != nullptr && dtype_ != dtype) reject_dtype(dtype);
   }
 
   void expect_shape(const Dims& shape) const {
@@ -62,17 +78,21 @@ class Operand {
 
   /// For an output: no two of its elements may share memory.
   void expect_distinct_elements() const {
-    if (!contiguous_) check_distinct_elements();
+    if (!contiguous_) [[unlikely]]
+      check_distinct_elements();
   }
 
   /// For an output: it may share no memory with `input`.
   void expect_apart_from(const Operand& input) const {
-    if (begin_ < input.end_ && input.begin_ < end_) check_interleaved_with(input);
+    if (begin_ < input.end_ && input.begin_ < end_) [[unlikely]]
+      check_interleaved_with(input);
   }
 
   /// For an output that may also be exactly `input`, to work in place.
   void expect_same_or_apart_from(const Operand& input) const {
-    if (data_ != input.data_ || !has_layout_of(input)) expect_apart_from(input);
+    if (data_ == input.data_ && has_layout_of(input)) [[unlikely]]
+      return;
+    expect_apart_from(input);
   }
 
   /// The device that the operands are on, or current_device if none says.
@@ -100,22 +120,29 @@ class Operand {
     device_ = tensor.device;
     dtype_ = tensor.dtype;
 
-    const bool strided = !tensor.strides.empty();
-    bool plain = dtype_ <= DType::bf16 && !tensor.shape.empty() &&
-                 (!strided || tensor.strides.size() == tensor.shape.size());
+    const std::size_t rank = tensor.shape.size();
+    bool plain = dtype_ <= DType::bf16 && rank > 0;
     std::int64_t count = 1;
-    for (std::size_t dim = tensor.shape.size(); plain && dim-- > 0;) {
-      const std::int64_t size = tensor.shape[dim];
-      plain = size > 0 && (!strided || size == 1 || tensor.strides[dim] == count) &&
-              !__builtin_mul_overflow(count, size, &count);
-    }
+    for (const std::int64_t size : tensor.shape)
+      plain &= !__builtin_mul_overflow(count, size, &count) && size > 0;
+    if (plain && !tensor.strides.empty()) plain = spells_contiguous_strides();
     const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
-    if (plain && count < max_span && address != 0 && address % (1U << size_shift(dtype_)) == 0) {
+    if (plain && count < max_span && address != 0 && address % (1U << size_shift(dtype_)) == 0)
+        [[likely]] {
       begin_ = address;
       end_ = address + static_cast<std::uintptr_t>(count << size_shift(dtype_));
     } else {
       examine();
     }
+  }
+
+  bool spells_contiguous_strides() const {
+    bool dense = strides_->size() == shape_->size();
+    std::int64_t inner = 1;
+    for (std::size_t dim = shape_->size(); dense && dim-- > 0; inner *= shape()[dim]) {
+      dense = shape()[dim] == 1 || (*strides_)[dim] == inner;
+    }
+    return dense;
   }
 
   void examine();

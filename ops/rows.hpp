@@ -19,7 +19,7 @@ inline constexpr std::int64_t max_row_width = 1 << 20;
 /// Every call works them out, so it divides only by powers of two.
 class RowTiling {
  public:
-  RowTiling(std::int64_t width, DType dtype) {
+  RowTiling(std::int64_t width, DType dtype, unsigned max_threads = 1024) {
     const int widest = 4 - size_shift(dtype);  // A 16-byte access.
     pack_log2_ = std::min(widest, std::countr_zero(static_cast<unsigned>(width)));
     packs_ = static_cast<unsigned>(width) >> pack_log2_;
@@ -32,28 +32,27 @@ class RowTiling {
     rows_log2_ = threads <= warp ? shared_block_log2 - std::countr_zero(row_threads_) : 0;
   }
 
-  /// Elements per access.
-  int pack() const { return 1 << pack_log2_; }
+  /// Whether the operands' rows suit the kernel that accesses whole packs.
+  template <class... Operands>
+  bool is_aligned(const Operands&... operands) const {
+    return (operands.has_aligned_rows(1 << pack_log2_) && ...);
+  }
 
   Params constants() const {
     // A row that a full block cannot cover in one slice takes several.
     const unsigned needed = (packs_ + row_threads_ - 1) / row_threads_;
-    return {{"pack", pack()},
+    return {{"pack", 1 << pack_log2_},
             {"slice_packs", std::min(needed, 1U << loads_log2_)},
             {"row_threads", row_threads_},
             {"block_rows", 1 << rows_log2_}};
   }
 
-  LaunchConfig launch_config(std::int64_t rows, Stream stream, int device) const {
-    return {.grid = ((rows - 1) >> rows_log2_) + 1,
-            .block = {row_threads_, 1 << rows_log2_},
-            .stream = stream,
-            .device = device};
-  }
+  Dim3 block() const { return {row_threads_, 1 << rows_log2_}; }
+  int block_threads() const { return static_cast<int>(row_threads_ << rows_log2_); }
+  std::int64_t blocks_for(std::int64_t rows) const { return ((rows - 1) >> rows_log2_) + 1; }
 
  private:
   static constexpr unsigned warp = 32;
-  static constexpr unsigned max_threads = 1024;
   static constexpr int shared_block_log2 = 7;  ///< Narrow rows share a block of 128 threads.
 
   int pack_log2_, loads_log2_, rows_log2_;
@@ -87,7 +86,7 @@ RowMap<sizeof...(Operands)> map_rows(const Operands&... operands) {
       }
       return true;
     };
-    if (evenly_spaced || shape[dim] == 1 || continues_axis()) {
+    if (evenly_spaced || shape[dim] == 1 || continues_axis()) [[likely]] {
       axis->size *= shape[dim];
       continue;
     }

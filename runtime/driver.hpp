@@ -19,6 +19,7 @@ struct Device {
   CUdevice handle = 0;
   Arch arch;
   std::string name;
+  int multiprocessors = 0;
   int max_shared_bytes = 0;  ///< Per block, after opting in.
   mutable std::atomic<CUcontext> primary = nullptr;
   mutable std::atomic<unsigned long long> last_context_id =
@@ -29,7 +30,9 @@ struct Driver {
   /// Loads and initialises the driver on first use. After that, one atomic read.
   static const Driver& get() {
     const Driver* driver = instance.load(std::memory_order_acquire);
-    return driver != nullptr ? *driver : open();
+    if (driver != nullptr) [[likely]]
+      return *driver;
+    return open();
   }
 
   /// Throws ErrorKind::driver unless `result` is success. `action` completes "cannot ...".

@@ -28,7 +28,7 @@ class FunctionTable {
       const Node* node = slots[at & (slots.size() - 1)].load(std::memory_order_acquire);
       if (node == nullptr) return nullptr;
       if (node->family == family && node->bytes.size() == bytes.size() &&
-          std::memcmp(node->bytes.data(), bytes.data(), bytes.size()) == 0)
+          std::memcmp(node->bytes.data(), bytes.data(), bytes.size()) == 0) [[likely]]
         return node->function;
     }
   }

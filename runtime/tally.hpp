@@ -15,7 +15,8 @@ class SpreadCount {
   void increment() {
     static constinit std::atomic<std::uint64_t> threads = 0;
     static constinit thread_local std::uint64_t ticket = 0;
-    if (ticket == 0) ticket = ++threads;
+    if (ticket == 0) [[unlikely]]
+      ticket = ++threads;
     // The first threads own a lane each, and so need no locked instruction. Later ones share.
     if (ticket < owned_lanes) [[likely]] {
       auto& count = lanes_[ticket].count;

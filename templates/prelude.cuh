@@ -108,6 +108,13 @@ class Pack {
     for (int i = 0; i < N; ++i) target[i * stride].bits = word_[i / per_word] >> shift(i);
   }
 
+  // Makes the compiler unpack the elements again when they are next used, rather than keep them as
+  // floats in twice the registers. It emits no instruction.
+  FUSEJIT_DEVICE void keep_packed() {
+#pragma unroll
+    for (unsigned& word : word_) asm volatile("" : "+r"(word));
+  }
+
  private:
   static constexpr int bytes = N * sizeof(T);
   static constexpr int per_word = 4 / sizeof(T);

@@ -31,13 +31,12 @@ __global__ void __launch_bounds__(Spec::row_threads* Spec::block_rows)
   constexpr bool early = slices_per_row<Spec> == 1;
   const Weights early_weights = early ? load_weights(0) : Weights{};
 
-  float squares = first.sum_of_squares();
+  float squares[] = {first.sum_of_squares()};
   for (int slice = 1; slice < slices_per_row<Spec>; ++slice) {
-    squares += Values::load(x, slice).sum_of_squares();
+    squares[0] += Values::load(x, slice).sum_of_squares();
   }
-  const float mean_square = fmaf(row_sum<Spec>(squares), 1.0f / Spec::hidden, Spec::eps);
-  // The approximate root is off by up to 2 ulp, which only an fp32 output can show.
-  const float scale = sizeof(T) == 4 ? __frsqrt_rn(mean_square) : rsqrtf(mean_square);
+  row_sums<Spec>(squares);
+  const float scale = inverse_rms<Spec>(squares[0]);
 
   release_next_kernel();  // Any sooner, and a chain of small launches is slower.
 

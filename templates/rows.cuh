@@ -57,7 +57,25 @@ template <class T>
 struct Row {
   T* data;
   int64 stride;
+
+  FUSEJIT_DEVICE Row operator+(int64 offset) const { return {data + offset, stride}; }
 };
+
+// The same deal of columns, for scratch rows that are always aligned.
+template <class Spec>
+struct Dense : Spec {
+  static constexpr bool aligned = true;
+};
+
+// Calls visit(p, i) for element i of pack p of a slice.
+template <class Spec, class Visit>
+FUSEJIT_DEVICE void for_each_element(Visit visit) {
+#pragma unroll
+  for (int p = 0; p < Spec::slice_packs; ++p) {
+#pragma unroll
+    for (int i = 0; i < Spec::pack; ++i) visit(p, i);
+  }
+}
 
 // This thread's part of a stretch of a row. Past the row's end it reads zeros and writes nothing.
 template <class Spec, class T>
@@ -101,6 +119,11 @@ struct Slice {
     return total;
   }
 
+  FUSEJIT_DEVICE void keep_packed() {
+#pragma unroll
+    for (auto& pack : packs) pack.keep_packed();
+  }
+
  private:
   template <class Visit>
   static FUSEJIT_DEVICE void for_each_pack(int index, Visit visit) {
@@ -124,23 +147,36 @@ FUSEJIT_DEVICE float warp_sum(float value) {
   return value;
 }
 
-// The sum over a row's threads, in every one of them. Call it once per kernel.
-template <class Spec>
-FUSEJIT_DEVICE float row_sum(float value) {
-  if constexpr (Spec::row_threads <= warp_size) {
-    return warp_sum<Spec::row_threads>(value);
-  } else {
-    constexpr int warps = Spec::row_threads / warp_size;
-    __shared__ alignas(16) float warp_sums[warps];
-    value = warp_sum<warp_size>(value);
-    if (threadIdx.x % warp_size == 0) warp_sums[threadIdx.x / warp_size] = value;
+// Replaces each value by its sum over a row's threads. In a loop, `turn` alternates between 0 and
+// 1, so that one barrier a round is enough.
+template <class Spec, int N>
+FUSEJIT_DEVICE void row_sums(float (&values)[N], int turn = 0) {
+  constexpr int warps = Spec::row_threads / warp_size;
+#pragma unroll
+  for (float& value : values) value = warp_sum<(warps > 0 ? warp_size : Spec::row_threads)>(value);
+  if constexpr (warps > 1) {
+    __shared__ alignas(16) float warp_sums[2][N][(warps + 3) / 4 * 4];
+    if (threadIdx.x % warp_size == 0) {
+#pragma unroll
+      for (int n = 0; n < N; ++n) warp_sums[turn][n][threadIdx.x / warp_size] = values[n];
+    }
     __syncthreads();
     // A few broadcast reads are quicker than a second round of shuffles.
-    float sum = warp_sums[0];
 #pragma unroll
-    for (int warp = 1; warp < warps; ++warp) sum += warp_sums[warp];
-    return sum;
+    for (int n = 0; n < N; ++n) {
+      values[n] = warp_sums[turn][n][0];
+#pragma unroll
+      for (int warp = 1; warp < warps; ++warp) values[n] += warp_sums[turn][n][warp];
+    }
   }
+}
+
+// 1 / sqrt(mean(x^2) + eps), from a row's sum of squares.
+template <class Spec>
+FUSEJIT_DEVICE float inverse_rms(float squares) {
+  const float mean_square = fmaf(squares, 1.0f / Spec::hidden, Spec::eps);
+  // The approximate root is off by up to 2 ulp, which only an fp32 output can show.
+  return sizeof(typename Spec::dtype) == 4 ? __frsqrt_rn(mean_square) : rsqrtf(mean_square);
 }
 
 }  // namespace fusejit

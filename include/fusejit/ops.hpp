@@ -29,4 +29,18 @@ FUSEJIT_API void rms_norm(const Engine& engine, Stream stream, const Tensor& out
                           const ConstTensor& x, const std::optional<ConstTensor>& weight,
                           const RmsNormOptions& options = {});
 
+/// The gradients of rms_norm's x and weight, given `dy`, that of its output. The same inputs give
+/// the same bits on the same model of GPU.
+///
+/// `dx` and `dy` have x's shape and type, and `dx` may be either of the others. `dweight` has the
+/// weight's, and is overwritten; without it no workspace is needed. Rounding has no gradient, so
+/// `round_before_weight` changes nothing here.
+FUSEJIT_API void rms_norm_backward(const Engine& engine, Stream stream, const Tensor& dx,
+                                   const std::optional<Tensor>& dweight, const ConstTensor& dy,
+                                   const ConstTensor& x, const std::optional<ConstTensor>& weight,
+                                   Workspace workspace, const RmsNormOptions& options = {});
+
+/// The bytes of workspace for a `dweight`, on any GPU. Only x's shape and type are read.
+FUSEJIT_API std::size_t rms_norm_backward_workspace(const ConstTensor& x);
+
 }  // namespace fusejit

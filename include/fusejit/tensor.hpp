@@ -87,4 +87,11 @@ struct BasicTensor {
 using Tensor = BasicTensor<void>;             ///< What ops write. Converts to ConstTensor.
 using ConstTensor = BasicTensor<const void>;  ///< What ops read.
 
+/// Device memory that an op may scribble on, aligned to 16 bytes. Its contents do not matter,
+/// before or after; calls that may run at the same time need one each.
+struct Workspace {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
 }  // namespace fusejit

@@ -4,10 +4,14 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <random>
+#include <numeric>
 
 namespace fusejit::test {
 namespace {
+
+int below(std::mt19937& random, int limit) {
+  return static_cast<int>(random() % static_cast<unsigned>(limit));
+}
 
 struct Format {
   int fraction_bits, exponent_bits;
@@ -82,6 +86,26 @@ std::vector<double> random_values(std::size_t count, unsigned seed, double scale
   std::vector<double> values(count);
   for (double& value : values) value = normal(random);
   return values;
+}
+
+Dims random_shape(std::mt19937& random) {
+  Dims shape;
+  for (int dim = below(random, 4); dim > 0; --dim) shape.push_back(1 + below(random, 5));
+  const int odd_part = 1 + below(random, 1 << below(random, 12));
+  shape.push_back(odd_part << below(random, 4));
+  return shape;
+}
+
+Layout random_layout(const Dims& shape, std::mt19937& random) {
+  std::vector<std::size_t> order(shape.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::shuffle(order.begin() + (below(random, 4) > 0 ? 1 : 0), order.end(), random);
+  Layout layout{shape, below(random, 4) == 0 ? below(random, 8) : 0};
+  for (std::int64_t step = 1; const std::size_t dim : order) {
+    layout.strides[dim] = below(random, 8) == 0 ? -step : step;
+    step = step * shape[dim] + (below(random, 3) == 0 ? 1 << below(random, 5) : 0);
+  }
+  return layout;
 }
 
 DeviceMemory::DeviceMemory(std::size_t bytes) : bytes_(bytes) {

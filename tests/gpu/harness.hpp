@@ -1,7 +1,9 @@
 /// Device memory and references for the GPU tests. Nothing here uses fusejit's own conversions.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <random>
 #include <vector>
 
 #include <cuda_runtime_api.h>
@@ -22,6 +24,19 @@ double round_to(DType dtype, double value);
 double ulp(DType dtype, double value);
 
 std::vector<double> random_values(std::size_t count, unsigned seed, double scale = 1);
+
+inline constexpr std::array storage_types{DType::bf16, DType::fp16, DType::fp32};
+
+struct Layout {
+  Dims strides = {};
+  int shift = 0;
+};
+
+/// Up to three small dimensions, and a width of up to 16384.
+Dims random_shape(std::mt19937& random);
+
+/// Sometimes permuted, padded, reversed or shifted, and never overlapping.
+Layout random_layout(const Dims& shape, std::mt19937& random);
 
 class DeviceMemory {
  public:

@@ -1,19 +1,11 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <random>
 
 #include "tests/gpu/harness.hpp"
 
 namespace fusejit::test {
 namespace {
-
-constexpr std::array all_types{DType::bf16, DType::fp16, DType::fp32};
-
-struct Layout {
-  Dims strides = {};
-  int shift = 0;
-};
 
 struct Case {
   Dims shape;
@@ -73,9 +65,9 @@ void check_far_rows(std::int64_t rows, std::int64_t stride,
 }  // namespace
 
 TEST_CASE("rms_norm matches fp64 for every type and option") {
-  for (const DType dtype : all_types) {
+  for (const DType dtype : storage_types) {
     run({.shape = {5, 1024}, .dtype = dtype, .weight = std::nullopt});
-    for (const DType weight : all_types)
+    for (const DType weight : storage_types)
       run({.shape = {5, 1024}, .dtype = dtype, .weight = weight});
     run({.shape = {5, 2048}, .dtype = dtype, .options = {.eps = 0.25f, .weight_offset = 1}});
     run({.shape = {5, 2048}, .dtype = dtype, .options = {.round_before_weight = true}});
@@ -90,21 +82,10 @@ TEST_CASE("rms_norm matches fp64 on random shapes and layouts") {
   const auto below = [&](int n) { return static_cast<int>(random() % static_cast<unsigned>(n)); };
   for (int round = 0; round < 80; ++round) {
     CAPTURE(round);
-    Case c{.shape = {}, .dtype = all_types[random() % 3]};
-    for (int dim = below(4); dim > 0; --dim) c.shape.push_back(1 + below(5));
-    c.shape.push_back((1 + below(1 << below(12))) << below(4));
-    for (Layout* layout : {&c.x, &c.out}) {
-      std::vector<std::size_t> order(c.shape.size());
-      std::iota(order.rbegin(), order.rend(), 0);
-      std::shuffle(order.begin() + (below(4) > 0 ? 1 : 0), order.end(), random);
-      layout->strides = c.shape;
-      for (std::int64_t step = 1; const std::size_t dim : order) {
-        layout->strides[dim] = below(8) == 0 ? -step : step;
-        step = step * c.shape[dim] + (below(3) == 0 ? 1 << below(5) : 0);
-      }
-      layout->shift = below(4) == 0 ? below(8) : 0;
-    }
-    c.weight = below(4) == 0 ? std::nullopt : std::optional(all_types[random() % 3]);
+    Case c{.shape = random_shape(random), .dtype = storage_types[random() % 3]};
+    c.x = random_layout(c.shape, random);
+    c.out = random_layout(c.shape, random);
+    c.weight = below(4) == 0 ? std::nullopt : std::optional(storage_types[random() % 3]);
     c.options = {.weight_offset = c.weight && below(3) == 0 ? 1.0f : 0.0f,
                  .round_before_weight = c.weight && below(3) == 0};
     c.in_place = below(4) == 0;
@@ -118,7 +99,7 @@ TEST_CASE("K1: rms_norm reaches offsets beyond 2^31" * doctest::test_suite("larg
 }
 
 TEST_CASE("K2: rms_norm checks alignment on every call and gives the same bits") {
-  for (const DType dtype : all_types) {
+  for (const DType dtype : storage_types) {
     for (const int width : {1, 7, 111, 768, 3584, 4097, 4098, 4100}) {
       const auto aligned = run({.shape = {37, width}, .dtype = dtype});
       CHECK(run({.shape = {37, width}, .dtype = dtype, .x = {.shift = 1}}) == aligned);

@@ -167,6 +167,36 @@ TEST_CASE_FIXTURE(Fixture, "K11: overlapping outputs are refused and interleaved
   CHECK_ERROR(norm(at(1, shape, {0, 1}), at(2, shape)), invalid_argument, "elements overlap");
 }
 
+TEST_CASE_FIXTURE(Fixture, "rms_norm_backward checks its gradients and its workspace") {
+  const Tensor x = at(1, {5000, 64}), dy = at(2, {5000, 64}), dx = at(3, {5000, 64});
+  const Workspace enough{at(6, {}).data, rms_norm_backward_workspace(x)};
+  const auto backward = [&](const Tensor& into, const std::optional<Tensor>& dweight,
+                            Workspace workspace) {
+    rms_norm_backward(engine, nullptr, into, dweight, dy, x, at(4, {64}), workspace);
+  };
+  warm(engine, Manifest().add_op("rms_norm_backward hidden=64 dtype=bf16 weight_grad=true,false"),
+       {.archs = {"90"}});
+  backward(dy, std::nullopt, {});
+  backward(at(3, {5000, 64}, {65, 1}), at(5, {64}), enough);
+  backward(dx, at(5, {64}), enough);
+  CHECK_EQ(engine.counters().compiles, 5);
+  CHECK_LE(last_launch().argument<unsigned>(2) * 64 * sizeof(float), enough.bytes);
+
+  CHECK_ERROR(backward(dx, at(5, {64}), {enough.data, enough.bytes - 1}), invalid_argument,
+              "workspace", std::to_string(enough.bytes));
+  CHECK_ERROR(backward(dx, at(5, {64}), {at(6, {}, {}, 1).data, enough.bytes}), invalid_argument,
+              "aligned to 16");
+  CHECK_ERROR(backward(dx, at(5, {64}), {dx.data, enough.bytes}), invalid_argument,
+              "the workspace overlaps dx");
+  CHECK_ERROR(backward(dx, at(4, {64}), enough), invalid_argument, "dweight overlaps weight");
+  CHECK_ERROR(backward(dx, with(at(5, {64}), DType::fp32), enough), invalid_argument,
+              "dweight is fp32");
+  CHECK_ERROR(backward(at(3, {64}), std::nullopt, {}), invalid_argument, "dx has shape [64]");
+  CHECK_ERROR(rms_norm_backward(engine, nullptr, dx, at(5, {64}), dy, x, std::nullopt, enough),
+              invalid_argument, "no weight");
+  CHECK_ERROR(rms_norm_backward_workspace(at(1, {-1, 64})), invalid_argument, "[-1, 64]");
+}
+
 TEST_CASE_FIXTURE(Fixture, "no accepted layout lets a write land on another element") {
   std::mt19937 random(3);
   const auto between = [&](int low, int high) {

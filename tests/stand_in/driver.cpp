@@ -140,6 +140,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       return answer(value, arch % 10);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return answer(value, (arch == 90 ? 227 : 64) << 10);
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+      return answer(value, 100);
     default:
       return CUDA_ERROR_INVALID_VALUE;
   }
