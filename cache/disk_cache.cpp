@@ -124,7 +124,7 @@ void DiskCache::write(const Entry& entry, const std::string& bytes) const {
     } catch (const Error&) {
       // Another process may have evicted the folder or, where locks do not work, swept the file.
       rmdir(folder.c_str());
-      if (attempt == 3) throw;
+      if (attempt == 5) throw;
     }
   }
 }
