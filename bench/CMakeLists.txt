@@ -1,8 +1,11 @@
+add_custom_target(fusejit_benchmarks)
+
 function(fusejit_benchmark name)
   add_executable(bench_${name} ${name}.cpp)
   target_link_libraries(bench_${name} PRIVATE ${ARGN} fusejit_dep_cudart)
   target_include_directories(bench_${name} PRIVATE ${PROJECT_SOURCE_DIR}/examples)
   set_target_properties(bench_${name} PROPERTIES OUTPUT_NAME ${name})
+  add_dependencies(fusejit_benchmarks bench_${name})
 endfunction()
 
 fusejit_benchmark(rms_norm fusejit)

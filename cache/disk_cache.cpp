@@ -149,8 +149,11 @@ std::uint64_t DiskCache::usage() const {
 void DiskCache::recount(Eviction eviction) const {
   if (!is_folder(root_)) return;
   create_private_folders(work_);
-  const FileLock turn(work_ / "usage.lock", 0ms);
-  if (turn.status() == FileLock::Status::timed_out) return;  // Someone else is at it.
+  // A scan under way may have passed our entry by, so wait for it, and then see if the cap holds.
+  const bool was_over = usage() > capacity_;
+  const FileLock turn(work_ / "usage.lock", 1s);
+  if (turn.status() == FileLock::Status::timed_out) return;
+  if (eviction == Eviction::if_over_cap && was_over && usage() <= capacity_) return;
 
   const File ledger(root_ / "usage", O_WRONLY | O_CREAT | O_NOFOLLOW);
   const std::uint64_t before = ledger.size();

@@ -1,7 +1,10 @@
+add_custom_target(fusejit_examples)
+
 function(fusejit_example name source)
   add_executable(example_${name} ${source})
   target_link_libraries(example_${name} PRIVATE fusejit::fusejit fusejit_dep_cudart)
   set_target_properties(example_${name} PROPERTIES OUTPUT_NAME ${name})
+  add_dependencies(fusejit_examples example_${name})
 endfunction()
 
 fusejit_example(rms_norm rms_norm.cpp)

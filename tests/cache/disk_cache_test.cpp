@@ -76,7 +76,7 @@ TEST_CASE("J15: readers and writers carry on while entries are evicted") {
     });
   });
   CHECK_EQ(noise, "");
-  cache.put(sample_entry(99));
+  cache.recount(DiskCache::Eviction::if_over_cap);
   CHECK_LE(cache.files().size(), 6);
 }
 

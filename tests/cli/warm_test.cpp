@@ -38,9 +38,9 @@ TEST_CASE("warm fails when it cannot keep what it compiles") {
   for (const auto& [variable, value] : Environment{{"FUSEJIT_CACHE_DIR", "/dev/null/x"},
                                                    {"FUSEJIT_CACHE_SIZE", "1k"},
                                                    {"FUSEJIT_NVRTC", "/none"}}) {
-    const Result result =
-        run_cli(scratch, {"warm", "--op", "rms_norm hidden=8 dtype=fp16", "--arch", "90", "--json"},
-                {{variable, value}});
+    const Result result = run_cli(
+        scratch, {"warm", "--op", "rms_norm hidden=8 dtype=fp16", "--arch", "90", "-j1", "--json"},
+        {{variable, value}});
     CHECK_EQ(result.code, 1);
     CHECK_EQ(counts(result), "0 0 2");
     CHECK_HAS(result.err, "FAILED");
