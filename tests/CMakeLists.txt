@@ -56,3 +56,9 @@ foreach(route find_package add_subdirectory)
     -DCOMPILER=${CMAKE_CXX_COMPILER} -DCUDA_ROOT=${FUSEJIT_CUDA_INCLUDE_DIR}/..
     -P ${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake)
 endforeach()
+
+# Never built here. It gives clang-tidy the outside project's flags and generated header.
+add_executable(consumer EXCLUDE_FROM_ALL package/consumer.cpp)
+target_link_libraries(consumer PRIVATE fusejit)
+target_compile_definitions(consumer PRIVATE MANIFEST="")
+fusejit_embed_bundle(consumer NAME packed OPS "rms_norm hidden=64 dtype=fp16" ARCHS sm_90)
