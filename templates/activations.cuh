@@ -6,12 +6,18 @@
 
 namespace fusejit {
 
+FUSEJIT_CONSTANT float log2_e = 1.44269504f;
+
+// 2^x, to two units in the last place of fp32.
+FUSEJIT_DEVICE float power_of_two(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 template <class T>
 FUSEJIT_DEVICE float exponential(float x) {
-  if constexpr (sizeof(T) == 4) return expf(x);
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
-  return result;
+  return sizeof(T) == 4 ? expf(x) : power_of_two(x * log2_e);
 }
 
 template <class T>
@@ -58,6 +64,26 @@ struct silu {
   static FUSEJIT_DEVICE float slope(float x) {
     const float s = logistic<T>(x);
     return s * fmaf(x, 1.0f - s, 1.0f);
+  }
+};
+
+// max(x, 0) + log(1 + e), with e = exp(-|x|). The hardware's logarithm loses a small e, so this one
+// is e times a minimax polynomial, to a relative 4e-8.
+struct softplus {
+  template <class T>
+  static FUSEJIT_DEVICE float value(float x) {
+    constexpr float coefficients[] = {0.00536481058f, -0.0300657395f, 0.079204455f,
+                                      -0.137537956f,  0.191536516f,   -0.248571634f,
+                                      0.33321324f,    -0.499996483f,  1.0f};
+    const float e = exponential<T>(-fabsf(x));
+    float sum = coefficients[0];
+#pragma unroll
+    for (int i = 1; i < 9; ++i) sum = fmaf(sum, e, coefficients[i]);
+    return fmaf(sum, e, fmaxf(x, 0.0f));
+  }
+  template <class T>
+  static FUSEJIT_DEVICE float slope(float x) {
+    return logistic<T>(x);
   }
 };
 

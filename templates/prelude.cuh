@@ -1,5 +1,6 @@
-// What every built-in kernel starts from: storage types, packed loads and stores, and dependent
-// launch. It includes no toolkit header, so the NVRTC library alone is enough to compile it.
+// What every built-in kernel starts from: storage types, packed loads and stores, warp sums and
+// dependent launch. It includes no toolkit header, so the NVRTC library alone is enough to compile
+// it.
 #pragma once
 
 #define FUSEJIT_DEVICE __device__ __forceinline__
@@ -100,16 +101,25 @@ class Pack {
     }
   }
 
-  // Element by element, for any alignment and stride.
-  FUSEJIT_DEVICE void load(const T* source, int64 stride) {
+  // The elements in [begin, end), one by one, for any alignment and stride. They must be zero.
+  FUSEJIT_DEVICE void load(const T* source, int64 stride, int begin = 0, int end = N) {
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      word_[i / per_word] |= unsigned{source[i * stride].bits} << shift(i);
+    for (int i = 0; i < N; ++i, source += stride) {
+      const unsigned bits = i >= begin && i < end ? source->bits : 0U;
+      word_[i / per_word] |= bits << shift(i);
+    }
   }
 
-  FUSEJIT_DEVICE void store(T* target, int64 stride) const {
+  FUSEJIT_DEVICE void store(T* target, int64 stride, int begin = 0, int end = N) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i) target[i * stride].bits = word_[i / per_word] >> shift(i);
+    for (int i = 0; i < N; ++i, target += stride) {
+      if (i >= begin && i < end) target->bits = word_[i / per_word] >> shift(i);
+    }
+  }
+
+  // Whether `address` suits the widest accesses.
+  static FUSEJIT_DEVICE bool is_aligned(const T* address) {
+    return reinterpret_cast<unsigned long long>(address) % access_bytes == 0;
   }
 
   // Makes the compiler unpack the elements again when they are next used, rather than keep them as
@@ -123,7 +133,7 @@ class Pack {
   FUSEJIT_CONSTANT int bytes = N * sizeof(T);
   FUSEJIT_CONSTANT int per_word = 4 / sizeof(T);
   FUSEJIT_CONSTANT int words = (bytes + 3) / 4;
-  FUSEJIT_CONSTANT int access_bytes = words * 4 < max_access_bytes ? words * 4 : max_access_bytes;
+  FUSEJIT_CONSTANT int access_bytes = words % 4 == 0 ? max_access_bytes : words % 2 == 0 ? 8 : 4;
   FUSEJIT_CONSTANT int accesses = words * 4 / access_bytes;
 
   struct alignas(access_bytes) Access {
@@ -136,6 +146,16 @@ class Pack {
 
   alignas(Access) unsigned word_[words] = {};
 };
+
+// The sum over each aligned group of `lanes` lanes, in every lane of the group.
+template <int lanes>
+FUSEJIT_DEVICE float warp_sum(float value) {
+#pragma unroll
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(0xffffffffU, value, distance);
+  }
+  return value;
+}
 
 // Under dependent launch a kernel starts while the previous one still runs. Call this before any
 // access to global memory and before any return. Pointers must not be __restrict__: the compiler

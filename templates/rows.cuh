@@ -163,16 +163,6 @@ struct Slice {
   }
 };
 
-// The sum over each aligned group of `lanes` lanes, in every lane of the group.
-template <int lanes>
-FUSEJIT_DEVICE float warp_sum(float value) {
-#pragma unroll
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(0xffffffffU, value, distance);
-  }
-  return value;
-}
-
 // Replaces each value by its sum over a row's threads. In a loop, `turn` alternates between 0 and
 // 1, so that one barrier a round is enough.
 template <class Spec, int N>
