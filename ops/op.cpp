@@ -12,7 +12,9 @@
 namespace fusejit {
 
 extern const Op rms_norm_op, rms_norm_backward_op, fused_add_rms_norm_op,
-    fused_add_rms_norm_backward_op, rms_norm_split_rope_op, act_and_mul_op, act_and_mul_backward_op;
+    fused_add_rms_norm_backward_op, rms_norm_split_rope_op, act_and_mul_op, act_and_mul_backward_op,
+    causal_conv1d_op, causal_conv1d_backward_op, causal_conv1d_update_op, selective_scan_op,
+    selective_scan_backward_op, selective_state_update_op;
 
 std::span<const Op* const> all_ops() {
   static constexpr std::array table{&rms_norm_op,
@@ -21,7 +23,13 @@ std::span<const Op* const> all_ops() {
                                     &fused_add_rms_norm_backward_op,
                                     &rms_norm_split_rope_op,
                                     &act_and_mul_op,
-                                    &act_and_mul_backward_op};
+                                    &act_and_mul_backward_op,
+                                    &causal_conv1d_op,
+                                    &causal_conv1d_backward_op,
+                                    &causal_conv1d_update_op,
+                                    &selective_scan_op,
+                                    &selective_scan_backward_op,
+                                    &selective_state_update_op};
   return table;
 }
 

@@ -16,9 +16,9 @@ namespace fusejit {
 /// Throws unless `dtype` is one that built-in ops store: fp32, fp16 or bf16.
 void check_storage_type(const char* op, const char* name, DType dtype);
 
-/// The log2 of a storage type's size.
+/// The log2 of the size of a type that ops take.
 constexpr int size_shift(DType dtype) {
-  return dtype == DType::fp32 ? 2 : dtype == DType::fp8_e4m3 ? 0 : 1;
+  return dtype == DType::fp32 || dtype == DType::int32 ? 2 : dtype == DType::fp8_e4m3 ? 0 : 1;
 }
 
 /// "[2, 3]".
@@ -54,9 +54,21 @@ class Operand {
     if (tensor) adopt(*tensor);
   }
 
+  struct Indices {};
+  Operand(const char* op, const char* name, const std::optional<ConstTensor>& tensor,
+          Indices /*tag*/)
+      : op_(op), name_(name) {
+    if (!tensor) return;
+    dtype_ = tensor->dtype;
+    if (dtype_ != DType::int32) reject_dtype(DType::int32);
+    adopt(*tensor, true);
+  }
+
   /// The first `needed` bytes of a workspace, which must have that many and be aligned.
   Operand(const char* op, const Workspace& workspace, std::size_t needed);
 
+  const char* name() const { return name_; }
+  DType dtype() const { return dtype_; }
   const void* data() const { return data_; }
   const Dims& shape() const { return *shape_; }
   bool present() const { return shape_ != nullptr; }
@@ -131,8 +143,8 @@ class Operand {
   static constexpr std::int64_t max_span = std::int64_t{1} << 56;
 
   template <class Void>
-  void adopt(const BasicTensor<Void>& tensor, bool is_allowed_fp8 = false) {
-    if (tensor.dtype > DType::bf16 && !is_allowed_fp8) [[unlikely]]
+  void adopt(const BasicTensor<Void>& tensor, bool has_allowed_type = false) {
+    if (tensor.dtype > DType::bf16 && !has_allowed_type) [[unlikely]]
       check_storage_type(op_, name_, tensor.dtype);
     data_ = tensor.data;
     shape_ = &tensor.shape;

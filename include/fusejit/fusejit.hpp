@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fusejit/config.hpp"
+#include "fusejit/conv.hpp"
 #include "fusejit/deploy.hpp"
 #include "fusejit/dtype.hpp"
 #include "fusejit/engine.hpp"
@@ -9,6 +10,7 @@
 #include "fusejit/kernel.hpp"
 #include "fusejit/manifest.hpp"
 #include "fusejit/ops.hpp"
+#include "fusejit/scan.hpp"
 #include "fusejit/source.hpp"
 #include "fusejit/tensor.hpp"
 #include "fusejit/version.hpp"

@@ -11,13 +11,51 @@ namespace {
 constexpr std::int64_t width = 4096;
 constexpr std::size_t row_bytes = 2 * width;
 
-/// bf16 tensors of [rows, width]. `in` serves for every input; `extra` for a second output.
+/// bf16 tensors of [rows, width]. `in` serves for every input; `extra` for a second output or a
+/// state.
 struct Call {
   const Engine& engine;
   Stream stream;
   Tensor out, extra;
   ConstTensor in, weight;
+  const struct Room& room;
 };
+
+/// The scan's checkpoints, which are zeros, and its workspace.
+struct Room {
+  explicit Room(std::int64_t rows)
+      : zeros(static_cast<std::size_t>(rows) * 512),
+        bytes(static_cast<std::size_t>(rows) * row_bytes),
+        scratch(bytes) {
+    zeros.clear();
+  }
+
+  DeviceMemory zeros;
+  std::size_t bytes;
+  DeviceMemory scratch;
+};
+
+/// The start of each row, as [channels, length] or as [channels].
+template <class Void>
+BasicTensor<Void> as_sequences(const BasicTensor<Void>& rows, std::int64_t channels = 128,
+                               std::int64_t length = 32) {
+  return {rows.data, rows.dtype, {rows.shape[0], channels, length}, {rows.strides[0], length, 1}};
+}
+
+template <class Void>
+BasicTensor<Void> as_steps(const BasicTensor<Void>& rows, std::int64_t channels) {
+  return {rows.data, rows.dtype, {rows.shape[0], channels}, rows.strides};
+}
+
+ConstTensor as_matrix(const ConstTensor& weight, std::int64_t rows, std::int64_t columns) {
+  return {weight.data, weight.dtype, {rows, columns}};
+}
+
+/// With one state, the order of the sum over states cannot depend on the batch.
+SelectiveScanInputs scan_inputs(const Call& c) {
+  const ConstTensor u = as_sequences(c.in), b = as_sequences(c.in, 1);
+  return {u, u, as_matrix(c.weight, 128, 1), b, b};
+}
 
 ConstTensor as_tables(const ConstTensor& rows) {
   return {rows.data, rows.dtype, {1, 32, rows.shape[0], 64}, {0, 64, rows.strides[0], 1}};
@@ -54,6 +92,43 @@ void for_each_op(const std::function<void(void (*)(const Call&))>& visit) {
        [](const Call& c) {
          act_and_mul_backward(c.engine, c.stream, c.out, c.extra, c.in, c.in, c.in);
        }},
+      {"causal_conv1d",
+       [](const Call& c) {
+         causal_conv1d(c.engine, c.stream, {as_sequences(c.out)},
+                       {as_sequences(c.in), as_matrix(c.weight, 128, 4)});
+       }},
+      {"causal_conv1d_backward",
+       [](const Call& c) {
+         causal_conv1d_backward(c.engine, c.stream, {as_sequences(c.out)}, as_sequences(c.in),
+                                std::nullopt, {as_sequences(c.in), as_matrix(c.weight, 128, 4)}, {},
+                                {Activation::silu});
+       }},
+      {"causal_conv1d_update",
+       [](const Call& c) {
+         causal_conv1d_update(c.engine, c.stream, as_sequences(c.out),
+                              as_sequences(c.extra, 128, 4),
+                              {as_sequences(c.in), as_matrix(c.weight, 128, 4)});
+       }},
+      {"selective_scan",
+       [](const Call& c) {
+         selective_scan(c.engine, c.stream, {as_sequences(c.out)}, scan_inputs(c), {true, true});
+       }},
+      {"selective_scan_backward",
+       [](const Call& c) {
+         const SelectiveScanInputs inputs = scan_inputs(c);
+         selective_scan_backward(
+             c.engine, c.stream, {as_sequences(c.out), as_sequences(c.extra)}, inputs.u,
+             std::nullopt, inputs,
+             {c.room.zeros.as(), DType::fp32, selective_scan_checkpoints(inputs)},
+             {c.room.scratch.as(), c.room.bytes}, {true, true});
+       }},
+      {"selective_state_update",
+       [](const Call& c) {
+         selective_state_update(
+             c.engine, c.stream, c.out, as_sequences(c.extra, width, 1),
+             {c.in, c.in, as_matrix(c.weight, width, 1), as_steps(c.in, 1), as_steps(c.in, 1)},
+             {true, true});
+       }},
   };
   for (const Op* op : all_ops()) {
     INFO(std::string(op->name));
@@ -76,12 +151,15 @@ void check_far_rows(std::int64_t rows, std::int64_t stride) {
     upload(in.as<short>() + row * stride, DType::bf16,
            random_values(width, static_cast<unsigned>(row)));
   }
+  const Room room(rows);
   for_each_op([&](auto call) {
+    extra.clear();
     call({engine(), nullptr, rows_at(out.as(), rows, stride), rows_at(extra.as(), rows, stride),
-          rows_at(in.as(), rows, stride), weight_at(weight.as())});
+          rows_at(in.as(), rows, stride), weight_at(weight.as()), room});
     for (const std::int64_t row : checked) {
+      near.clear();
       call({engine(), nullptr, rows_at(near.as()), rows_at(near.as() + row_bytes),
-            rows_at(in.as<short>() + row * stride), weight_at(weight.as())});
+            rows_at(in.as<short>() + row * stride), weight_at(weight.as()), room});
       CHECK(download(out.as<short>() + row * stride, DType::bf16, width) ==
             download(near.as(), DType::bf16, width));
     }
@@ -93,22 +171,25 @@ void check_far_rows(std::int64_t rows, std::int64_t stride) {
 TEST_CASE("K1: every op reaches offsets beyond 2^31" * doctest::test_suite("large")) {
   check_far_rows(524289, width);
   check_far_rows(3, (1 << 30) + 8);
+  check_far_rows(2, (std::int64_t{1} << 31) + 8);
 }
 
 TEST_CASE("K13: every op waits for a producer that writes late" * doctest::test_suite("large")) {
   constexpr std::size_t rounds = 10'000;
   const Kernel producer = engine().kernel(late_producer, "produce", {{"N", width}});
   const SideStream side;
+  const Room room(1);
   for_each_op([&](auto call) {
     const auto outputs = [&](bool dependent) {
       const Engine with(
           {.cache_size = 0, .nvrtc = engine().config().nvrtc, .dependent_launch = dependent});
       const DeviceMemory x(row_bytes), weight(row_bytes), extra(row_bytes), out(row_bytes * rounds);
+      extra.clear();
       for (std::size_t round = 0; round < rounds; ++round) {
         producer.launch({.block = 256, .stream = side.stream}, x.as(), weight.as(),
                         static_cast<int>(round), 30'000);
         call({with, side.stream, rows_at(out.as() + round * row_bytes), rows_at(extra.as()),
-              rows_at(x.as()), weight_at(weight.as())});
+              rows_at(x.as()), weight_at(weight.as()), room});
       }
       return out.read<char>();
     };

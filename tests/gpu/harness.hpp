@@ -58,6 +58,11 @@ class DeviceMemory {
     return static_cast<T*>(data_);
   }
 
+  void clear() const {
+    CUDA(cudaMemset(data_, 0, bytes_));
+    CUDA(cudaDeviceSynchronize());
+  }
+
   /// Waits for the device first.
   template <class T>
   std::vector<T> read() const {
