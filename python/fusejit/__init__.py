@@ -20,6 +20,12 @@ from fusejit._errors import (
     NotCachedError,
 )
 from fusejit._kernel import Kernel, KernelInfo
+from fusejit._mamba_ops import (
+    causal_conv1d,
+    causal_conv1d_update,
+    selective_scan,
+    selective_state_update,
+)
 from fusejit._ops import act_and_mul, fused_add_rms_norm, rms_norm, rms_norm_split_rope
 from fusejit._params import DType
 from fusejit._settings import Counters, add_bundle, configure, counters, record, settings
@@ -44,6 +50,8 @@ __all__ = [
     "WarmReport",
     "act_and_mul",
     "add_bundle",
+    "causal_conv1d",
+    "causal_conv1d_update",
     "configure",
     "counters",
     "fused_add_rms_norm",
@@ -52,6 +60,8 @@ __all__ = [
     "record",
     "rms_norm",
     "rms_norm_split_rope",
+    "selective_scan",
+    "selective_state_update",
     "settings",
     "warm",
 ]
@@ -60,3 +70,12 @@ __all__ = [
 for _public in map(globals().get, __all__):
     if isinstance(_public, type):
         _public.__module__ = __name__
+
+
+def __getattr__(name: str) -> object:
+    """`fusejit.compat` needs torch, so it is imported at its first use."""
+    if name != "compat":
+        raise AttributeError(f"module 'fusejit' has no attribute {name!r}")
+    from importlib import import_module
+
+    return import_module("fusejit.compat")

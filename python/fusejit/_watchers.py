@@ -25,3 +25,11 @@ def check_launch(name: str, arguments: Sequence[object]) -> None:
         raise InvalidArgumentError(
             f"{name}: a trace would leave this launch out; wrap it in torch.library.custom_op"
         )
+
+
+def needs_gradient(*values: object) -> bool:
+    if torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, torch.Tensor) and value.requires_grad:
+                return True
+    return False

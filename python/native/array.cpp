@@ -234,6 +234,10 @@ Array Torch::empty(const Array& like, const Dims& shape, DType dtype) const {
                       : new_empty(sizes, "dtype"_a = dtypes_.at(static_cast<std::size_t>(dtype))));
 }
 
+Array Torch::empty_in_layout_of(const Array& like) const {
+  return read_new(empty_like_(like.owner));
+}
+
 Array Torch::read_new(const nb::object& tensor) const {
   Array array;
   if (!read(tensor, array) || !array.on_gpu)

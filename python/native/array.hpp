@@ -59,6 +59,9 @@ class Torch {
   Array empty_like(const Array& like) const;
   Array empty(const Array& like, const Dims& shape, DType dtype) const;
 
+  /// Without gaps, and with its dimensions in the same order in memory.
+  Array empty_in_layout_of(const Array& like) const;
+
  private:
   explicit Torch(nb::handle module);
 

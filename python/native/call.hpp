@@ -14,6 +14,8 @@ namespace fusejit::python {
 
 using MaybeArray = std::optional<Array>;
 
+inline nb::object owner_of(const MaybeArray& array) { return array ? array->owner : nb::none(); }
+
 /// One call of an op: it reads the arguments, makes the outputs and launches on torch's stream.
 ///
 /// A direct call comes straight from the user. It declines whatever torch's dispatcher has to see:
@@ -49,7 +51,7 @@ class Call {
   /// The output that the caller gave, or else a new one.
   const Array& output(MaybeArray& given, const Array& like) {
     if (!given) return given.emplace(torch_.empty_like(like));
-    overwritten_.at(overwritten_count_++) = given->owner;
+    overwrites(*given);
     return *given;
   }
 
@@ -58,6 +60,10 @@ class Call {
       return given.emplace(torch_.empty(like, shape, dtype));
     return output(given, like);
   }
+
+  Array sequence_like(const Array& like) const { return torch_.empty_in_layout_of(like); }
+
+  void overwrites(const Array& array) { overwritten_.at(overwritten_count_++) = array.owner; }
 
   /// Memory that lasts as long as the call. Torch then reuses it only in stream order.
   Workspace workspace(const Array& like, std::size_t bytes) {

@@ -8,8 +8,6 @@
 namespace fusejit::python {
 namespace {
 
-nb::object owner_of(const MaybeArray& array) { return array ? array->owner : nb::none(); }
-
 nb::object norm(Call& call, const Array& x, const MaybeArray& weight, float eps,
                 float weight_offset, bool round_before_weight, MaybeArray& out) {
   call.output(out, x);
@@ -108,6 +106,7 @@ void bind_ops(nb::module_& module) {
   def_op(ops, "rms_norm_split_rope", norm_rope);
   def_op(ops, "act_and_mul", gate);
   def_op(ops, "act_and_mul_backward", gate_backward);
+  bind_mamba_ops(ops);
 }
 
 }  // namespace fusejit::python

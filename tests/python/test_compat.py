@@ -9,11 +9,18 @@ from fusejit import compat
 from numerics import DTYPES, exact_rms_norm
 
 SIGNATURES = {
+    "causal_conv1d_fn": (
+        "x weight bias seq_idx initial_states return_final_states final_states_out activation"
+    ),
+    "causal_conv1d_update": "x conv_state weight bias activation cache_seqlens conv_state_indices",
     "fused_add_rms_norm": "input residual weight eps",
     "fused_rmsnorm": "input weight eps",
     "fused_swiglu": "x y",
+    "install": "replace",
     "rms_norm": "output input weight eps",
     "rms_norm_split_rope": "x sin_freqs cos_freqs weights out_fp8",
+    "selective_scan_fn": "u delta A B C D z delta_bias delta_softplus return_last_state",
+    "selective_state_update": "state x dt A B C D z dt_bias dt_softplus state_batch_indices",
     "silu_and_mul": "input",
 }
 

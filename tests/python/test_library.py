@@ -39,6 +39,41 @@ def add_norm(x, weight):
     return y * s
 
 
+def turned(tensor):
+    return tensor.detach().mT.requires_grad_(tensor.requires_grad)
+
+
+def indices(make, *values):
+    return torch.tensor(values, dtype=torch.int32, device=make(1).device)
+
+
+def conv_tensors(make):
+    return turned(make(2, 5, 8)), make(8, 4), make(8), None, make(2, 8, 3)
+
+
+def scan_tensors(make):
+    u, delta, z = turned(make(2, 5, 8)), make(2, 8, 5), make(2, 8, 5)
+    return u, delta, make(8, 4), make(2, 2, 4, 5), make(8, 4), make(8), z, None, make(2, 8, 4)
+
+
+def conv(x, weight):
+    taps = weight[:, None].expand(32, 3).cos()
+    y, states = fusejit.causal_conv1d(x.mT.contiguous(), taps, weight, return_final_states=True)
+    return fusejit.causal_conv1d(
+        y.mT.contiguous().mT, taps, activation="silu", initial_states=states
+    )
+
+
+def scan(x, weight):
+    u, b = x.mT.contiguous(), x[..., :4].mT
+    a_log = weight[:, None].expand(32, 4)
+    options = {"delta_softplus": True, "a_is_log": True}
+    _, state = fusejit.selective_scan(u, x.mT, a_log, b, b, **options, return_last_state=True)
+    return fusejit.selective_scan(
+        x.contiguous().mT, u, a_log, b, b, weight, u, **options, initial_state=state
+    )
+
+
 # The arguments of each operator, given a maker of tensors.
 OPERATORS = [
     ("rms_norm", lambda t: (t(3, 5, 32), t(32), 1e-5, 1.0, False)),
@@ -68,6 +103,39 @@ OPERATORS = [
     ("act_and_mul_out", lambda t: (t(4, 32), None, "relu", t(16, 4).t())),
     ("act_and_mul_backward", lambda t: (t(4, 16), t(4, 32), None, "gelu_tanh")),
     ("act_and_mul_backward", lambda t: (t(4, 32), t(4, 32), t(32, 4).t(), "silu")),
+    ("causal_conv1d", lambda t: (*conv_tensors(t), "silu", True)),
+    (
+        "causal_conv1d",
+        lambda t: (t(1, 8, 3), t(8, 2), None, indices(t, [0, 0, 1]), None, "none", False),
+    ),
+    ("causal_conv1d_backward", lambda t: (t(2, 8, 5), t(2, 8, 3), *conv_tensors(t), "silu")),
+    ("causal_conv1d_update", lambda t: (t(2, 8), t(2, 8, 4), t(8, 4), t(8), None, None, "silu")),
+    (
+        "causal_conv1d_update",
+        lambda t: (t(1, 3, 8).mT, t(2, 8, 4), t(8, 4), None, indices(t, 6), indices(t, 1), "none"),
+    ),
+    ("selective_scan", lambda t: (*scan_tensors(t), True, True, False, True, False)),
+    (
+        "selective_scan_backward",
+        lambda t: (t(2, 8, 5), None, t(2, 1, 4, 8), *scan_tensors(t), True, True, False),
+    ),
+    (
+        "selective_state_update",
+        lambda t: (
+            t(3, 8, 4),
+            t(1, 8),
+            t(1, 8),
+            t(8, 4),
+            t(1, 4),
+            t(1, 4),
+            t(8),
+            None,
+            None,
+            indices(t, 2),
+            True,
+            True,
+        ),
+    ),
 ]
 
 # Each public function, on x of [batch, length, 32] and a weight of [32].
@@ -77,6 +145,8 @@ FUNCTIONS = {
     "rms_norm_split_rope": rope,
     "act_and_mul": lambda x, weight: fusejit.act_and_mul(x, weight.to(x.dtype).expand_as(x)),
     "packed act_and_mul": lambda x, weight: fusejit.act_and_mul(x * weight, activation="gelu"),
+    "causal_conv1d": conv,
+    "selective_scan": scan,
 }
 
 # Likewise, writing to x.
@@ -91,6 +161,12 @@ IN_PLACE = {
     ),
     "rms_norm_split_rope": lambda x, weight: rope(x, weight, out=x),
     "act_and_mul": lambda x, weight: fusejit.act_and_mul(x, out=x[..., :16]),
+    "causal_conv1d_update": lambda x, weight: compat.causal_conv1d_update(
+        x[:, 0].cos(), x.mT, weight[:, None].expand(32, 3), weight, "silu"
+    ),
+    "selective_state_update": lambda x, weight: compat.selective_state_update(
+        x, u := x[..., 0].cos(), u, -x[0].exp(), b := x[:, 0].sin(), b, dt_softplus=True
+    ),
 }
 
 
@@ -109,7 +185,7 @@ def test_every_operator_has_a_case():
 
 @pytest.mark.parametrize(("name", "arguments"), OPERATORS, ids=[name for name, _ in OPERATORS])
 def test_k12_opcheck(device, name, arguments):
-    differentiable = not name.endswith(("_out", "_backward"))
+    differentiable = not name.endswith(("_out", "_backward", "_update"))
     operator = getattr(torch.ops.fusejit, name).default
     results = torch.library.opcheck(operator, arguments(maker(device, differentiable)))
     assert set(results.values()) == {"SUCCESS"}

@@ -8,25 +8,28 @@ from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
 from fusejit._run import NATIVE_OPS
-from fusejit._watchers import check_no_tangents
+from fusejit._watchers import check_no_tangents, needs_gradient
 
 _MAX_RANK = 8
 _STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _library = torch.library.Library("fusejit", "DEF")
 _input_counts: dict[str, int] = {}
+_mutating: set[str] = set()
 
 
 class Op:
-    """Each subclass becomes `torch.ops.fusejit.<name>`, which returns new contiguous tensors.
+    """Each subclass becomes `torch.ops.fusejit.<name>`, which returns new tensors.
 
     If it takes `out`, it also becomes `<name>_out`, which has the outputs as its last arguments.
-    On a GPU both call the function of that name in native/ops.cpp.
+    On a GPU both call the function of that name in native/.
     """
 
     name: ClassVar[str]
     inputs: ClassVar[str]
-    """In torch's schema language."""
+    """In torch's schema language. An op that changes an input has no gradient."""
+    index_inputs: ClassVar[Sequence[str]] = ()
+    """Those that are int32."""
     outputs: ClassVar[Sequence[str]]
     takes_out: ClassVar[bool] = False
 
@@ -59,12 +62,22 @@ class Op:
                 lambda: f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}",
             )
 
-    def require_like(self, name: str, tensor: Tensor, model: Tensor) -> None:
-        self.require_shape(name, tensor, model.shape)
+    def require_rank(self, name: str, tensor: Tensor, ranks: Sequence[int], wanted: str) -> None:
         self.require(
-            tensor.dtype == model.dtype,
-            lambda: f"{name} is {tensor.dtype}; it must be {model.dtype}",
+            tensor.dim() in ranks,
+            lambda: f"{name} has shape {list(tensor.shape)}; it must be {wanted}",
         )
+
+    def require_like(
+        self, name: str, tensor: Tensor | None, model: Tensor, shape: Sequence[int] | None = None
+    ) -> None:
+        """It has the model's type, and its shape unless another is given."""
+        if tensor is not None:
+            self.require_shape(name, tensor, model.shape if shape is None else shape)
+            self.require(
+                tensor.dtype == model.dtype,
+                lambda: f"{name} is {tensor.dtype}; it must be {model.dtype}",
+            )
 
     def __init_subclass__(cls) -> None:
         _Operators(cls()).register()
@@ -83,6 +96,9 @@ class _Operators:
         op = self.op
         _input_counts[op.name] = len(self.names)
         self.define(op.name, f"({op.inputs}) -> ({', '.join('Tensor' for _ in op.outputs)})")
+        if "!" in op.inputs:
+            _mutating.add(op.name)
+            return
         torch.library.register_autograd(
             f"fusejit::{op.name}", self.backward, setup_context=self.setup_context, lib=_library
         )
@@ -156,6 +172,11 @@ class _Operators:
         )
 
     def check_type(self, name: str, tensor: Tensor) -> None:
+        if name in self.op.index_inputs:
+            self.op.require(
+                tensor.dtype == torch.int32, lambda: f"{name} is {tensor.dtype}; it must be int32"
+            )
+            return
         self.op.require(
             tensor.dtype in _STORAGE_TYPES
             or (tensor.dtype == torch.float64 and not tensor.is_cuda),
@@ -194,17 +215,19 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         check_no_tangents(name, arguments)
     inputs, given = arguments[: _input_counts[name]], arguments[_input_counts[name] :]
+    if name in _mutating and needs_gradient(*inputs):
+        raise InvalidArgumentError(
+            f"{name}: an argument needs a gradient, and this op has none; use torch.no_grad()"
+        )
     if len(given) == 0 or given[0] is None:
         return getattr(torch.ops.fusejit, name).default(*inputs)
     if len(given) > 1 and given[0] is given[1]:
         raise InvalidArgumentError(f"{name}: the outputs overlap in memory")
-    if torch.is_grad_enabled():
-        for value in arguments:
-            if isinstance(value, Tensor) and value.requires_grad:
-                raise InvalidArgumentError(
-                    f"{name}: an argument needs a gradient, which writing into a given tensor "
-                    "does not give; leave the output to the op, or use torch.no_grad()"
-                )
+    if needs_gradient(*arguments):
+        raise InvalidArgumentError(
+            f"{name}: an argument needs a gradient, which writing into a given tensor "
+            "does not give; leave the output to the op, or use torch.no_grad()"
+        )
     getattr(torch.ops.fusejit, name + "_out").default(*arguments)
     return given[0] if len(given) == 1 else given
 
@@ -216,3 +239,8 @@ def widened(tensor: Tensor) -> Tensor:
 
 def empty_like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)
+
+
+def sequence_like(tensor: Tensor) -> Tensor:
+    """A new tensor whose dimensions lie in the same order in memory."""
+    return torch.empty_like(tensor)

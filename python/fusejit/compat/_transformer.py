@@ -1,18 +1,10 @@
-"""fusejit's ops under the names and signatures that widely used extensions give them."""
+"""The norms and gates of transformer extensions."""
 
 import torch
 from torch import Tensor
 
 import fusejit
-
-__all__ = [
-    "fused_add_rms_norm",
-    "fused_rmsnorm",
-    "fused_swiglu",
-    "rms_norm",
-    "rms_norm_split_rope",
-    "silu_and_mul",
-]
+from fusejit._watchers import needs_gradient
 
 
 def fused_rmsnorm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -37,7 +29,7 @@ def silu_and_mul(input: Tensor) -> Tensor:
 
 def rms_norm(output: Tensor, input: Tensor, weight: Tensor, eps: float) -> None:
     """Writes rms_norm(input) to `output`."""
-    if _needs_gradient(output, input, weight):
+    if needs_gradient(output, input, weight):
         # The backward pass needs the input, which `output` may be.
         output.copy_(fusejit.rms_norm(input.clone(), weight, eps))
     else:
@@ -46,7 +38,7 @@ def rms_norm(output: Tensor, input: Tensor, weight: Tensor, eps: float) -> None:
 
 def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
     """Adds `input` to `residual`, and replaces `input` by the norm of that sum."""
-    if _needs_gradient(input, residual, weight):
+    if needs_gradient(input, residual, weight):
         y, s = fusejit.fused_add_rms_norm(input, residual, weight, eps)
         input.copy_(y)
         residual.copy_(s)
@@ -60,8 +52,3 @@ def rms_norm_split_rope(
     """fusejit.rms_norm_split_rope with eps 1e-6. Here sin comes before cos."""
     out_dtype = torch.float8_e4m3fn if out_fp8 else None
     return fusejit.rms_norm_split_rope(x, cos_freqs, sin_freqs, weights, out_dtype=out_dtype)
-
-
-def _needs_gradient(first: Tensor, second: Tensor, third: Tensor) -> bool:
-    needed = first.requires_grad or second.requires_grad or third.requires_grad
-    return needed and torch.is_grad_enabled()

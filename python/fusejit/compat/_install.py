@@ -1,0 +1,85 @@
+"""Modules that stand in for the causal_conv1d and mamba_ssm packages."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType
+
+from fusejit.compat import _conv_extension as extension
+from fusejit.compat import _mamba as mamba
+
+_CONV = {
+    "causal_conv1d_fn": mamba.causal_conv1d_fn,
+    "causal_conv1d_update": mamba.causal_conv1d_update,
+}
+
+# Each package's modules, parents first. The versions are those whose interfaces these follow.
+_MODULES: dict[str, dict[str, object]] = {
+    "causal_conv1d": {"__version__": "1.6.1", **_CONV},
+    "causal_conv1d.causal_conv1d_interface": {**_CONV},
+    "causal_conv1d.cpp_functions": {
+        "causal_conv1d_fwd_function": extension.forward,
+        "causal_conv1d_bwd_function": extension.backward,
+        "causal_conv1d_update_function": extension.update,
+    },
+    "causal_conv1d_cuda": {
+        "causal_conv1d_fwd": extension.causal_conv1d_fwd,
+        "causal_conv1d_bwd": extension.causal_conv1d_bwd,
+        "causal_conv1d_update": extension.causal_conv1d_update,
+    },
+    "mamba_ssm": {"__version__": "2.3.2", "selective_scan_fn": mamba.selective_scan_fn},
+    "mamba_ssm.ops": {},
+    "mamba_ssm.ops.selective_scan_interface": {"selective_scan_fn": mamba.selective_scan_fn},
+    "mamba_ssm.ops.triton": {},
+    "mamba_ssm.ops.triton.selective_state_update": {
+        "selective_state_update": mamba.selective_state_update
+    },
+}
+
+_ORIGIN = "fusejit.compat"
+
+
+def install(*, replace: bool = False) -> list[str]:
+    """Makes `causal_conv1d`, `causal_conv1d_cuda` and parts of `mamba_ssm` importable.
+
+    Call it before importing code that uses them. A package that is really installed is left alone,
+    unless `replace` is set, which hides all of it from later imports. It changes nothing on disk,
+    and returns the packages that fusejit now provides.
+    """
+    packages = [name for name in _MODULES if "." not in name]
+    for package in packages:
+        if not _is_ours(package) and (replace or not _exists(package)):
+            _provide(package)
+    return [package for package in packages if _is_ours(package)]
+
+
+def _is_ours(package: str) -> bool:
+    spec = getattr(sys.modules.get(package), "__spec__", None)
+    return spec is not None and spec.origin == _ORIGIN
+
+
+def _exists(package: str) -> bool:
+    if sys.modules.get(package) is not None:
+        return True
+    spec = find_spec(package)
+    # Any folder of that name passes for a namespace package, which has no origin.
+    return spec is not None and spec.origin is not None
+
+
+def _provide(package: str) -> None:
+    for name in list(sys.modules):
+        if name.partition(".")[0] == package:
+            del sys.modules[name]
+    for name, members in _MODULES.items():
+        if name.partition(".")[0] == package:
+            sys.modules[name] = _module(name, members)
+
+
+def _module(name: str, members: dict[str, object]) -> ModuleType:
+    is_package = any(other.startswith(name + ".") for other in _MODULES)
+    module = module_from_spec(ModuleSpec(name, None, origin=_ORIGIN, is_package=is_package))
+    vars(module).update(members)
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)
+    return module
