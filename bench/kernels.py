@@ -19,11 +19,17 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
-from cases import DEFAULT_CASES, OPS, Function
+import mamba_cases
+import transformer_cases
+from case import Function
 
 Call = Callable[[], Sequence[Tensor]]
 
 DECODE_ROWS = 64
+
+# A case's name is an op, perhaps with "_backward"; its dimensions; and any further arguments.
+OPS = transformer_cases.OPS | mamba_cases.OPS
+DEFAULT_CASES = transformer_cases.DEFAULT_CASES + mamba_cases.DEFAULT_CASES
 
 
 def as_list(outputs: Tensor | Sequence[Tensor]) -> list[Tensor]:
@@ -42,7 +48,9 @@ def bind(function: Function, inputs: Sequence[Tensor], grads: Sequence[Tensor] |
 def check(name: str, outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
     for output, expected in zip(outputs, exact, strict=True):
         error = float((output.double() - expected).norm() / expected.norm())
-        if output.shape != expected.shape or not error < torch.finfo(output.dtype).eps:
+        # An fp32 gradient is still that of a function with bf16 outputs.
+        allowed = max(torch.finfo(output.dtype).eps, torch.finfo(torch.bfloat16).eps)
+        if output.shape != expected.shape or not error < allowed:
             raise AssertionError(f"{name} is wrong: its relative error is {error:.3g}")
 
 
@@ -79,29 +87,35 @@ def measure_on_stream(name: str, wanted: Sequence[str], backend: Any) -> dict[st
     op, dimensions, *rest = name.split("/")
     sizes = [int(size) for size in dimensions.split("x")]
     case = OPS[op.removesuffix("_backward")](*sizes, *rest)
-    backward = op.endswith("_backward")
+    backward, ours = op.endswith("_backward"), case.contenders["fusejit"]
 
     def make_set() -> tuple[list[Tensor], list[Tensor] | None]:
         inputs = case.make_inputs()
         if not backward:
             return inputs, None
-        return inputs, [torch.randn_like(output) for output in as_list(case.formula(*inputs))]
+        return inputs, [torch.randn_like(output) for output in as_list(ours(*inputs))]
 
     inputs, grads = make_set()
-    results = bind(case.contenders["fusejit"], inputs, grads)()
+    results = bind(ours, inputs, grads)()
     moved = sum(tensor.nbytes for tensor in [*inputs, *(grads or []), *results])
     moved -= backward * case.unneeded_in_backward * inputs[0].nbytes
+    moved += 0 if case.state is None else inputs[case.state].nbytes
 
-    decode = sizes[0] <= DECODE_ROWS
+    decode = (case.rows or sizes[0]) <= DECODE_ROWS
     cache = torch.cuda.get_device_properties().L2_cache_size
     set_count = 1 if decode else min(max(math.ceil(4 * cache / moved), 2), 50)
     count = 20 if moved > cache else 50
 
-    torch.compiler.reset()
-    compiled = torch.compile(case.formula, dynamic=False, fullgraph=True, backend=backend)
-    functions = case.contenders | {"torch.compile": compiled}
+    functions = case.contenders | (case.backward_contenders if backward else {})
+    if case.compiles:
+        torch.compiler.reset()
+        functions["torch.compile"] = torch.compile(
+            case.formula, dynamic=False, fullgraph=True, backend=backend
+        )
     outputs = {
-        who: bind(function, inputs, grads)()
+        who: bind(
+            function, [x.clone() if i == case.state else x for i, x in enumerate(inputs)], grads
+        )()
         for who, function in functions.items()
         if not wanted or who in wanted
     }
@@ -144,7 +158,7 @@ def main() -> None:
     for name in names if options.cases else DEFAULT_CASES:
         table[name] = measure(name, options.only)
         torch.cuda.empty_cache()
-        print(f"{name:42}", *(f"{who} {time:<8.2f}" for who, time in table[name].items()))
+        print(f"{name:50}", *(f"{who} {time:<8.2f}" for who, time in table[name].items()))
         if options.json:
             options.json.write_text(json.dumps(table, indent=2) + "\n")
 

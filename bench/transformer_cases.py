@@ -1,8 +1,7 @@
-"""The cases of kernels.py: each op's inputs, its formula, and who else implements it."""
+"""The norms' and the gates' cases for kernels.py."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 
@@ -11,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import fusejit
-
-Function = Callable[..., Tensor | Sequence[Tensor]]
+from case import Case, random, wide
 
 EPS = 1e-6
 
@@ -36,24 +34,6 @@ DEFAULT_CASES = (
     "rms_norm_split_rope/16384x4096/bf16",
     "rms_norm_split_rope/16384x4096/fp8",
 )
-
-
-@dataclass
-class Case:
-    make_inputs: Callable[[], list[Tensor]]
-    formula: Function
-    """In plain PyTorch. It is what torch.compile gets, and in fp64 the reference."""
-    contenders: dict[str, Function] = field(default_factory=dict)
-    unneeded_in_backward: int = 0
-    """How many tensors of the first input's size the backward pass need not read or write."""
-
-
-def random(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def wide(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def normalised(x: Tensor, weight: Tensor) -> Tensor:
@@ -142,7 +122,6 @@ def act_and_mul(
     return case
 
 
-# A case's name is an op, perhaps with "_backward"; its dimensions; and any further arguments.
 OPS: dict[str, Callable[..., Case]] = {
     "rms_norm": rms_norm,
     "fused_add_rms_norm": fused_add_rms_norm,
