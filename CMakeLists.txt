@@ -31,7 +31,7 @@ add_custom_command(OUTPUT embedded.cpp
 fusejit_layer(support   USES dep_fmt PRIVATE dep_llvm dep_spdlog dep_xxhash)
 fusejit_layer(templates SOURCES embedded.cpp)
 fusejit_layer(jit       USES support templates PRIVATE dep_nvrtc)
-fusejit_layer(cache     USES support)
+fusejit_layer(cache     USES support PRIVATE dep_hiredis)
 fusejit_layer(runtime   USES jit cache dep_cuda dep_xxhash)
 fusejit_layer(ops       USES runtime)
 fusejit_layer(deploy    USES ops PRIVATE dep_json)
@@ -44,7 +44,8 @@ add_library(fusejit::fusejit ALIAS fusejit)
 target_compile_features(fusejit PUBLIC cxx_std_20)
 target_include_directories(fusejit PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(fusejit PRIVATE ${FUSEJIT_LLVM_SUPPORT} Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(fusejit PRIVATE
+  ${FUSEJIT_LLVM_SUPPORT} ${FUSEJIT_HIREDIS} Threads::Threads ${CMAKE_DL_LIBS})
 # nodelete: its fork and exit handlers, and the kernels that it loaded, outlast a dlclose.
 target_link_options(fusejit PRIVATE
   LINKER:--gc-sections,-z,nodelete,-z,now,-Bsymbolic-functions,--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)

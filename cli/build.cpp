@@ -44,15 +44,17 @@ Json to_json(const WarmReport& report) {
   Json failures = Json::array();
   for (const auto& [kernel, message] : report.failures)
     failures.push_back({{"kernel", kernel}, {"message", message}});
-  return {{"compiled", report.compiled},
-          {"cached", report.cached},
-          {"failed", report.failures.size()},
-          {"failures", failures}};
+  return {{"compiled", report.compiled},      {"cached", report.cached},
+          {"failed", report.failures.size()}, {"failures", failures},
+          {"published", report.published},    {"unpublished", report.unpublished}};
 }
 
 std::string to_text(const WarmReport& report) {
-  return formatted("{} compiled, {} already cached, {} failed", report.compiled, report.cached,
-                   report.failures.size());
+  std::string text = formatted("{} compiled, {} already cached, {} failed", report.compiled,
+                               report.cached, report.failures.size());
+  if (report.published > 0) text += formatted("; {} published", report.published);
+  if (report.unpublished > 0) text += formatted("; {} could not be published", report.unpublished);
+  return text;
 }
 
 }  // namespace fusejit::cli

@@ -9,21 +9,6 @@
 namespace fusejit::cli {
 namespace {
 
-std::chrono::duration<double> parse_age(const std::string& text) {
-  // Case is kept: 6M is more likely months than minutes.
-  const std::string spelled(trim(text));
-  const auto digits = std::min(spelled.find_first_not_of("0123456789."), spelled.size());
-  const auto number = parse_number<double>(spelled.substr(0, digits));
-  const std::string_view unit = trim(std::string_view(spelled).substr(digits));
-  using Unit = std::pair<std::string_view, double>;
-  for (const auto& [name, seconds] :
-       {Unit{"seconds", 1}, {"minutes", 60}, {"hours", 3600}, {"days", 86400}, {"weeks", 604800}}) {
-    if (number && !unit.empty() && name.starts_with(unit))
-      return std::chrono::duration<double>(*number * seconds);
-  }
-  reject("'{}' is not an age; write one like 90s, 45m, 12h, 30d or 2w", text);
-}
-
 /// A file that cannot be read shows no architecture, so it is left to `verify`.
 bool is_built_for(const StoredFile& file, const std::vector<Arch>& archs) {
   try {
@@ -71,8 +56,8 @@ int cache_prune(const PruneOptions& options) {
     reject("say what to prune: --max-size, --older-than or --arch");
   }
   const std::uint64_t goal = options.max_size ? parse_size(*options.max_size) : 0;
-  const auto age =
-      options.older_than ? parse_age(*options.older_than) : std::chrono::duration<double>::min();
+  const std::chrono::duration<double> age =
+      options.older_than ? parse_duration(*options.older_than) : std::chrono::milliseconds::min();
   const std::vector<Arch> archs = parse_archs(options.archs);
 
   const DiskCache cache = open_cache();

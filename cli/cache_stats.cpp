@@ -3,9 +3,28 @@
 #include "cli/cache_access.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
+#include "cli/remote_survey.hpp"
 #include "support/text.hpp"
 
 namespace fusejit::cli {
+namespace {
+
+void add_remote(Json& report, std::vector<std::vector<std::string>>& rows) {
+  const Config config = Config::from_environment();
+  report["remote"] = nullptr;
+  if (config.remote.empty()) return;
+  const RemoteCache remote(config);
+  const RemoteSurvey found = survey(remote);
+  report["remote"] = {{"url", remote.name()},
+                      {"error", found.error},
+                      {"kernel_count", found.kernel_count},
+                      {"bytes", found.bytes},
+                      {"complete", found.is_complete}};
+  rows.push_back({"remote", formatted("{}: {}", remote.name(),
+                                      found.error.empty() ? found.contents() : found.error)});
+}
+
+}  // namespace
 
 int cache_stats(bool json) {
   const DiskCache cache = open_cache();
@@ -41,6 +60,7 @@ int cache_stats(bool json) {
     for (const auto& [name, count] : by_name)
       rows.push_back({formatted("{} {}", group, name), std::to_string(count)});
   }
+  add_remote(report, rows);
   json ? print_json(report) : print_table(rows);
   return exit_success;
 }

@@ -7,6 +7,7 @@
 #include "cli/cache_access.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
+#include "cli/remote_survey.hpp"
 #include "jit/compiler.hpp"
 #include "ops/op.hpp"
 #include "runtime/driver.hpp"
@@ -25,6 +26,7 @@ class Doctor {
     check_driver();
     check_nvrtc();
     check_cache();
+    check_remote();
     check_bundles();
     const bool healthy = std::ranges::count(findings_, "error", &Finding::status) == 0;
     json ? print_as_json(healthy) : print_as_text();
@@ -52,7 +54,9 @@ class Doctor {
 
   void check_settings() {
     try {
-      config_ = Config::from_environment();
+      const Config config = Config::from_environment();
+      if (!config.remote.empty()) remote_.emplace(config);
+      config_ = config;
     } catch (const Error& failure) {
       error("settings", failure.what(),
             "correct or unset it; the rest of this report uses the defaults");
@@ -66,6 +70,11 @@ class Doctor {
                  {"FUSEJIT_NVRTC", config_.nvrtc.string()},
                  {"FUSEJIT_EXACT_COMPILER", config_.exact_compiler ? "on" : "off"},
                  {"FUSEJIT_PDL", config_.dependent_launch ? "on" : "off"},
+                 {"FUSEJIT_REMOTE", remote_ ? remote_->name() : ""},
+                 {"FUSEJIT_REMOTE_SECRET", config_.remote_secret.empty() ? "" : "(hidden)"},
+                 {"FUSEJIT_REMOTE_READ_ONLY", config_.remote_read_only ? "on" : "off"},
+                 {"FUSEJIT_REMOTE_EXPIRY", format_duration(config_.remote_expiry)},
+                 {"FUSEJIT_REMOTE_TIMEOUT", format_duration(config_.remote_timeout)},
                  {"FUSEJIT_LOG", environment("FUSEJIT_LOG").value_or("warn")}};
 
     std::vector<std::string> known;
@@ -171,6 +180,34 @@ class Doctor {
     }
   }
 
+  void check_remote() {
+    if (!remote_) return;
+    const std::string name = remote_->name();
+    if (config_.remote_secret.empty()) {
+      warning("remote", "whoever can write to " + name + " can run code on your GPU",
+              "set FUSEJIT_REMOTE_SECRET to one long random text on every machine");
+    } else if (trim(config_.remote_secret).size() < 16) {
+      warning("remote", "the secret is short enough to guess", "use 32 random characters or more");
+    }
+    const RemoteSurvey found = survey(*remote_);
+    if (!found.error.empty()) {
+      return error("remote", formatted("{} cannot be used: {}", name, found.error),
+                   "check the server and FUSEJIT_REMOTE, or raise FUSEJIT_REMOTE_TIMEOUT");
+    }
+    ok("remote", formatted("{} holds {}", name, found.contents()));
+    if (found.refused > 0) {
+      warning("remote",
+              formatted("{} of {} checked would be ignored, one because {}", found.refused,
+                        counted(found.checked, "kernel"), found.last_refusal),
+              "give every machine the same FUSEJIT_REMOTE_SECRET, and run fusejit warm");
+    }
+    if (config_.remote_read_only) return;
+    if (const std::string problem = write_problem(*remote_); !problem.empty()) {
+      error("remote", formatted("{} cannot be written: {}", name, problem),
+            "make room there, or grant the right to write, or set FUSEJIT_REMOTE_READ_ONLY=on");
+    }
+  }
+
   void check_bundles() {
     for (const fs::path& path : config_.bundles) {
       const std::vector<fs::path> files = bundle_files(path);
@@ -237,6 +274,7 @@ class Doctor {
   }
 
   Config config_;
+  std::optional<RemoteCache> remote_;
   Json settings_ = Json::object();
   const Driver* driver_ = nullptr;
   std::vector<Finding> findings_;

@@ -24,7 +24,7 @@ class CommandLine {
     command(app_, "ops", "List the built-in ops with their parameters", json_, [this] {
       return ops(names_[0], json_);
     }).add_option("op", names_[0], "Only this op");
-    command(app_, "doctor", "Check the driver, GPUs, NVRTC, cache and settings", json_,
+    command(app_, "doctor", "Check the driver, GPUs, NVRTC, caches and settings", json_,
             [this] { return doctor(json_); });
   }
 
@@ -122,7 +122,8 @@ class CommandLine {
     diff.add_option("a", names_[0], "An id, or a unique prefix")->required();
     diff.add_option("b", names_[1], "Another")->required();
 
-    command(cache, "stats", "Sum up the cache", json_, [this] { return cache_stats(json_); });
+    command(cache, "stats", "Sum up the cache, and the remote one", json_,
+            [this] { return cache_stats(json_); });
     command(cache, "verify", "Check every entry", json_, [this] {
       return cache_verify(repair_, json_);
     }).add_flag("--repair", repair_, "Delete damaged entries and leftover files");

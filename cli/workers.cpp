@@ -111,7 +111,7 @@ class Worker {
     if (Reply reply{}; receive_all(socket_, &reply, sizeof reply)) {
       std::string message(reply.size, '\0');
       if (receive_all(socket_, message.data(), reply.size))
-        return {reply.status, std::move(message)};
+        return {reply.status, std::move(message), reply.publication};
     }
     const int status = stop();
     return {Outcome::Status::failed,
@@ -123,13 +123,14 @@ class Worker {
   /// Followed by the message.
   struct Reply {
     Outcome::Status status;
+    Publication publication;
     std::size_t size;
   };
 
   static void serve(int socket, const Work& work) noexcept {
     for (std::size_t job = 0; receive_all(socket, &job, sizeof job);) {
       const Outcome outcome = work(job);
-      const Reply reply{outcome.status, outcome.message.size()};
+      const Reply reply{outcome.status, outcome.publication, outcome.message.size()};
       send_all(socket, &reply, sizeof reply);
       send_all(socket, outcome.message.data(), reply.size);
     }

@@ -21,6 +21,13 @@ fusejit_header_dependency(xxhash xxhash.h libxxhash-dev DEFINE XXH_INLINE_ALL)
 fusejit_header_dependency(json nlohmann/json.hpp nlohmann-json3-dev)
 fusejit_header_dependency(cli11 CLI/CLI.hpp libcli11-dev)
 
+fusejit_header_dependency(hiredis hiredis/hiredis.h libhiredis-dev)
+find_library(FUSEJIT_HIREDIS libhiredis.a HINTS ${FUSEJIT_HIREDIS_INCLUDE_DIR}/../lib)
+if(NOT FUSEJIT_HIREDIS)
+  message(FATAL_ERROR "fusejit needs libhiredis.a. Install libhiredis-dev, or run ./dev build.")
+endif()
+target_link_libraries(fusejit_dep_hiredis INTERFACE ${FUSEJIT_HIREDIS})
+
 # Only CUDA's headers are needed: NVRTC and the driver are opened at run time. CUDAToolkit_ROOT may
 # be a toolkit, or the nvidia/cu13 folder of NVIDIA's wheels.
 set(fusejit_cuda_roots ${CUDAToolkit_ROOT} $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda /opt/cuda)

@@ -64,9 +64,16 @@ std::vector<Arch> choose_archs(const std::vector<std::string>& named, const Mani
 Outcome warm_one(Fetcher& fetcher, const Job& job) {
   using enum Outcome::Status;
   try {
-    const Fetcher::Fetched fetched = fetcher.fetch(job.request());
-    if (!fetched.not_stored.empty()) return {failed, "it cannot be stored: " + fetched.not_stored};
-    return {fetched.compiled ? compiled : cached};
+    auto [entry, was_compiled, not_stored, publication] = fetcher.fetch(job.request());
+    if (fetcher.remote() != nullptr && !was_compiled && publication == Publication::not_wanted)
+      publication = fetcher.remote()->publish(entry);
+    // With the disk cache off, the remote is the place to keep it.
+    const bool is_kept_remotely =
+        fetcher.disk() == nullptr &&
+        (publication == Publication::done || publication == Publication::already_there);
+    if (!not_stored.empty() && !is_kept_remotely)
+      return {failed, "it cannot be stored: " + not_stored, publication};
+    return {was_compiled ? compiled : cached, "", publication};
   } catch (const std::exception& error) {
     return {failed, error.what()};
   }
@@ -75,10 +82,10 @@ Outcome warm_one(Fetcher& fetcher, const Job& job) {
 std::size_t mark_evicted(const Fetcher& fetcher, const std::vector<Job>& jobs,
                          std::vector<Outcome>& outcomes) {
   std::size_t evicted = 0;
-  for (std::size_t i = 0; i < jobs.size(); ++i) {
+  for (std::size_t i = 0; fetcher.disk() != nullptr && i < jobs.size(); ++i) {
     if (outcomes[i].status == Outcome::Status::failed || fetcher.holds(jobs[i].request())) continue;
-    outcomes[i] = {Outcome::Status::failed,
-                   "it was evicted to make room; raise FUSEJIT_CACHE_SIZE"};
+    outcomes[i] = {Outcome::Status::failed, "it was evicted to make room; raise FUSEJIT_CACHE_SIZE",
+                   outcomes[i].publication};
     ++evicted;
   }
   return evicted;
@@ -92,6 +99,8 @@ WarmReport summarise(const std::vector<Job>& jobs, const std::vector<Outcome>& o
     } else {
       ++(outcomes[i].status == Outcome::Status::compiled ? report.compiled : report.cached);
     }
+    if (outcomes[i].publication == Publication::done) ++report.published;
+    if (outcomes[i].publication == Publication::failed) ++report.unpublished;
   }
   return report;
 }

@@ -38,9 +38,11 @@ struct Outcome {
 
   Status status = Status::failed;
   std::string message = {};  ///< Why it failed, or else what the work hands back.
+  Publication publication = Publication::not_wanted;
 };
 
-/// Makes sure that a store holds the job's kernel. Failures are returned, not thrown.
+/// Makes sure that this machine and the remote hold the job's kernel. Failures are returned, not
+/// thrown.
 Outcome warm_one(Fetcher& fetcher, const Job& job);
 
 /// Turns into failures the kernels that have been evicted to make room for the rest, and counts

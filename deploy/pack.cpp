@@ -21,7 +21,7 @@ Outcome pack_one(Fetcher& fetcher, const Job& job) {
     Fetcher::Fetched fetched = fetcher.fetch(job.request());
     Entry entry{std::move(fetched.entry.key), std::move(fetched.entry.binary)};
     entry.binary.log.clear();
-    return {fetched.compiled ? compiled : cached, entry.encode()};
+    return {fetched.compiled ? compiled : cached, entry.encode(), fetched.publication};
   } catch (const std::exception& error) {
     return {failed, error.what()};
   }

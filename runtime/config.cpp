@@ -1,5 +1,8 @@
 #include "fusejit/config.hpp"
 
+#include <cstdlib>
+
+#include "cache/redis_url.hpp"
 #include "runtime/settings.hpp"
 #include "support/error.hpp"
 #include "support/process.hpp"
@@ -34,6 +37,19 @@ Config Config::from_environment() {
   read("FUSEJIT_NVRTC", config.nvrtc, as_path);
   read("FUSEJIT_EXACT_COMPILER", config.exact_compiler, parse_bool);
   read("FUSEJIT_PDL", config.dependent_launch, parse_bool);
+  read("FUSEJIT_REMOTE", config.remote, [](const std::string& url) {
+    RedisUrl::parse(url);
+    return url;
+  });
+  // An empty secret is more likely one that failed to load than a wish to go without signatures.
+  if (const char* secret = std::getenv("FUSEJIT_REMOTE_SECRET")) {
+    if (trim(secret).empty() && !config.remote.empty())
+      reject("FUSEJIT_REMOTE_SECRET is set but empty; give it the secret, or unset it");
+    config.remote_secret = secret;
+  }
+  read("FUSEJIT_REMOTE_READ_ONLY", config.remote_read_only, parse_bool);
+  read("FUSEJIT_REMOTE_EXPIRY", config.remote_expiry, parse_duration);
+  read("FUSEJIT_REMOTE_TIMEOUT", config.remote_timeout, parse_duration);
   return config;
 }
 

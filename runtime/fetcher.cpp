@@ -24,6 +24,7 @@ Fetcher::Fetcher(const Config& config, Tally& tally, Observer observer)
   if (config.cache_size > 0 && !config.cache_dir.empty()) {
     disk_.emplace(config.cache_dir, config.cache_size);
   }
+  if (!config.remote.empty()) remote_.emplace(config);
 }
 
 const Toolchain& Fetcher::toolchain() {
@@ -54,31 +55,47 @@ std::optional<Entry> Fetcher::choose(std::vector<Entry> builds, bool builtin, Dr
   return std::move(*best);
 }
 
-std::optional<Entry> Fetcher::find(const Request& request, DriverLimit limit, Stores stores) {
+std::optional<Fetcher::Fetched> Fetcher::find(const Request& request, DriverLimit limit,
+                                              Stores stores) {
   if (!request.program.untracked.empty()) return std::nullopt;
   if (auto entry = choose(bundles_.find(request.key.id()), request.program.builtin, limit)) {
     ++tally_.bundle_hits;
-    return entry;
+    return Fetched{std::move(*entry)};
   }
-  if (!disk_ || stores == Stores::bundles) return std::nullopt;
-  auto entry = choose(disk_->find(request.key.id()), request.program.builtin, limit);
-  if (entry) ++tally_.disk_hits;
-  return entry;
+  if (disk_ && stores >= Stores::local) {
+    if (auto entry = choose(disk_->find(request.key.id()), request.program.builtin, limit)) {
+      ++tally_.disk_hits;
+      return Fetched{std::move(*entry)};
+    }
+  }
+  if (!remote_ || stores != Stores::all) return std::nullopt;
+  return take_remote(request, remote_->find(request.key), limit);
 }
 
-std::optional<Entry> Fetcher::find_older(const Request& request, const Planner& plan,
-                                         DriverLimit limit, Stores stores) {
+/// Copies the best of the remote's builds to the disk.
+std::optional<Fetcher::Fetched> Fetcher::take_remote(const Request& request,
+                                                     std::vector<Entry> builds, DriverLimit limit) {
+  auto entry = choose(std::move(builds), request.program.builtin, limit);
+  if (!entry) return std::nullopt;
+  ++tally_.remote_hits;
+  log::info("fetched {} from {}", request.describe(), remote_->name());
+  std::string not_stored = store(*entry);
+  return Fetched{std::move(*entry), false, std::move(not_stored), Publication::already_there};
+}
+
+std::optional<Fetcher::Fetched> Fetcher::find_older(const Request& request, const Planner& plan,
+                                                    DriverLimit limit, Stores stores) {
   for (const Arch older : request.program.target(request.arch).runnable()) {
     if (older.number == request.arch.number) continue;
-    if (auto entry = find(Request(plan(older), older), limit, stores)) return entry;
+    if (auto found = find(Request(plan(older), older), limit, stores)) return found;
   }
   return std::nullopt;
 }
 
-std::optional<Entry> Fetcher::find_runnable(const Request& request, const Planner& plan,
-                                            DriverLimit limit) {
-  auto entry = find(request, limit, Stores::all);
-  return entry ? std::move(entry) : find_older(request, plan, limit, Stores::all);
+std::optional<Fetcher::Fetched> Fetcher::find_runnable(const Request& request, const Planner& plan,
+                                                       DriverLimit limit) {
+  auto found = find(request, limit, Stores::all);
+  return found ? std::move(found) : find_older(request, plan, limit, Stores::all);
 }
 
 bool Fetcher::holds(const Request& request) const {
@@ -121,30 +138,42 @@ std::string Fetcher::store(const Entry& entry) const {
 
 Fetcher::Fetched Fetcher::fetch(const Request& request, DriverLimit limit) {
   const ForkBarrier barrier;
-  auto entry = find(request, limit, Stores::all);
-  return entry ? Fetched{std::move(*entry)} : compile_once(request, limit);
+  auto found = find(request, limit, Stores::all);
+  return found ? std::move(*found) : compile_once(request, limit);
 }
 
-/// Compiles, unless another process turns out to have done so while this one waited its turn.
+/// Compiles, unless another process turns out to have done so while this one waited its turn: first
+/// on this machine, and then in the fleet.
 Fetcher::Fetched Fetcher::compile_once(const Request& request, DriverLimit limit) {
   if (!request.program.untracked.empty())
     return {build(request, limit), true, request.program.untracked};
   std::optional<FileLock> turn;
   if (disk_) {
     turn.emplace(disk_->lock(request.key.id(), config_.lock_timeout));
-    if (auto entry = find(request, limit, Stores::all)) return {std::move(*entry)};
+    if (auto found = find(request, limit, Stores::local)) return std::move(*found);
     if (turn->status() == FileLock::Status::timed_out) {
       log::info("no longer waiting for another process to compile {}", request.describe());
     }
   }
+  RemoteCache::Lease lease;
+  if (remote_) {
+    std::optional<Fetched> found;
+    lease = remote_->await_turn(request.key, [&](std::vector<Entry> builds) {
+      found = take_remote(request, std::move(builds), limit);
+      return found.has_value();
+    });
+    if (found) return std::move(*found);
+  }
   Fetched fetched{build(request, limit), true};
   fetched.not_stored = store(fetched.entry);
+  if (remote_) fetched.publication = remote_->publish(fetched.entry);
   return fetched;
 }
 
 std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) const {
   std::vector<Entry> builds = bundles_.find(request.key.id());
   if (builds.empty() && disk_) builds = disk_->find(request.key.id());
+  if (builds.empty() && remote_) builds = remote_->find(request.key);
   if (!builds.empty()) {
     const CompilerId& compiler = builds[0].binary.compiler;
     return formatted(
@@ -168,6 +197,8 @@ std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) con
   std::string text = describe_miss(request, available, bundles_.first_file());
   for (const std::string& problem : bundles_.problems())
     text += "\n  A bundle was ignored: " + problem;
+  if (remote_ && remote_->is_paused())
+    text += formatted("\n  The remote cache {} has failed, and may have it", remote_->name());
   return text;
 }
 
@@ -188,7 +219,7 @@ Entry Fetcher::find_or_compile(const Request& request, const Planner& plan, Driv
   auto found = find(request, limit, Stores::all);
   if (!found)
     found = find_older(request, plan, limit, compiles_freely ? Stores::bundles : Stores::all);
-  if (found) return std::move(*found);
+  if (found) return std::move(found->entry);
 
   bundles_.warn_if_stale();
   if (!compiles_freely) {
@@ -203,12 +234,12 @@ Entry Fetcher::find_or_compile(const Request& request, const Planner& plan, Driv
       log::warn("{} is not cached, because {}", request.program.name, request.program.untracked);
     } else if (!fetched.not_stored.empty() && config_.cache_size > 0 &&
                !warned_of_disk_.exchange(true)) {
-      log::warn("kernels will be compiled again by the next process: {}", fetched.not_stored);
+      log::warn("kernels are not kept on disk for the next process: {}", fetched.not_stored);
     }
     return std::move(fetched.entry);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::no_compiler) throw;
-    if (auto entry = find_older(request, plan, limit, Stores::all)) return std::move(*entry);
+    if (auto older = find_older(request, plan, limit, Stores::all)) return std::move(older->entry);
     fail(error.kind(), "{} is not cached, and {}", request.describe(), error.what());
   }
 }

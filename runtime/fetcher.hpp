@@ -7,6 +7,7 @@
 #include <string>
 
 #include "cache/disk_cache.hpp"
+#include "cache/remote_cache.hpp"
 #include "fusejit/config.hpp"
 #include "jit/toolchain.hpp"
 #include "runtime/bundle_set.hpp"
@@ -32,7 +33,8 @@ class Fetcher {
   struct Fetched {
     Entry entry;
     bool compiled = false;
-    std::string not_stored = {};  ///< Why a compiled entry did not reach the disk.
+    std::string not_stored = {};  ///< Why a new entry did not reach the disk.
+    Publication publication = Publication::not_wanted;
   };
 
   /// Told of each request that resolve() is given, unless it fails to compile. May be empty.
@@ -41,7 +43,7 @@ class Fetcher {
   Fetcher(const Config& config, Tally& tally, Observer observer);
 
   /// What a call does on a miss in memory. It follows Config::compile. A cubin of an older
-  /// architecture that runs on the request's is taken from a bundle, and from the disk too where
+  /// architecture that runs on the request's is taken from a bundle, and from the caches too where
   /// compiling is not `on` or not possible.
   Entry resolve(const Request& request, const Planner& plan, DriverLimit limit);
 
@@ -49,10 +51,10 @@ class Fetcher {
   Fetched fetch(const Request& request, DriverLimit limit = {});
 
   /// What resolve() finds with compiling off.
-  std::optional<Entry> find_runnable(const Request& request, const Planner& plan,
-                                     DriverLimit limit = {});
+  std::optional<Fetched> find_runnable(const Request& request, const Planner& plan,
+                                       DriverLimit limit = {});
 
-  /// Whether a store has a file for this request. Does not read it.
+  /// Whether a bundle or the disk has a file for this request. Does not read it.
   bool holds(const Request& request) const;
 
   /// Found on first need. A failure is not remembered, so installing NVRTC cures a running process.
@@ -61,15 +63,20 @@ class Fetcher {
   /// Null if the disk cache is off, or has no folder.
   const DiskCache* disk() const { return disk_ ? &*disk_ : nullptr; }
 
+  /// Null if there is none.
+  const RemoteCache* remote() const { return remote_ ? &*remote_ : nullptr; }
+
   BundleSet& bundles() { return bundles_; }
 
  private:
-  enum class Stores { bundles, all };
+  enum class Stores { bundles, local, all };
 
-  std::optional<Entry> find(const Request& request, DriverLimit limit, Stores stores);
+  std::optional<Fetched> find(const Request& request, DriverLimit limit, Stores stores);
+  std::optional<Fetched> take_remote(const Request& request, std::vector<Entry> builds,
+                                     DriverLimit limit);
   std::optional<Entry> choose(std::vector<Entry> builds, bool builtin, DriverLimit limit);
-  std::optional<Entry> find_older(const Request& request, const Planner& plan, DriverLimit limit,
-                                  Stores stores);
+  std::optional<Fetched> find_older(const Request& request, const Planner& plan, DriverLimit limit,
+                                    Stores stores);
   Entry find_or_compile(const Request& request, const Planner& plan, DriverLimit limit);
   Fetched compile_once(const Request& request, DriverLimit limit);
   Entry build(const Request& request, DriverLimit limit);
@@ -81,6 +88,7 @@ class Fetcher {
   Observer observer_;
   BundleSet bundles_;
   std::optional<DiskCache> disk_;
+  std::optional<RemoteCache> remote_;
   std::mutex toolchain_mutex_;
   std::optional<Toolchain> toolchain_;
   std::atomic<bool> warned_of_disk_ = false;

@@ -45,6 +45,7 @@ struct Tally {
   SpreadCount memory_hits;
   std::atomic<std::uint64_t> bundle_hits = 0;
   std::atomic<std::uint64_t> disk_hits = 0;
+  std::atomic<std::uint64_t> remote_hits = 0;
   std::atomic<std::uint64_t> compiles = 0;
   std::atomic<std::uint64_t> failed_compiles = 0;
   std::atomic<std::int64_t> compile_nanoseconds = 0;
@@ -57,7 +58,8 @@ struct Tally {
             .compiles = compiles,
             .failed_compiles = failed_compiles,
             .compile_time = std::chrono::nanoseconds(compile_nanoseconds),
-            .load_time = std::chrono::nanoseconds(load_nanoseconds)};
+            .load_time = std::chrono::nanoseconds(load_nanoseconds),
+            .remote_hits = remote_hits};
   }
 };
 

@@ -6,11 +6,11 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "support/error.hpp"
+#include "support/hash.hpp"
 #include "support/process.hpp"
 
 namespace fusejit {
@@ -96,9 +96,7 @@ std::string read_file(const fs::path& path, std::uint64_t limit) {
 
 void replace_file(const fs::path& path, std::string_view bytes, const fs::path& staging,
                   Durability durability) {
-  std::uint64_t nonce = 0;
-  if (getrandom(&nonce, sizeof nonce, 0) < 0) fail_io("name a temporary file for", path);
-  File file(formatted("{}.{:016x}.tmp", staging.string(), nonce), O_WRONLY | O_CREAT | O_EXCL);
+  File file(formatted("{}.{}.tmp", staging.string(), random_token()), O_WRONLY | O_CREAT | O_EXCL);
   try {
     file.write(bytes);
     if (durability == Durability::flushed && fsync(file.descriptor()) != 0) fail_io("write", path);

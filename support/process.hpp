@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -35,6 +36,16 @@ class ExitBarrier {
   /// Makes exit() wait before it runs the destructors that have been registered so far.
   static void precede_destructors();
 };
+
+/// Zeroed memory that children forked later share with their parent.
+std::shared_ptr<void> memory_shared_with_forks(std::size_t bytes);
+
+/// A T in such memory. It should hold only lock-free atomics.
+template <class T>
+std::shared_ptr<T> make_shared_with_forks() {
+  const std::shared_ptr<void> memory = memory_shared_with_forks(sizeof(T));
+  return {memory, new (memory.get()) T()};
+}
 
 class Stopwatch {
  public:

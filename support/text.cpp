@@ -99,6 +99,25 @@ std::string format_size(std::uint64_t bytes) {
   return formatted("{:.{}f} {}", value, unit == 0 ? 0 : 1, units[unit]);
 }
 
+std::chrono::milliseconds parse_duration(std::string_view text) {
+  const std::string_view spelled = trim(text);  // Case is kept: 6M is more likely months.
+  const auto digits = std::min(spelled.find_first_not_of("0123456789."), spelled.size());
+  const auto number = parse_number<double>(spelled.substr(0, digits));
+  const std::string_view unit = trim(spelled.substr(digits));
+  using Unit = std::pair<std::string_view, double>;
+  for (const auto& [name, scale] : {Unit{"seconds", 1e3},
+                                    {"minutes", 60e3},
+                                    {"hours", 3600e3},
+                                    {"days", 86400e3},
+                                    {"weeks", 604800e3},
+                                    {"ms", 1}}) {
+    if (number && (!unit.empty() || *number == 0) && name.starts_with(unit) &&
+        *number * scale < 0x1p42)
+      return std::chrono::milliseconds(static_cast<std::int64_t>(std::ceil(*number * scale)));
+  }
+  reject("'{}' is not a length of time; write one like 500ms, 90s, 45m, 12h, 30d or 2w", text);
+}
+
 std::optional<std::string> likely_intended(std::string_view given,
                                            const std::vector<std::string>& known) {
   const std::string folded = lower(given.substr(0, 80));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <charconv>
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -46,6 +47,9 @@ bool parse_bool(std::string_view text);
 /// "512M", "1.5 GiB" or "4096". Every unit is a power of 1024.
 std::uint64_t parse_size(std::string_view text);
 std::string format_size(std::uint64_t bytes);
+
+/// "500ms", "90s", "12 hours" or "30d". Only 0 needs no unit.
+std::chrono::milliseconds parse_duration(std::string_view text);
 
 /// The one of `known` that `given` is probably a misspelling of.
 std::optional<std::string> likely_intended(std::string_view given,

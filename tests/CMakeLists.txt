@@ -22,7 +22,7 @@ target_compile_options(test_helpers PUBLIC -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
 list(FILTER sources EXCLUDE REGEX /gpu/[^/]*$)
-add_executable(host_tests main.cpp fuzz/readers.cpp ../cli/workers.cpp ${sources})
+add_executable(host_tests main.cpp servers.cpp fuzz/readers.cpp ../cli/workers.cpp ${sources})
 fusejit_expose_folder(host_tests cli)
 target_link_libraries(host_tests PRIVATE test_helpers stand_in_driver)
 add_dependencies(host_tests probe fusejit_cli)

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <vector>
 
 #include "fusejit/export.hpp"
@@ -43,8 +44,26 @@ struct Config {
   /// FUSEJIT_PDL. Allow programmatic dependent launch.
   bool dependent_launch = true;
 
-  /// How long to wait for another process's compile of a kernel before compiling it too.
+  /// How long to wait for another process's compile of a kernel before compiling it too. It is
+  /// also how long a lease in the remote cache lasts.
   std::chrono::milliseconds lock_timeout = std::chrono::seconds(10);
+
+  /// FUSEJIT_REMOTE. A Redis or Valkey server to share kernels through, behind the disk cache:
+  /// redis://[user:password@]host:port/database. Empty means none.
+  std::string remote = {};
+
+  /// FUSEJIT_REMOTE_SECRET. Sign what goes to the remote with this, and take nothing else from it.
+  std::string remote_secret = {};
+
+  /// FUSEJIT_REMOTE_READ_ONLY. Fetch from the remote, but write nothing to it.
+  bool remote_read_only = false;
+
+  /// FUSEJIT_REMOTE_EXPIRY. How long the remote keeps a kernel that is not used; 0 means for ever.
+  std::chrono::milliseconds remote_expiry = {};
+
+  /// FUSEJIT_REMOTE_TIMEOUT. How long the remote may take to answer. After a failure it is left
+  /// alone for 30 times as long.
+  std::chrono::milliseconds remote_timeout = std::chrono::seconds(1);
 
   /// The defaults, overridden by the variables that are set. Throws on a value it cannot read.
   FUSEJIT_API static Config from_environment();

@@ -29,11 +29,13 @@ struct WarmReport {
   std::size_t compiled = 0;
   std::size_t cached = 0;
   std::vector<Failure> failures;
+  std::size_t published = 0;    ///< Sent to the remote cache, which lacked them.
+  std::size_t unpublished = 0;  ///< Not sent, because the remote failed. These are no failures.
 };
 
-/// Puts the manifest's kernels in the disk cache, unless a bundle has them, whatever
-/// Config::compile says. A kernel that cannot be compiled or stored is reported, and the rest go
-/// on. With the architectures given, it needs no GPU and does not initialise CUDA.
+/// Puts the manifest's kernels in the disk cache, unless a bundle has them, and in the remote
+/// cache, whatever Config::compile says. A kernel that cannot be compiled or stored is reported,
+/// and the rest go on. With the architectures given, it needs no GPU and does not initialise CUDA.
 FUSEJIT_API WarmReport warm(const Engine& engine, const Manifest& manifest,
                             const WarmOptions& options = {});
 

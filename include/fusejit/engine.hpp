@@ -23,6 +23,7 @@ struct Counters {
   std::uint64_t failed_compiles = 0;
   std::chrono::nanoseconds compile_time = {};  ///< Spent in NVRTC, summed over threads.
   std::chrono::nanoseconds load_time = {};     ///< Spent handing cubins to the driver.
+  std::uint64_t remote_hits = 0;
 };
 
 class EngineState;

@@ -79,12 +79,16 @@ class WarmReport(SimpleNamespace):
 
     compiled: int
     cached: int
+    published: int
+    """Sent to the remote cache, which lacked them."""
+    unpublished: int
+    """Not sent, because the remote failed."""
 
 
 def warm(
     manifest: Manifest | StrPath, *, archs: str | Sequence[str] = (), jobs: int = 0
 ) -> WarmReport:
-    """Puts a manifest's kernels in the disk cache, unless a bundle has them.
+    """Puts a manifest's kernels in the disk cache, unless a bundle has them, and in the remote.
 
     With `archs`, such as "sm_90", it needs no GPU and does not initialise CUDA. Without, it takes
     the manifest's or else this machine's. `jobs` is the number of threads; 0 is one per core.
@@ -119,9 +123,13 @@ def _counted(jobs: int) -> int:
     return jobs
 
 
-def _report(compiled: int, cached: int, failures: list[tuple[str, str]]) -> WarmReport:
+def _report(
+    compiled: int, cached: int, published: int, unpublished: int, failures: list[tuple[str, str]]
+) -> WarmReport:
     if not failures:
-        return WarmReport(compiled=compiled, cached=cached)
+        return WarmReport(
+            compiled=compiled, cached=cached, published=published, unpublished=unpublished
+        )
     total = compiled + cached + len(failures)
     kernel, why = failures[0]
     raise BuildError(f"{len(failures)} of {total} kernels failed, first {kernel}: {why}", failures)

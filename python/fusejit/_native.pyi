@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 _Path: TypeAlias = str | os.PathLike[str]
-_Report: TypeAlias = tuple[int, int, list[tuple[str, str]]]
+_Report: TypeAlias = tuple[int, int, int, int, list[tuple[str, str]]]
 Op: TypeAlias = Callable[[bool, tuple[object, ...]], Any]
 
 version: str

@@ -26,7 +26,12 @@ if TYPE_CHECKING:
         nvrtc: StrPath | None
         exact_compiler: bool
         dependent_launch: bool
-        lock_timeout: float
+        lock_timeout: float | str
+        remote: str | None
+        remote_secret: str | None
+        remote_read_only: bool
+        remote_expiry: float | str
+        remote_timeout: float | str
 
 
 class Counters(SimpleNamespace):
@@ -35,6 +40,7 @@ class Counters(SimpleNamespace):
     memory_hits: int
     bundle_hits: int
     disk_hits: int
+    remote_hits: int
     compiles: int
     failed_compiles: int
     compile_time: float
@@ -59,7 +65,10 @@ class _Change:
 
 
 def settings() -> dict[str, Any]:
-    """A copy of the settings in force. They start as the FUSEJIT_ variables say."""
+    """A copy of the settings in force. They start as the FUSEJIT_ variables say.
+
+    The remote and its secret are objects that configure() takes, and that print no password.
+    """
     return _native.settings()
 
 

@@ -18,7 +18,8 @@ nb::tuple report_of(Build build) {
   nb::list failures;
   for (const auto& [kernel, message] : report.failures)
     failures.append(nb::make_tuple(kernel, decoded(message)));
-  return nb::make_tuple(report.compiled, report.cached, failures);
+  return nb::make_tuple(report.compiled, report.cached, report.published, report.unpublished,
+                        failures);
 }
 
 }  // namespace

@@ -97,8 +97,8 @@ TEST_CASE_FIXTURE(Filled, "cache show and diff take unique prefixes") {
 
 TEST_CASE_FIXTURE(Filled, "cache prune goes by age and architecture and size") {
   CHECK_EQ(run({"prune"}).code, 2);
-  CHECK_HAS(run({"prune", "--older-than", "30"}).err, "not an age");
-  CHECK_HAS(run({"prune", "--older-than", "6M"}).err, "not an age");
+  CHECK_HAS(run({"prune", "--older-than", "30"}).err, "not a length of time");
+  CHECK_HAS(run({"prune", "--older-than", "6M"}).err, "not a length of time");
   CHECK_EQ(run({"prune", "--max-size", ""}).code, 2);
   CHECK_HAS(run({"prune", "--older-than", "2w", "--dry-run"}).out, "would remove 6 kernels",
             ids[14].substr(0, 12));

@@ -1,5 +1,6 @@
 // The files in v1/ were written by the first release. They never change, and must always open.
 #include "cache/disk_cache.hpp"
+#include "cache/remote_record.hpp"
 #include "deploy/manifest_item.hpp"
 #include "tests/helpers.hpp"
 
@@ -48,6 +49,14 @@ TEST_CASE("a version 1 cache opens whole") {
   CHECK_EQ(entry.sources.size(), 3);
   CHECK(entry.compile_time.has_value());
   CHECK(entry.binary.cubin.starts_with("\177ELF"));
+}
+
+TEST_CASE("a version 1 record of the remote opens whole") {
+  const Entry stored = DiskCache(sample("cache"), 0).files().at(0).read();
+  const RecordPlace place{
+      "fusejit:v1:kernel:6d336ad6a6caf252c0b98d301fc01f4eab7827a107af8de81584579238bc0145",
+      "04c7d73dedf41f08"};
+  CHECK(open_record(slurp(sample("remote.record")), place, "secret").encode() == stored.encode());
 }
 
 }  // namespace fusejit::test

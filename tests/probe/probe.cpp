@@ -45,8 +45,8 @@ void wait_for_a_lock(const Engine& engine) {
 
 void report(const Engine& engine) {
   const Counters counters = engine.counters();
-  std::printf("compiles=%lu disk_hits=%lu bundle_hits=%lu\n", counters.compiles, counters.disk_hits,
-              counters.bundle_hits);
+  std::printf("compiles=%lu disk_hits=%lu bundle_hits=%lu remote_hits=%lu\n", counters.compiles,
+              counters.disk_hits, counters.bundle_hits, counters.remote_hits);
   std::set<std::string> libraries;
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {

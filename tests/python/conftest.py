@@ -1,4 +1,8 @@
+import contextlib
 import os
+import socket
+import subprocess
+import time
 
 import pytest
 
@@ -26,6 +30,24 @@ def device(request):
 def empty_cache(tmp_path):
     with fusejit.configure(cache_dir=tmp_path / "cache"):
         yield tmp_path / "cache"
+
+
+@pytest.fixture
+def redis_url(tmp_path):
+    """A real server on loopback, with a password."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        host, port = reserved.getsockname()
+        program = os.environ.get("REDIS_SERVER", "redis-server")
+        options = ["--bind", host, "--port", str(port), "--save", "", "--requirepass", "hunter2"]
+        with subprocess.Popen([program, *options], cwd=tmp_path) as server:
+            while server.poll() is None:
+                with contextlib.suppress(ConnectionError), socket.create_connection((host, port)):
+                    break
+                time.sleep(0.01)
+            yield f"redis://:hunter2@{host}:{port}/0"
+            server.kill()
 
 
 def pytest_runtest_setup(item):

@@ -13,6 +13,10 @@ def scale(width):
     return fusejit.Kernel(SCALE, "scale<T, N>").specialize(T=torch.float32, N=width)
 
 
+def counts(report):
+    return report.compiled, report.cached
+
+
 def test_warming_compiles_once(empty_cache):
     manifest = fusejit.Manifest().add_kernel(scale(8)).add_arch("sm_90")
     manifest.add_op("rms_norm", hidden=[64, 128], dtype=torch.bfloat16, eps=1e-5, weight=True)
@@ -20,11 +24,8 @@ def test_warming_compiles_once(empty_cache):
     assert len(manifest.add(same)) == 3
 
     before = fusejit.counters()
-    assert vars(fusejit.warm(manifest)) == {"compiled": 5, "cached": 0}
-    assert vars(fusejit.warm(fusejit.Manifest.from_json(manifest.to_json()))) == {
-        "compiled": 0,
-        "cached": 5,
-    }
+    assert counts(fusejit.warm(manifest)) == (5, 0)
+    assert counts(fusejit.warm(fusejit.Manifest.from_json(manifest.to_json()))) == (0, 5)
     assert fusejit.counters().compiles == before.compiles + 5
     assert fusejit.counters().compile_time > before.compile_time
     with fusejit.configure(compile="off"):
@@ -41,10 +42,7 @@ def test_record_pack_and_run_from_the_bundle(empty_cache, tmp_path):
     scale(9).compile("sm_90")
     assert len(json.loads(recording.read_text())["kernels"]) == 1
 
-    assert vars(fusejit.pack(recording, bundle, archs=["sm_80", 90])) == {
-        "compiled": 1,
-        "cached": 1,
-    }
+    assert counts(fusejit.pack(recording, bundle, archs=["sm_80", 90])) == (1, 1)
     run_python("-m", "fusejit", "pack", recording, "--arch", "80,90", "-o", tmp_path / "cli.fjb")
     assert bundle.read_bytes() == (tmp_path / "cli.fjb").read_bytes()
 
@@ -61,10 +59,7 @@ def test_a_failure_is_raised_after_the_rest_is_built(empty_cache, tmp_path):
         fusejit.pack(manifest, tmp_path / "k.fjb", archs="sm_90")
     assert len(pickle.loads(pickle.dumps(caught.value)).failures) == 1
     assert not (tmp_path / "k.fjb").exists()
-    assert vars(fusejit.warm(fusejit.Manifest().add_kernel(scale(8)), archs="sm_90")) == {
-        "compiled": 0,
-        "cached": 1,
-    }
+    assert counts(fusejit.warm(fusejit.Manifest().add_kernel(scale(8)), archs="sm_90")) == (0, 1)
 
 
 def test_files_that_are_not_what_they_should_be(tmp_path):
@@ -91,6 +86,11 @@ def test_settings_are_read_back_and_restored(tmp_path):
         "exact_compiler": True,
         "dependent_launch": False,
         "lock_timeout": 0.25,
+        "remote": None,
+        "remote_secret": None,
+        "remote_read_only": True,
+        "remote_expiry": 60.0,
+        "remote_timeout": 0.5,
     }
     with fusejit.configure(**changes):
         assert fusejit.settings() == changes
@@ -118,6 +118,9 @@ def test_a_block_takes_back_only_its_own_changes():
         ({"bundles": "one.fjb"}, "not a list of paths"),
         ({"record": 3}, "3 is not a path"),
         ({"lock_timeout": float("nan")}, "lock_timeout"),
+        ({"remote": "cache:6379"}, "remote: .*redis://"),
+        ({"remote_secret": ""}, "remote_secret"),
+        ({"remote_expiry": "30"}, "not a length of time"),
     ],
 )
 def test_a_bad_setting_changes_nothing(changes, message):

@@ -15,6 +15,16 @@ TEST_CASE("sizes are read in powers of 1024") {
   }
 }
 
+TEST_CASE("lengths of time need a unit") {
+  using namespace std::chrono_literals;
+  CHECK(parse_duration("500ms") == 500ms);
+  CHECK(parse_duration(" 1.5 minutes ") == 90s);
+  CHECK(parse_duration("2w") == 336h);
+  CHECK(parse_duration("0") == 0s);
+  for (const char* bad : {"", "30", "-1s", "6M", "1,5h", "s", "1e30d", "99999999w"})
+    CHECK_ERROR(parse_duration(bad), invalid_argument, "not a length of time");
+}
+
 TEST_CASE("architectures and dtypes are read as people write them") {
   for (const char* text : {"sm_90", "SM_90", "sm90", "90", "9.0", " 9.0 "})
     CHECK_EQ(Arch::parse(text).number, 90);
@@ -49,6 +59,14 @@ TEST_CASE("the hashes are SHA-256 and XXH3") {
   CHECK_EQ(hex(sha256("abc")), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
   CHECK_EQ(checksum(""), 0x2d06800538d394c2);
   CHECK(parse_digest(hex(sha256("abc"))) == sha256("abc"));
+}
+
+TEST_CASE("HMAC-SHA-256 gives RFC 4231's values") {
+  CHECK_EQ(hex(hmac_sha256("Jefe", "what do ya want for nothing?")),
+           "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
+  CHECK_EQ(hex(hmac_sha256(std::string(131, '\xaa'),
+                           "Test Using Larger Than Block-Size Key - Hash Key First")),
+           "60e431591ee0b67f0d8a26aacbf5b77f8e0bc6213728c5140546040f0ee37f54");
 }
 
 }  // namespace fusejit::test

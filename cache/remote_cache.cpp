@@ -1,0 +1,163 @@
+#include "cache/remote_cache.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+
+#include "cache/remote_record.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+#include "support/process.hpp"
+#include "support/text.hpp"
+
+namespace fusejit {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = Deadline::clock;
+
+constexpr int pause_in_timeouts = 30;
+
+void warn_once(std::atomic<bool>& warned, const std::string& message) {
+  warned.exchange(true) ? log::info("{}", message) : log::warn("{}", message);
+}
+
+}  // namespace
+
+/// Forked workers share it, so that together they wait once and warn once.
+struct RemoteCache::Health {
+  std::atomic<Deadline> paused_until;
+  std::atomic<bool> warned_of_failure, warned_of_record, warned_of_size;
+};
+
+RemoteCache::RemoteCache(const Config& config)
+    : url_(within("remote", [&] { return RedisUrl::parse(config.remote); })),
+      secret_(trim(config.remote_secret)),
+      is_read_only_(config.remote_read_only),
+      timeout_(config.remote_timeout),
+      expiry_(config.remote_expiry),
+      lease_time_(std::min<std::chrono::milliseconds>(config.lock_timeout, 24h)),
+      health_(make_shared_with_forks<Health>()) {
+  if (secret_.empty() && !config.remote_secret.empty()) reject("the remote's secret is blank");
+  if (timeout_ < 1ms || timeout_ > 1h) reject("the remote's timeout must be from 1 ms to an hour");
+  if (expiry_ < 0ms || expiry_ > std::chrono::years(100))
+    reject("the remote's expiry must be from 0, for never, to 100 years");
+}
+
+bool RemoteCache::is_paused() const { return Clock::now() < health_->paused_until.load(); }
+
+/// Code that would run anywhere but on the GPU travels only with a signature.
+bool RemoteCache::may_share(const Key& key) const {
+  return !secret_.empty() || key["kind"] == "op" || key["kind"] == "kernel";
+}
+
+bool RemoteCache::attempt(const std::function<void(Redis&)>& work) const {
+  if (is_paused()) return false;
+  try {
+    Redis redis = connect();
+    work(redis);
+    return true;
+  } catch (const std::exception& error) {
+    const auto pause = pause_in_timeouts * timeout_;
+    health_->paused_until = Clock::now() + pause;
+    warn_once(health_->warned_of_failure,
+              formatted("going without the remote cache {} for {:g} s: {}", name(),
+                        std::chrono::duration<double>(pause).count(), error.what()));
+    return false;
+  }
+}
+
+std::vector<Entry> RemoteCache::open(const std::string& key, const RedisReply& records,
+                                     const std::function<void(const Error&)>& refused) const {
+  std::vector<Entry> entries;
+  for (std::size_t i = 0; i < records.items().size(); i += 2) {
+    const std::string &field = records[i].text(), &record = records[i + 1].text();
+    try {
+      entries.push_back(open_record(record, {key, field}, secret_));
+    } catch (const Error& error) {
+      refused(error);
+    }
+  }
+  return entries;
+}
+
+std::vector<Entry> RemoteCache::open(const std::string& key, const RedisReply& records) const {
+  return open(key, records, [&](const Error& error) {
+    warn_once(health_->warned_of_record,
+              formatted("ignoring {} in {}: {}", key, name(), error.what()));
+  });
+}
+
+void RemoteCache::renew(Redis& redis, const std::string& key) const {
+  if (expiry_ > 0ms && !is_read_only_)
+    redis.ask({"PEXPIRE", key, std::to_string(expiry_.count())}).number();
+}
+
+std::vector<Entry> RemoteCache::find(const Key& key) const {
+  std::vector<Entry> entries;
+  if (!may_share(key)) return entries;
+  attempt([&](Redis& redis) {
+    const std::string name = RecordPlace::key_of(key.id());
+    entries = open(name, redis.ask({"HGETALL", name}));
+    if (!entries.empty()) renew(redis, name);
+  });
+  return entries;
+}
+
+Publication RemoteCache::publish(const Entry& entry) const {
+  if (is_read_only_ || !may_share(entry.key)) return Publication::not_wanted;
+  Publication result = Publication::failed;
+  const bool worked = attempt([&](Redis& redis) {
+    const RecordPlace place = RecordPlace::of(entry);
+    const auto is_this = [&](const Entry& other) { return RecordPlace::of(other) == place; };
+    if (std::ranges::any_of(open(place.key, redis.ask({"HGETALL", place.key})), is_this)) {
+      result = Publication::already_there;
+    } else if (std::string record = seal_record(entry, secret_);
+               record.size() <= max_record_bytes) {
+      redis.ask({"HSET", place.key, place.field, std::move(record)}).number();
+      result = Publication::done;
+    } else {
+      return warn_once(health_->warned_of_size,
+                       formatted("{} is not published, because it is over {}", entry.key["name"],
+                                 format_size(max_record_bytes)));
+    }
+    renew(redis, place.key);
+  });
+  return worked ? result : Publication::failed;
+}
+
+RemoteCache::Lease RemoteCache::await_turn(
+    const Key& key, const std::function<bool(std::vector<Entry>)>& take) const {
+  Lease lease;
+  if (lease_time_ <= 0ms || !may_share(key)) return lease;
+  attempt([&](Redis& redis) {
+    const std::string kernel = RecordPlace::key_of(key.id());
+    const std::string name = std::string(remote_leases) + hex(key.id()), token = random_token();
+    const RedisCommand claim =
+        is_read_only_
+            ? RedisCommand{"GET", name}
+            : RedisCommand{"SET", name, token, "NX", "PX", std::to_string(lease_time_.count())};
+    const Deadline deadline = Clock::now() + 2 * lease_time_;
+    for (auto nap = 5ms; Clock::now() < deadline; nap = std::min(nap * 3 / 2, 100ms)) {
+      // A holder publishes before it lets go, so in this order its build is never missed.
+      const std::vector<RedisReply> replies = redis.ask_all({claim, {"HGETALL", kernel}});
+      const bool is_free = replies[0].is_nil() == is_read_only_;
+      if (is_free && !is_read_only_)
+        lease = Lease(nullptr, [this, name, token](void*) { release(name, token); });
+      if (take(open(kernel, replies[1])) || is_free) return;
+      std::this_thread::sleep_for(nap);
+    }
+    log::info("no longer waiting for another machine to compile {}", key["name"]);
+  });
+  return lease;
+}
+
+/// If it expires between these two commands, another's is deleted, which costs only a compile.
+void RemoteCache::release(const std::string& lease, const std::string& token) const {
+  attempt([&](Redis& redis) {
+    const RedisReply holder = redis.ask({"GET", lease});
+    if (!holder.is_nil() && holder.text() == token) redis.ask({"DEL", lease});
+  });
+}
+
+}  // namespace fusejit

@@ -1,0 +1,291 @@
+#include "cache/remote_cache.hpp"
+
+#include <csignal>
+#include <random>
+
+#include "cache/remote_record.hpp"
+#include "support/process.hpp"
+#include "tests/cache/samples.hpp"
+#include "tests/servers.hpp"
+
+namespace fusejit::test {
+namespace {
+
+using namespace std::chrono_literals;
+using enum Publication;
+
+const auto take_any = [](const std::vector<Entry>& builds) { return !builds.empty(); };
+
+Config with_secret(Config config, std::string secret) {
+  config.remote_secret = std::move(secret);
+  return config;
+}
+
+/// Runs every operation, none of which may succeed, and gives the one warning.
+std::string warning_of(const Config& config) {
+  const Entry entry = sample_entry(1);
+  const RemoteCache remote(config);
+  const std::string log = stderr_of([&] {
+    CHECK(remote.find(entry.key).empty());
+    CHECK(remote.publish(entry) == failed);
+    CHECK(remote.await_turn(entry.key, take_any) == nullptr);
+  });
+  CHECK_EQ(split(log, "\n").size(), 1);
+  return log;
+}
+
+}  // namespace
+
+TEST_CASE("remote: URLs are read as people write them") {
+  const auto read = [](const char* text) {
+    const RedisUrl url = RedisUrl::parse(text);
+    return formatted("{}|{}|{}", url.user, url.password, url.name());
+  };
+  CHECK_EQ(read("redis://cache"), "||redis://cache:6379/0");
+  CHECK_EQ(read(" Valkey://a-b.c:1/\n"), "||redis://a-b.c:1/0");
+  CHECK_EQ(read("redis://me:p@ss:/w@h:7/3"), "me|p@ss:/w|redis://h:7/3");
+  CHECK_EQ(read("redis://:a%3Fb%25@[::1]:7"), "|a?b%|redis://[::1]:7/0");
+  CHECK_EQ(read("redis://word@[::1]"), "|word|redis://[::1]:6379/0");
+  for (const char* bad :
+       {"hunter2", "rediss://:hunter2@h", "redis://me:hunter2", "redis://hunter2@",
+        "redis://:hunter2%@h", "redis://h/hunter2", "redis://h?password=hunter2",
+        "redis://:hunter2@h:65536", "redis://:hunter2@h/-1", "redis://[hunter2"}) {
+    CHECK_ERROR(RedisUrl::parse(bad), invalid_argument, "write it like");
+    CHECK_FALSE(contains(unmet([&] { RedisUrl::parse(bad); }, ErrorKind::io, {}), "hunter2"));
+  }
+}
+
+TEST_CASE("remote: each compiler's build is published once and comes back whole") {
+  const RedisServer server;
+  Config config = server.config();
+  config.remote = formatted("redis://localhost:{}", server.number());
+  const RemoteCache remote(config);
+  Entry entry = sample_entry(1, 3 << 20);
+  CHECK(remote.find(entry.key).empty());
+  CHECK(remote.publish(entry) == done);
+  CHECK(remote.publish(entry) == already_there);
+  CHECK(remote.find(entry.key).at(0).encode() == entry.encode());
+  entry.binary.compiler.major = 12;
+  CHECK(remote.publish(entry) == done);
+  CHECK_EQ(remote.find(entry.key).size(), 2);
+
+  const Entry huge = sample_entry(2, RemoteCache::max_record_bytes);
+  CHECK_HAS(stderr_of([&] { CHECK(remote.publish(huge) == failed); }), "over 16.0 MiB");
+  CHECK_FALSE(remote.is_paused());
+}
+
+TEST_CASE("remote: with a secret no byte of a record can change") {
+  const Entry entry = sample_entry(1);
+  const RecordPlace place = RecordPlace::of(entry);
+  const std::string record = seal_record(entry, "secret");
+  CHECK(open_record(record, place, "secret").encode() == entry.encode());
+  CHECK(open_record(record, place, "").encode() == entry.encode());
+  for (std::size_t i = 0; i < record.size(); ++i) {
+    std::string altered = record;
+    altered[i] ^= 1;
+    CHECK_ERROR(open_record(altered, place, "secret"), format);
+    CHECK_ERROR(open_record(record.substr(0, i), place, "secret"), format);
+  }
+  const RecordPlace other = RecordPlace::of(sample_entry(2));
+  CHECK_ERROR(open_record(record, other, "secret"), format, "altered");
+  CHECK_ERROR(open_record(record, {place.key, "0"}, "secret"), format, "altered");
+  CHECK_ERROR(open_record(record, other, ""), format, "another kernel");
+}
+
+TEST_CASE("remote: what is unsigned or wrongly signed is a miss with one warning") {
+  const RedisServer server;
+  const Entry genuine = sample_entry(1);
+  Entry forged = genuine;
+  forged.binary.cubin = "other code, with a right checksum";
+  for (const auto& [secret, why] : {std::pair{"", "not signed"}, {"guess", "another secret"}}) {
+    server.ask({"FLUSHALL"});
+    RemoteCache(with_secret(server.config(), secret)).publish(forged);
+    const RemoteCache remote(with_secret(server.config(), "hunter2"));
+    const std::string log = stderr_of([&] {
+      CHECK(remote.find(genuine.key).empty());
+      CHECK(remote.publish(genuine) == done);
+    });
+    CHECK_HAS(log, "warning", why);
+    CHECK_EQ(split(log, "\n").size(), 1);
+    CHECK_FALSE(contains(log, "hunter2"));
+    CHECK_EQ(remote.find(genuine.key).at(0).binary.cubin, genuine.binary.cubin);
+  }
+}
+
+TEST_CASE("remote: host code travels only with a secret") {
+  const RedisServer server;
+  Entry host = sample_entry(1);
+  host.key = Key({{"name", "module"}, {"kind", "host"}, {"arch", "x86_64"}});
+  const RemoteCache open(server.config()), signing(with_secret(server.config(), "secret"));
+  CHECK(open.publish(host) == not_wanted);
+  CHECK(signing.publish(host) == done);
+  CHECK_EQ(signing.find(host.key).size(), 1);
+  CHECK(open.find(host.key).empty());
+  open.await_turn(host.key, [](const std::vector<Entry>&) {
+    FAIL("it was offered");
+    return true;
+  });
+}
+
+TEST_CASE("remote: users and databases work and passwords are never shown") {
+  const RedisServer server;
+  server.ask({"ACL", "SETUSER", "fleet", "on", ">hunter2", "~fusejit:*", "+select", "+hgetall",
+              "+hset", "+pexpire", "+set", "+get", "+del"});
+  Config config = server.config();
+  config.remote_expiry = 1h;
+  config.remote = server.url("fleet:hunter2@", 3);
+  CHECK_EQ(stderr_of([&] {
+             const RemoteCache remote(config);
+             const auto lease = remote.await_turn(sample_entry(2).key, take_any);
+             CHECK(remote.publish(sample_entry(2)) == done);
+           }),
+           "");
+  CHECK_EQ(server.keys("*", 3).size(), 1);
+
+  for (const std::string& url :
+       {server.url("fleet:hunter22@"), server.url("hunter2@"), server.url("fleet:hunter2@", 99)}) {
+    config.remote = url;
+    const std::string warning = warning_of(config);
+    CHECK_HAS(warning, "refused");
+    CHECK_FALSE(contains(warning, "hunter"));
+  }
+  CHECK(server.keys("*").empty());
+
+  server.ask({"CONFIG", "SET", "requirepass", "hunter2"});
+  CHECK_HAS(warning_of(server.config()), "NOAUTH");
+  config.remote = server.url(":hunter2@");
+  CHECK(RemoteCache(config).publish(sample_entry(1)) == done);
+}
+
+TEST_CASE("remote: expiry counts from the last use and read-only writes nothing") {
+  const RedisServer server;
+  const Entry entry = sample_entry(1);
+  const std::string key = RecordPlace::of(entry).key;
+  Config config = server.config();
+  RemoteCache(config).publish(entry);
+  CHECK_EQ(server.ask({"TTL", key}).number(), -1);
+  config.remote_expiry = 10h;
+  RemoteCache(config).find(entry.key);
+  CHECK_GT(server.ask({"TTL", key}).number(), 9 * 3600);
+
+  config.remote_expiry = 1ms;
+  config.remote_read_only = true;
+  server.ask({"CONFIG", "RESETSTAT"});
+  const RemoteCache reader(config);
+  CHECK_EQ(reader.find(entry.key).size(), 1);
+  CHECK(reader.await_turn(sample_entry(2).key, take_any) == nullptr);
+  CHECK(reader.publish(sample_entry(2)) == not_wanted);
+  const std::string commands = server.ask({"INFO", "commandstats"}).text();
+  for (const char* write : {"_set:", "_hset:", "_pexpire:", "_del:"})
+    CHECK_FALSE(contains(commands, write));
+
+  config.remote_read_only = false;
+  RemoteCache(config).publish(sample_entry(2));
+  wait_for([&] { return server.keys("*") == std::vector{key}; });
+}
+
+TEST_CASE("remote: a wait for a lease is bounded and only its holder releases it") {
+  const RedisServer server;
+  const Entry entry = sample_entry(1);
+  Config config = server.config();
+  config.lock_timeout = 1h;
+  const RemoteCache patient(config);
+  RemoteCache::Lease lease = patient.await_turn(entry.key, take_any);
+  const std::string name = server.keys("*:lease:*").at(0);
+
+  config.lock_timeout = 50ms;
+  CHECK(RemoteCache(config).await_turn(entry.key, take_any) == nullptr);
+  CHECK_EQ(server.keys("*").size(), 1);
+  server.ask({"SET", name, "a later holder"});
+  lease.reset();
+  CHECK_EQ(server.ask({"GET", name}).text(), "a later holder");
+}
+
+TEST_CASE("remote: a server that is down or stopped or full costs one warning") {
+  const Port nobody;
+  CHECK_HAS(warning_of(nobody.config()), nobody.url(), "Connection refused");
+
+  const RedisServer server;
+  server.ask({"CONFIG", "SET", "maxmemory", "1"});
+  CHECK_HAS(warning_of(server.config()), "OOM");
+
+  Config hasty = server.config();
+  hasty.remote_timeout = 100ms;
+  server.signal(SIGSTOP);
+  CHECK_HAS(warning_of(hasty), "did not answer in time", "for 3 s");
+}
+
+TEST_CASE("remote: a server that answers nonsense is asked once") {
+  using Send = MockServer::Send;
+  const auto expect = [](const std::string& start, const std::string& for_ever, const char* why) {
+    const MockServer server([&](const std::string&, const Send& send) {
+      for (send(start); !for_ever.empty() && send(for_ever);) {
+      }
+    });
+    CHECK_HAS(warning_of(server.config()), why);
+    CHECK_EQ(server.connections(), 1);
+  };
+  expect("", "", "closed the connection");
+  expect("*2\r\n$5\r\nhalf", "", "closed the connection");
+  for (const char* nonsense : {"HTTP/1.1 400 Bad Request\r\n", ":1\r\n", "*1\r\n$1\r\na\r\n",
+                               "*2\r\n:1\r\n:2\r\n", "$-7\r\n", "*2000000000\r\n"})
+    expect(nonsense, "", "makes no sense");
+  expect("", "*1\r\n", "makes no sense");
+  expect("*2\r\n$1\r\na\r\n$2000000000\r\n", std::string(1 << 20, 'x'), "over 64.0 MiB");
+  expect("-ERR \x1b[2J\n\r\n", "", "ERR ?[2J?");
+
+  const MockServer dripping([](const std::string&, const Send& send) {
+    for (send("$1000000\r\n"); send("x");) std::this_thread::sleep_for(5ms);
+  });
+  Config hasty = dripping.config();
+  hasty.remote_timeout = 100ms;
+  CHECK_HAS(warning_of(hasty), "did not answer in time");
+
+  const MockServer echoing([](const std::string& request, const Send& send) {
+    send("-ERR " + replace_all(request, "\r\n", " ") + "\r\n");
+  });
+  Config logging_in = echoing.config();
+  logging_in.remote = echoing.url("me:hunter2@");
+  CHECK_FALSE(contains(warning_of(logging_in), "hunter"));
+}
+
+TEST_CASE("remote: a mangled reply is a miss or the whole entry") {
+  const Entry entry = sample_entry(1);
+  const std::string record = seal_record(entry, "");
+  const std::string reply = formatted("*2\r\n$16\r\n{}\r\n${}\r\n{}\r\n",
+                                      RecordPlace::of(entry).field, record.size(), record);
+  std::mt19937 random(9);
+  const MockServer server([&](const std::string&, const MockServer::Send& send) {
+    std::string mangled = reply;
+    for (auto changes = random() % 3; changes > 0; --changes)
+      mangled[random() % 48] = std::string_view("*$:+-%~\r\n0129")[random() % 13];
+    send(mangled);
+  });
+  int hits = 0;
+  stderr_of([&] {
+    for (int i = 0; i < 300; ++i) {
+      for (const Entry& found : RemoteCache(server.config()).find(entry.key)) {
+        CHECK(found.encode() == entry.encode());
+        ++hits;
+      }
+    }
+  });
+  CHECK((hits > 50 && hits < 250));
+}
+
+TEST_CASE("remote: a server that comes back is used again") {
+  RedisServer server;
+  Config config = server.config();
+  config.remote_timeout = 50ms;
+  const RemoteCache remote(config);
+  server.kill();
+  const std::string log = stderr_of([&] {
+    CHECK(remote.publish(sample_entry(1)) == failed);
+    server.start();
+    wait_for([&] { return remote.publish(sample_entry(1)) != failed; });
+  });
+  CHECK_EQ(split(log, "\n").size(), 1);
+  CHECK_EQ(server.keys("*").size(), 1);
+}
+
+}  // namespace fusejit::test

@@ -1,0 +1,124 @@
+// Processes that share nothing but a real Redis.
+#include <csignal>
+#include <list>
+
+#include "tests/servers.hpp"
+
+namespace fusejit::test {
+namespace {
+
+constexpr int key_count = 20;
+
+int count_in(const Result& result, const std::string& name) {
+  return std::stoi(result.out.substr(result.out.find(name + '=') + name.size() + 1));
+}
+
+class Fleet {
+ public:
+  /// Each node launches every key, starting from one of four places.
+  Fleet(const RedisServer& server, int size) {
+    for (int node = 0; node < size; ++node) {
+      std::vector<std::string> command{build_folder() / "probe"};
+      for (int i = 0; i < key_count; ++i)
+        command.push_back(formatted("launch={}", 8 + 8 * ((i + 5 * node) % key_count)));
+      nodes_.emplace_back(command, sandbox(disks_.emplace_back(),
+                                           server.environment({{"PROBE_LOCK_TIMEOUT", "600000"},
+                                                               {"FUSEJIT_REMOTE_SECRET", "s"}})));
+    }
+  }
+
+  /// Checks that every node ends with every key on its disk, and gives the number of compiles.
+  int finish(std::size_t most_warnings_each) {
+    int compiles = 0;
+    for (Process& node : nodes_) {
+      const Result result = node.wait();
+      REQUIRE_MESSAGE(result.code == 0, result.err);
+      CHECK_LE(split(result.err, "\n").size(), most_warnings_each);
+      CHECK_EQ(count_in(result, "compiles") + count_in(result, "remote_hits"), key_count);
+      compiles += count_in(result, "compiles");
+    }
+    for (const Scratch& disk : disks_) CHECK_EQ(disk.files("cache", ".fjk").size(), key_count);
+    return compiles;
+  }
+
+ private:
+  std::list<Scratch> disks_;
+  std::list<Process> nodes_;
+};
+
+}  // namespace
+
+TEST_CASE("fleet: 32 processes with 20 keys make 20 compiles") {
+  const RedisServer server;
+  CHECK_EQ(Fleet(server, 32).finish(0), key_count);
+  CHECK_EQ(server.keys("*").size(), key_count);
+}
+
+TEST_CASE("fleet: the server is killed and restarted midway") {
+  RedisServer server;
+  Fleet early(server, 3);
+  wait_for([&] { return server.keys("*:kernel:*").size() >= 8; });
+  server.kill();
+  server.start();
+  CHECK_LE(Fleet(server, 3).finish(0), key_count);
+  CHECK_GE(early.finish(1), 8);
+  CHECK_EQ(server.keys("*:kernel:*").size(), key_count);
+}
+
+TEST_CASE("fleet: when a lease's holder is killed one waiter takes over") {
+  const RedisServer server;
+  const auto node = [&](const char* lease) {
+    return server.environment({{"FUSEJIT_CACHE_SIZE", "0"}, {"PROBE_LOCK_TIMEOUT", lease}});
+  };
+  const Scratch scratch;
+  const std::vector<std::string> command{build_folder() / "probe", "slow"};
+  Process holder(command, sandbox(scratch, node("2000")));
+  wait_for([&] { return !server.keys("*:lease:*").empty(); });
+  holder.signal(SIGKILL);
+  REQUIRE_EQ(holder.wait().code, -SIGKILL);
+
+  std::list<Process> waiters;
+  for (int i = 0; i < 4; ++i) waiters.emplace_back(command, sandbox(scratch, node("600000")));
+  int compiles = 0;
+  for (Process& waiter : waiters) {
+    const Result result = waiter.wait();
+    CHECK_EQ(result.err, "");
+    compiles += count_in(result, "compiles");
+  }
+  CHECK_EQ(compiles, 1);
+}
+
+TEST_CASE("fleet: an altered entry is compiled again and replaced") {
+  for (const char* secret : {"", "secret"}) {
+    const RedisServer server;
+    const auto launch = [&] {
+      return run_probe(Scratch(), {"launch=8"},
+                       server.environment({{"FUSEJIT_REMOTE_SECRET", secret}}));
+    };
+    launch();
+    server.alter([](std::string& record) { record.at(record.find("\177ELF") + 1) ^= 4; });
+    const Result second = launch();
+    CHECK_EQ(count_in(second, "compiles"), 1);
+    CHECK_EQ(split(second.err, "\n").size(), 1);
+    CHECK_HAS(second.err, "warning: ignoring");
+    const Result third = launch();
+    CHECK_EQ(third.err, "");
+    CHECK_EQ(count_in(third, "remote_hits"), 1);
+    CHECK_FALSE(contains(third.out, "libnvrtc"));
+  }
+}
+
+TEST_CASE("fleet: with compiling off the remote serves and a miss names its failure") {
+  RedisServer server;
+  run_probe(Scratch(), {"warm=8"}, server.environment());
+  const Environment off = server.environment({{"FUSEJIT_COMPILE", "off"}});
+  const Scratch node;
+  CHECK_EQ(count_in(run_probe(node, {"launch=8"}, off), "remote_hits"), 1);
+  server.kill();
+  const Result again = run_probe(node, {"launch=8"}, off);
+  CHECK_EQ(again.err, "");
+  CHECK_EQ(count_in(again, "disk_hits"), 1);
+  CHECK_HAS(run_probe(node, {"launch=16"}, off).err, "compiling is off", "has failed");
+}
+
+}  // namespace fusejit::test
