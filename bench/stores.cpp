@@ -69,7 +69,7 @@ void measure_cache(const fs::path& folder, const Entry& entry, int count) {
 void measure_bundle(const fs::path& path, const Entry& entry, int count) {
   std::vector<std::string> entries;
   for (int i = 0; i < count; ++i) entries.push_back(numbered(entry, i).encode());
-  replace_file(path, Bundle::encode(std::move(entries), "", ""), path, Durability::flushed);
+  save_file(path, Bundle::encode(std::move(entries), "", ""), Durability::flushed);
   const double time = time_fetches(entry, count, [&](const Digest& id) {
     const Bundle bundle(path);
     bundle.entry(bundle.rows(id).at(0));

@@ -4,7 +4,6 @@
 #include <cerrno>
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -39,15 +38,6 @@ Clock::time_point modified(const struct stat& status) {
                            std::chrono::nanoseconds(status.st_mtim.tv_nsec));
 }
 
-bool is_held(const fs::path& lock) {
-  try {
-    const File file(lock, O_RDONLY);
-    return flock(file.descriptor(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 }  // namespace
 
 std::uint64_t StoredFile::footprint() const { return footprint_of(bytes); }
@@ -78,7 +68,7 @@ std::vector<StoredFile> DiskCache::files(const Digest& id) const {
   return found;
 }
 
-std::vector<StoredFile> DiskCache::files_starting(std::string_view digits) const {
+std::vector<StoredFile> DiskCache::scan(std::string_view digits, EmptyFolders empty) const {
   std::vector<StoredFile> found;
   for (const std::string& shard : list_folder(root_)) {
     if (shard.size() != 2 || !shard.starts_with(digits.substr(0, 2)) ||
@@ -89,7 +79,9 @@ std::vector<StoredFile> DiskCache::files_starting(std::string_view digits) const
       if (!id || !name.starts_with(shard) || !name.starts_with(digits) ||
           !status_if(root_ / shard / name, S_IFDIR))
         continue;
-      std::ranges::move(files(*id), std::back_inserter(found));
+      std::vector<StoredFile> builds = files(*id);
+      if (builds.empty() && empty == EmptyFolders::remove) rmdir(folder_of(*id).c_str());
+      std::ranges::move(builds, std::back_inserter(found));
     }
   }
   std::ranges::stable_sort(found, {}, &StoredFile::last_use);
@@ -119,10 +111,10 @@ void DiskCache::write(const Entry& entry, const std::string& bytes) const {
     try {
       create_private_folders(work_);
       create_private_folders(folder);
-      replace_file(folder / name, bytes, work_ / hex(entry.key.id()), Durability::none);
+      replace_file(folder / name, bytes, work_, Durability::none);
       return;
     } catch (const Error&) {
-      // Another process may have evicted the folder or, where locks do not work, swept the file.
+      // Another process may have evicted the folder.
       rmdir(folder.c_str());
       if (attempt == 5) throw;
     }
@@ -157,7 +149,7 @@ void DiskCache::recount(Eviction eviction) const {
 
   const File ledger(root_ / "usage", O_WRONLY | O_CREAT | O_NOFOLLOW);
   const std::uint64_t before = ledger.size();
-  const std::vector<StoredFile> all = files();
+  const std::vector<StoredFile> all = scan("", EmptyFolders::remove);
   std::uint64_t total = 0;
   for (const StoredFile& file : all) total += file.footprint();
 
@@ -192,15 +184,13 @@ FileLock DiskCache::lock(const Digest& id, std::chrono::milliseconds timeout) co
 }
 
 std::vector<fs::path> DiskCache::litter() const {
-  std::vector<fs::path> found;
-  if (!status_if(work_, S_IFDIR)) return found;
+  if (!status_if(work_, S_IFDIR)) return {};
+  std::vector<fs::path> found = abandoned_files(work_);
   for (const std::string& name : list_folder(work_)) {
-    const std::vector<std::string> parts = split(name, ".");
-    const auto status = status_if(work_ / name, S_IFREG);
-    if (!status || parts.empty() || (!parse_digest(parts[0]) && parts[0] != "usage")) continue;
-    const bool ours = (parts.size() == 3 && is_hex(parts[1]) && parts[2] == "tmp") ||
-                      (parts.size() == 2 && parts[1] == "lock");
-    if (ours && !is_held(work_ / (parts[0] + ".lock"))) found.push_back(work_ / name);
+    const fs::path path = work_ / name;
+    const bool is_ours = path.extension() == ".lock" &&
+                         (path.stem() == "usage" || parse_digest(path.stem().string()));
+    if (is_ours && status_if(path, S_IFREG) && !is_locked(path)) found.push_back(path);
   }
   return found;
 }

@@ -1,7 +1,7 @@
 /// The disk store, shared by any number of threads and processes.
 ///
 ///     kernels-v1/ab/abcd...(id)/0123...(compiler tag).fjk     an entry; its mtime is its last use
-///     kernels-v1/work/(id).lock, (id).(random).tmp            compiles and writes in progress
+///     kernels-v1/work/(id).lock, .fusejit-(random).tmp        compiles and writes in progress
 ///     kernels-v1/usage                                        its length counts the blocks in use
 ///
 /// Correctness rests on atomic renames and checksums alone. Locks only save duplicate work, and
@@ -53,7 +53,9 @@ class DiskCache {
   std::vector<StoredFile> files() const { return files_starting(""); }
 
   /// Likewise, of the kernels whose ids start with these hexadecimal digits.
-  std::vector<StoredFile> files_starting(std::string_view digits) const;
+  std::vector<StoredFile> files_starting(std::string_view digits) const {
+    return scan(digits, EmptyFolders::keep);
+  }
 
   /// Throws if the file is still there afterwards. Follow a series of these with recount().
   static void remove(const StoredFile& file);
@@ -63,7 +65,7 @@ class DiskCache {
   /// Scans the cache to correct the usage count. Eviction goes down to 80% of the cap.
   void recount(Eviction eviction) const;
 
-  /// What killed processes left behind: locks that nobody holds, and their temporary files.
+  /// What killed processes left behind: locks and temporary files that nobody holds.
   std::vector<fs::path> litter() const;
   void sweep() const;
 
@@ -74,6 +76,10 @@ class DiskCache {
   std::uint64_t capacity() const { return capacity_; }
 
  private:
+  /// A process that is killed as it writes or evicts an entry leaves its folder empty.
+  enum class EmptyFolders { keep, remove };
+
+  std::vector<StoredFile> scan(std::string_view digits, EmptyFolders empty) const;
   fs::path folder_of(const Digest& id) const;
   void write(const Entry& entry, const std::string& bytes) const;
 

@@ -142,9 +142,10 @@ int bundle_extract(const BundleOptions& options) {
   }
   fs::create_directories(folder, error);
   if (error) fail(ErrorKind::io, "cannot create {}: {}", folder.string(), error.message());
+  remove_abandoned_files(folder);
   Json names = Json::array();
   for (const auto& [name, bytes] : files) {
-    replace_file(folder / name, bytes, folder / name, Durability::none);
+    replace_file(folder / name, bytes, folder, Durability::none);
     names.push_back(name);
   }
   if (options.json) {

@@ -83,7 +83,7 @@ void write_cubin(const fs::path& path, const std::string& cubin) {
       !(is_file(path) && (path.extension() == ".cubin" || fs::is_empty(path, error)))) {
     reject("{} exists and is not a .cubin file; choose another name", path.string());
   }
-  replace_file(path, cubin, path, Durability::none);
+  save_file(path, cubin, Durability::none);
 }
 
 }  // namespace

@@ -70,7 +70,7 @@ void write_depfile(const BuildOptions& options, const Manifest& manifest) {
   }
   const std::string rule =
       formatted("{}: {}\n", escaped(options.output), join({files.begin(), files.end()}, " "));
-  replace_file(options.depfile, rule, options.depfile, Durability::none);
+  save_file(options.depfile, rule, Durability::none);
 }
 
 }  // namespace

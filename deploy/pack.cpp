@@ -47,7 +47,7 @@ void check_bundle_path(const fs::path& path) {
 std::size_t write_bundle(const fs::path& path, std::vector<std::string> entries,
                          const Manifest& manifest, const std::string& writer) {
   const std::string bytes = Bundle::encode(std::move(entries), manifest.to_json(), writer);
-  replace_file(path, bytes, path, Durability::flushed);
+  save_file(path, bytes, Durability::flushed);
   return bytes.size();
 }
 

@@ -51,7 +51,7 @@ class Recorder {
     const std::string updated = manifest.add(seen_).to_json();
     if (updated == canonical) return;
     if (!text.empty() && text != canonical) keep_original(path, text);
-    replace_file(path, updated, path, Durability::flushed);
+    save_file(path, updated, Durability::flushed);
     if (turn.status() != FileLock::Status::held) {
       warn_once(formatted("cannot lock {}; give each process a file of its own", path.string()));
     }
@@ -60,7 +60,7 @@ class Recorder {
   /// Rewriting a hand-written manifest would drop its comments, lists and paths.
   static void keep_original(const fs::path& path, const std::string& text) {
     const std::string copy = formatted("{}.{:08x}.orig", path.string(), checksum(text) >> 32);
-    replace_file(copy, text, path, Durability::flushed);
+    save_file(copy, text, Durability::flushed);
     log::warn("recording rewrites {}; the original is kept as {}", path.string(), copy);
   }
 

@@ -12,9 +12,12 @@
 #include "support/error.hpp"
 #include "support/hash.hpp"
 #include "support/process.hpp"
+#include "support/text.hpp"
 
 namespace fusejit {
 namespace {
+
+constexpr std::string_view staged_prefix = ".fusejit-", staged_suffix = ".tmp";
 
 /// Whether `file`'s path still leads to it.
 bool is_still_linked(const File& file) {
@@ -94,17 +97,57 @@ std::string read_file(const fs::path& path, std::uint64_t limit) {
   return file.read(0, size);
 }
 
-void replace_file(const fs::path& path, std::string_view bytes, const fs::path& staging,
+void replace_file(const fs::path& path, std::string_view bytes, const fs::path& staging_folder,
                   Durability durability) {
-  File file(formatted("{}.{}.tmp", staging.string(), random_token()), O_WRONLY | O_CREAT | O_EXCL);
+  for (int attempt = 1;; ++attempt) {
+    const fs::path staged =
+        staging_folder / formatted("{}{}{}", staged_prefix, random_token(), staged_suffix);
+    const File locked(staged, O_RDWR | O_CREAT | O_EXCL);
+    flock(locked.descriptor(), LOCK_EX | LOCK_NB);
+    try {
+      File file(staged, O_WRONLY);  // Closing it reports late errors, and keeps the lock.
+      file.write(bytes);
+      if (durability == Durability::flushed && fsync(file.descriptor()) != 0)
+        fail_io("write", path);
+      file.close();
+      if (rename(staged.c_str(), path.c_str()) != 0) fail_io("write", path);
+      return;
+    } catch (const Error&) {
+      // It passes for abandoned until it is locked, and always where locks do not work.
+      const bool was_swept = unlink(staged.c_str()) != 0;
+      if (!was_swept || attempt == 5) throw;
+    }
+  }
+}
+
+std::vector<fs::path> abandoned_files(const fs::path& folder) {
+  std::vector<fs::path> found;
+  for (const std::string& name : list_folder(folder)) {
+    if (!name.starts_with(staged_prefix)) continue;
+    const std::string token = name.substr(staged_prefix.size(), 16);
+    if (name == formatted("{}{}{}", staged_prefix, token, staged_suffix) && is_hex(token) &&
+        is_file(folder / name) && !is_locked(folder / name))
+      found.push_back(folder / name);
+  }
+  return found;
+}
+
+void remove_abandoned_files(const fs::path& folder) {
+  for (const fs::path& path : abandoned_files(folder)) unlink(path.c_str());
+}
+
+void save_file(const fs::path& path, std::string_view bytes, Durability durability) {
+  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  remove_abandoned_files(folder);
+  replace_file(path, bytes, folder, durability);
+}
+
+bool is_locked(const fs::path& path) {
   try {
-    file.write(bytes);
-    if (durability == Durability::flushed && fsync(file.descriptor()) != 0) fail_io("write", path);
-    file.close();
-    if (rename(file.path().c_str(), path.c_str()) != 0) fail_io("write", path);
+    const File file(path, O_RDONLY);
+    return flock(file.descriptor(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
   } catch (const Error&) {
-    unlink(file.path().c_str());
-    throw;
+    return false;
   }
 }
 

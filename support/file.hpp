@@ -52,10 +52,20 @@ std::string read_file(const fs::path& path, std::uint64_t limit);
 /// Whether a replaced file must survive a power cut, and not just the end of the process.
 enum class Durability { none, flushed };
 
-/// Readers see the old contents of `path` or the new, never a part. The bytes are staged as
-/// `staging`, followed by a dot, 16 random hexadecimal digits and ".tmp".
-void replace_file(const fs::path& path, std::string_view bytes, const fs::path& staging,
+/// Readers see the old contents of `path` or the new, never a part. The bytes are staged in a
+/// folder on the same file system, as .fusejit-(random).tmp, which is locked while it is written.
+void replace_file(const fs::path& path, std::string_view bytes, const fs::path& staging_folder,
                   Durability durability);
+
+/// The staged files in a folder whose writers were killed.
+std::vector<fs::path> abandoned_files(const fs::path& folder);
+void remove_abandoned_files(const fs::path& folder);
+
+/// replace_file() for a user's own folder, which it clears of abandoned files first.
+void save_file(const fs::path& path, std::string_view bytes, Durability durability);
+
+/// Whether some process holds a lock on the file.
+bool is_locked(const fs::path& path);
 
 /// Creates the missing folders of `path`, for their owner alone.
 void create_private_folders(const fs::path& path);

@@ -141,6 +141,13 @@ TEST_CASE("remote: users and databases work and passwords are never shown") {
            }),
            "");
   CHECK_EQ(server.keys("*", 3).size(), 1);
+  server.ask({"ACL", "SETUSER", "reader", "on", ">r", "~fusejit:*", "+select", "+hgetall", "+get"});
+  Config reading = config;
+  reading.remote = server.url("reader:r@", 3);
+  reading.remote_read_only = true;
+  const RemoteCache reader(reading);
+  reader.await_turn(sample_entry(1).key, take_any);
+  CHECK_EQ(reader.find(sample_entry(2).key).size(), 1);
 
   for (const std::string& url :
        {server.url("fleet:hunter22@"), server.url("hunter2@"), server.url("fleet:hunter2@", 99)}) {

@@ -118,13 +118,20 @@ TEST_CASE_FIXTURE(Filled, "J5: cache verify reports damage and repairs it") {
   const auto files = cache.files();
   scratch.write(files[0].path, "junk");
   scratch.write(files[1].path, slurp(files[2].path));
-  scratch.write("cache/kernels-v1/work/" + ids[0] + ".0123456789abcdef.tmp", "half");
+  scratch.write("cache/kernels-v1/work/.fusejit-0123456789abcdef.tmp", "half");
   const Result found = run({"verify"});
   CHECK_EQ(found.code, 1);
   CHECK_HAS(found.out, files[0].path, "another kernel", "18 intact, 2 damaged, 1 leftover file");
   CHECK_HAS(run({"ls"}).err, "2 damaged files");
   CHECK_EQ(run({"verify", "--repair"}).code, 0);
   CHECK_HAS(run({"verify"}).out, "18 intact, 0 damaged, 0 leftover");
+}
+
+TEST_CASE_FIXTURE(Filled, "a kernel's folder that a kill left empty is removed") {
+  const fs::path file = cache.files()[0].path;
+  fs::remove(file);
+  CHECK_EQ(run({"prune", "--max-size", "1G"}).code, 0);
+  CHECK_FALSE(fs::exists(file.parent_path()));
 }
 
 TEST_CASE_FIXTURE(Filled, "nothing but fusejit's own files is ever deleted") {
