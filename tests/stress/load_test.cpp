@@ -55,7 +55,7 @@ TEST_CASE("stress: 32 threads on mixed hits and misses") {
     for (int i = 0; i < calls; ++i) {
       const int n = std::uniform_int_distribution(0, keys - 1)(random);
       kernel(engine, n).launch({.grid = thread + 1, .device = i % 2}, nullptr);
-      const stand_in::Launch launch = stand_in::last_launch();
+      const stand_in::Launch& launch = stand_in::last_launch();
       REQUIRE_EQ(formatted("{} {} {}", launch.symbol, launch.grid[0], launch.device),
                  formatted("_Z1kILi{}EEvPi {} {}", n, thread + 1, i % 2));
       norm(engine, 16 + 16 * (n % 4), thread % 2);
