@@ -6,10 +6,10 @@
 //
 //   tag  payload
 //   1    key       (label:string value:string)*             its SHA-256 is the kernel's id
-//   2    compiler  major:u32 minor:u32 build:string headers:u32
+//   2    compiler  major:u32 minor:u32 build:string headers:u32 tool:string?     tool if not NVRTC
 //   3    kernel    symbol:string signature:string registers:u32 shared:u32 local:u32 spill:u32
 //                  waits:u32 count:u32 parameter_size:u32{count}
-//   4    cubin     byte*
+//   4    code      byte*                                    a cubin, unless there is a tool
 //   5    log       byte*                                    optional
 //   6    source    name:string text:string                  optional, one per file
 //   7    time      microseconds:u64                         optional
@@ -32,7 +32,7 @@ enum class Tag : std::uint32_t { key = 1, compiler, kernel, cubin, log, source, 
 std::uint32_t to_u32(int value) { return static_cast<std::uint32_t>(value); }
 int read_int(ByteReader& in) { return static_cast<int>(in.u32() & INT_MAX); }
 
-void read_section(Tag tag, std::string_view payload, Entry& entry) {
+void read_section(Tag tag, std::string_view payload, Entry& entry, std::string_view& code) {
   ByteReader in(payload);
   Binary& binary = entry.binary;
   switch (tag) {
@@ -41,6 +41,7 @@ void read_section(Tag tag, std::string_view payload, Entry& entry) {
       break;
     case Tag::compiler:
       binary.compiler = {read_int(in), read_int(in), std::string(in.string()), read_int(in)};
+      if (!in.done()) binary.compiler.tool = in.string();
       break;
     case Tag::kernel:
       binary.symbol = in.string();
@@ -51,7 +52,7 @@ void read_section(Tag tag, std::string_view payload, Entry& entry) {
       for (auto count = in.u32(); count > 0; --count) binary.parameter_sizes.push_back(in.u32());
       break;
     case Tag::cubin:
-      binary.cubin = payload;
+      code = payload;
       break;
     case Tag::log:
       binary.log = payload;
@@ -65,6 +66,30 @@ void read_section(Tag tag, std::string_view payload, Entry& entry) {
   }
 }
 
+/// Leaves the code where it is, in `bytes`.
+Entry read_entry(std::string_view bytes, std::string_view& code) {
+  if (bytes.size() < 16 || !bytes.starts_with(magic)) fail(ErrorKind::format, "it is not an entry");
+  const std::string_view body = bytes.substr(0, bytes.size() - 8);
+  if (ByteReader(bytes.substr(body.size())).u64() != checksum(body)) {
+    fail(ErrorKind::format, "its checksum is wrong");
+  }
+  ByteReader in(body.substr(magic.size()));
+  if (const std::uint32_t found = in.u32(); found != version) {
+    fail(ErrorKind::format, "its format is version {}; upgrade fusejit to read it", found);
+  }
+
+  Entry entry;
+  while (!in.done()) {
+    const auto tag = static_cast<Tag>(in.u32());
+    read_section(tag, in.string(), entry, code);
+  }
+  if (entry.key.fields().empty() || entry.binary.compiler.major == 0 ||
+      entry.binary.symbol.empty() || code.empty()) {
+    fail(ErrorKind::format, "it lacks a required section");
+  }
+  return entry;
+}
+
 }  // namespace
 
 std::string Entry::encode() const {
@@ -73,9 +98,10 @@ std::string Entry::encode() const {
   const auto section = [&](Tag tag, std::string_view payload) {
     out.u32(static_cast<std::uint32_t>(tag)).string(payload);
   };
-  const auto& [major, minor, build, headers] = binary.compiler;
+  const auto& [major, minor, build, headers, tool] = binary.compiler;
   ByteWriter compiler;
   compiler.u32(to_u32(major)).u32(to_u32(minor)).string(build).u32(to_u32(headers));
+  if (!tool.empty()) compiler.string(tool);
   const auto& [registers, shared, local, spill] = binary.resources;
   ByteWriter kernel;
   kernel.string(binary.symbol).string(binary.signature);
@@ -99,33 +125,21 @@ std::string Entry::encode() const {
 }
 
 Entry Entry::decode(std::string_view bytes) {
-  if (bytes.size() < 16 || !bytes.starts_with(magic)) fail(ErrorKind::format, "it is not an entry");
-  const std::string_view body = bytes.substr(0, bytes.size() - 8);
-  if (ByteReader(bytes.substr(body.size())).u64() != checksum(body)) {
-    fail(ErrorKind::format, "its checksum is wrong");
-  }
-  ByteReader in(body.substr(magic.size()));
-  if (const std::uint32_t found = in.u32(); found != version) {
-    fail(ErrorKind::format, "its format is version {}; upgrade fusejit to read it", found);
-  }
-
-  Entry entry;
-  while (!in.done()) {
-    const auto tag = static_cast<Tag>(in.u32());
-    read_section(tag, in.string(), entry);
-  }
-  if (entry.key.fields().empty() || entry.binary.compiler.major == 0 ||
-      entry.binary.symbol.empty() || entry.binary.cubin.empty()) {
-    fail(ErrorKind::format, "it lacks a required section");
-  }
+  std::string_view code;
+  Entry entry = read_entry(bytes, code);
+  entry.binary.cubin = code;
   return entry;
 }
 
-Entry Entry::decode(std::string_view bytes, const Digest& id, std::uint64_t compiler) {
-  Entry entry = decode(bytes);
+Entry Entry::decode(std::string bytes, const Digest& id, std::uint64_t compiler) {
+  std::string_view code;
+  Entry entry = read_entry(bytes, code);
   if (entry.key.id() != id || compiler_tag(entry.binary.compiler) != compiler) {
     fail(ErrorKind::format, "it holds another kernel than its name says");
   }
+  // The buffer is reused, since fresh pages for a precompiled header take 0.1 s.
+  bytes.erase(0, static_cast<std::size_t>(code.data() - bytes.data())).resize(code.size());
+  entry.binary.cubin = std::move(bytes);
   return entry;
 }
 

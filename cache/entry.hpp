@@ -27,7 +27,7 @@ struct Entry {
   static Entry decode(std::string_view bytes);
 
   /// Also throws if they are the entry of another kernel or compiler than they were filed under.
-  static Entry decode(std::string_view bytes, const Digest& id, std::uint64_t compiler);
+  static Entry decode(std::string bytes, const Digest& id, std::uint64_t compiler);
 };
 
 }  // namespace fusejit

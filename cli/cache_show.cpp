@@ -34,6 +34,7 @@ Entry read(const StoredFile& file) {
 }
 
 std::string describe(const CompilerId& compiler) {
+  if (!compiler.tool.empty()) return compiler.name();
   return formatted("{} (build {}{})", compiler.name(), compiler.build,
                    compiler.headers > 0 ? formatted(", headers {}", compiler.headers) : "");
 }
@@ -46,11 +47,13 @@ void print_details(const StoredFile& file, const Entry& entry,
   for (const auto& [label, value] : entry.key.fields()) rows.push_back({label, value});
   rows.push_back({"compiler", describe(binary.compiler)});
   for (const std::string& other : others) rows.push_back({"also built by", other});
-  rows.push_back({"symbol", binary.symbol});
-  if (!binary.signature.empty()) rows.push_back({"signature", binary.signature});
-  rows.push_back({"resources", formatted("{} registers, {} B shared, {} B local, {} B spilled",
-                                         registers, shared, local, spill)});
-  rows.push_back({"cubin", format_size(binary.cubin.size())});
+  if (binary.compiler.tool.empty()) {
+    rows.push_back({"symbol", binary.symbol});
+    if (!binary.signature.empty()) rows.push_back({"signature", binary.signature});
+    rows.push_back({"resources", formatted("{} registers, {} B shared, {} B local, {} B spilled",
+                                           registers, shared, local, spill)});
+    rows.push_back({"cubin", format_size(binary.cubin.size())});
+  }
   if (entry.compile_time)
     rows.push_back({"compile time", formatted("{} ms", entry.compile_time->count() / 1000)});
   rows.push_back({"last use", format_time(file.last_use)});
@@ -103,6 +106,8 @@ int cache_show(const ShowOptions& options) {
     reject("no build matches '{}'; it was built by {}", options.compiler, join(others, " and "));
   const auto& [file, entry] = *chosen;
 
+  if (!options.cubin.empty() && !entry.binary.compiler.tool.empty())
+    reject("{} is an extension's host code, not a cubin", short_id(file.id));
   if (!options.cubin.empty()) write_cubin(options.cubin, entry.binary.cubin);
   if (options.json) {
     print_json(details_json(file, entry, options.source));

@@ -95,6 +95,7 @@ Listed::Listed(const Entry& entry, std::uint64_t bytes,
 Json Listed::to_json() const {
   Json json{{"id", hex(key.id())},
             {"op", key["name"]},
+            {"kind", key["kind"]},
             {"builtin", key["kind"] == "op"},
             {"params", group_json(key, "param ")},
             {"variant", group_json(key, "variant ")},
@@ -138,7 +139,7 @@ void print_listing(std::vector<Listed> kernels, const ListOptions& options) {
     const std::string variant = kernel.key.group("variant");
     rows.push_back({short_id(kernel.key.id()), std::string(kernel.key["name"]),
                     std::string(kernel.key["arch"]), format_size(kernel.bytes),
-                    std::to_string(kernel.resources.registers),
+                    kernel.compiler.tool.empty() ? std::to_string(kernel.resources.registers) : "",
                     kernel.last_use ? format_age(*kernel.last_use) : "",
                     kernel.key.group("param") + (variant.empty() ? "" : " (" + variant + ')') +
                         (builds[kernel.key.id()] > 1 ? " by " + kernel.compiler.name() : "")});

@@ -141,6 +141,33 @@ std::string hint_for(const std::string& log, const Toolchain& toolchain, const P
   return "";
 }
 
+/// Runs a compilation that must give a cubin, with ptxas's report in its log.
+void run_or_fail(Compilation& compilation, const Toolchain& toolchain, const Program& program,
+                 Arch arch, const std::vector<std::string>& names) {
+  const Nvrtc& nvrtc = Nvrtc::open(toolchain);
+  std::vector<std::string> flags = flags_for(toolchain, program, arch);
+  flags.emplace_back("--ptxas-options=-v");
+  const nvrtcResult result = compilation.run(names, flags);
+  // The first compile creates most of NVRTC's static objects.
+  static constinit std::once_flag first;
+  std::call_once(first, ExitBarrier::precede_destructors);
+
+  if (result != NVRTC_SUCCESS) {
+    std::string log = compilation.log();
+    if (!contains(log, "error")) {  // Asked for its report, ptxas keeps its errors to itself.
+      Compilation again(nvrtc, program);
+      again.run(names, flags_for(toolchain, program, arch));
+      log = again.log();
+    }
+    fail(ErrorKind::compile, "cannot compile {} for {} ({}):\n{}{}", program.describe(),
+         program.target(arch).name(), nvrtc.error_string(result), tidy_log(log, *program.files),
+         hint_for(log, toolchain, program));
+  }
+  if (compilation.cubin().empty()) {
+    fail(ErrorKind::compile, "NVRTC produced no cubin for {}; check its flags", program.describe());
+  }
+}
+
 }  // namespace
 
 void check_supported(const Toolchain& toolchain, Arch arch) {
@@ -157,35 +184,15 @@ Binary compile(const Toolchain& toolchain, const Program& program, Arch arch) {
   const ForkBarrier no_fork;
   const ExitBarrier no_exit;
   check_supported(toolchain, arch);
-  const Nvrtc& nvrtc = Nvrtc::open(toolchain);
 
   std::vector<std::string> names{program.entry};
   if (!program.builtin) names.push_back("fusejit_signature<decltype(&" + program.entry + ")>");
-  Compilation compilation(nvrtc, program);
-  std::vector<std::string> flags = flags_for(toolchain, program, arch);
-  flags.emplace_back("--ptxas-options=-v");
-  const nvrtcResult result = compilation.run(names, flags);
-  // The first compile creates most of NVRTC's static objects.
-  static constinit std::once_flag first;
-  std::call_once(first, ExitBarrier::precede_destructors);
+  Compilation compilation(Nvrtc::open(toolchain), program);
+  run_or_fail(compilation, toolchain, program, arch, names);
 
-  std::string log = compilation.log();
-  if (result != NVRTC_SUCCESS) {
-    if (!contains(log, "error")) {  // Asked for its report, ptxas keeps its errors to itself.
-      Compilation again(nvrtc, program);
-      again.run(names, flags_for(toolchain, program, arch));
-      log = again.log();
-    }
-    fail(ErrorKind::compile, "cannot compile {} for {} ({}):\n{}{}", program.describe(),
-         program.target(arch).name(), nvrtc.error_string(result), tidy_log(log, *program.files),
-         hint_for(log, toolchain, program));
-  }
-
+  const std::string log = compilation.log();
   Binary binary;
   binary.cubin = compilation.cubin();
-  if (binary.cubin.empty()) {
-    fail(ErrorKind::compile, "NVRTC produced no cubin for {}; check its flags", program.describe());
-  }
   binary.symbol = compilation.lowered(names[0]);
   if (!program.builtin) binary.signature = read_signature(compilation.lowered(names[1]));
   binary.resources = read_resources(log, binary.symbol);
@@ -195,6 +202,22 @@ Binary compile(const Toolchain& toolchain, const Program& program, Arch arch) {
   binary.compiler = toolchain.id_for(program.builtin);
   binary.log = tidy_log(log, {});  // Stored and shared, so it names no path of this machine's user.
   return binary;
+}
+
+Module compile_module(const Toolchain& toolchain, const Program& program, Arch arch,
+                      const std::vector<std::string>& kernels) {
+  const ForkBarrier no_fork;
+  const ExitBarrier no_exit;
+  check_supported(toolchain, arch);
+  Compilation compilation(Nvrtc::open(toolchain), program);
+  run_or_fail(compilation, toolchain, program, arch, kernels);
+
+  Module module{compilation.cubin(), compilation.ptx(), {}};
+  for (const std::string& name : kernels) {
+    const std::string symbol = compilation.lowered(name);
+    module.kernels.push_back({symbol, read_parameter_sizes(module.ptx, symbol)});
+  }
+  return module;
 }
 
 std::string compile_to_ptx(const Toolchain& toolchain, const Program& program, Arch arch) {

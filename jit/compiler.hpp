@@ -9,6 +9,23 @@ namespace fusejit {
 /// Compiles `program` to run on `arch`. Thread-safe, and needs no GPU.
 Binary compile(const Toolchain& toolchain, const Program& program, Arch arch);
 
+/// One cubin with several kernels.
+struct Module {
+  struct Kernel {
+    std::string symbol;
+    std::vector<std::uint32_t> parameter_sizes;
+  };
+
+  std::string cubin;
+  std::string ptx;
+  std::vector<Kernel> kernels;
+};
+
+/// Likewise, for the kernels that these C++ expressions name, in place of the program's entry
+/// point.
+Module compile_module(const Toolchain& toolchain, const Program& program, Arch arch,
+                      const std::vector<std::string>& kernels);
+
 /// Throws unless this NVRTC compiles for `arch`. Loads NVRTC.
 void check_supported(const Toolchain& toolchain, Arch arch);
 

@@ -136,6 +136,11 @@ std::string Fetcher::store(const Entry& entry) const {
   }
 }
 
+void Fetcher::warn_once_if_not_stored(const std::string& why) {
+  if (!why.empty() && config_.cache_size > 0 && !warned_of_disk_.exchange(true))
+    log::warn("kernels are not kept on disk for the next process: {}", why);
+}
+
 Fetcher::Fetched Fetcher::fetch(const Request& request, DriverLimit limit) {
   const ForkBarrier barrier;
   auto found = find(request, limit, Stores::all);
@@ -232,9 +237,8 @@ Entry Fetcher::find_or_compile(const Request& request, const Planner& plan, Driv
     Fetched fetched = compile_once(request, limit);
     if (!request.program.untracked.empty()) {
       log::warn("{} is not cached, because {}", request.program.name, request.program.untracked);
-    } else if (!fetched.not_stored.empty() && config_.cache_size > 0 &&
-               !warned_of_disk_.exchange(true)) {
-      log::warn("kernels are not kept on disk for the next process: {}", fetched.not_stored);
+    } else {
+      warn_once_if_not_stored(fetched.not_stored);
     }
     return std::move(fetched.entry);
   } catch (const Error& error) {

@@ -66,6 +66,10 @@ class Fetcher {
   /// Null if there is none.
   const RemoteCache* remote() const { return remote_ ? &*remote_ : nullptr; }
 
+  /// Puts an entry on the disk, or else says why not.
+  std::string store(const Entry& entry) const;
+  void warn_once_if_not_stored(const std::string& why);
+
   BundleSet& bundles() { return bundles_; }
 
  private:
@@ -80,7 +84,6 @@ class Fetcher {
   Entry find_or_compile(const Request& request, const Planner& plan, DriverLimit limit);
   Fetched compile_once(const Request& request, DriverLimit limit);
   Entry build(const Request& request, DriverLimit limit);
-  std::string store(const Entry& entry) const;
   std::string explain_miss(const Request& request, DriverLimit limit) const;
 
   const Config& config_;

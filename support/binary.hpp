@@ -13,11 +13,13 @@ namespace fusejit {
 struct CompilerId {
   int major = 0;
   int minor = 0;
-  std::string build;  ///< NVRTC's GNU build id, which also settles the flags gated by version.
-  int headers = 0;    ///< The toolkit headers' CUDART_VERSION; 0 if the kernel could use none.
+  std::string build = {};  ///< NVRTC's GNU build id, which also settles the flags gated by version.
+  int headers = 0;         ///< The toolkit headers' CUDART_VERSION; 0 if the kernel could use none.
+  std::string tool = {};   ///< What built host code, such as "GCC". Empty for NVRTC.
 
   std::string name() const {
-    return "NVRTC " + std::to_string(major) + '.' + std::to_string(minor);
+    return (tool.empty() ? "NVRTC" : tool) + ' ' + std::to_string(major) + '.' +
+           std::to_string(minor);
   }
   bool operator==(const CompilerId&) const = default;
 };
