@@ -25,6 +25,13 @@ foreach(name IN LISTS names)
 endforeach()
 add_dependencies(fusejit_python fusejit_cli)
 
+# Never built here: an extension's runtime is compiled on the user's machine. This is for clang-tidy.
+file(GLOB sources CONFIGURE_DEPENDS fusejit/cpp_extension/runtime/*.cpp)
+add_library(extension_runtime OBJECT EXCLUDE_FROM_ALL ${sources})
+target_include_directories(extension_runtime PRIVATE fusejit/cpp_extension/include)
+target_link_libraries(extension_runtime PRIVATE Python::Module fusejit_dep_cuda)
+target_compile_definitions(extension_runtime PRIVATE FUSEJIT_WITH_CUDA=1 FUSEJIT_E4M3_SATURATES=0)
+
 # A wheel holds these, and the Python sources.
 install(TARGETS fusejit_python DESTINATION fusejit COMPONENT python EXCLUDE_FROM_ALL)
 install(PROGRAMS $<TARGET_FILE:fusejit_cli> DESTINATION fusejit/bin COMPONENT python EXCLUDE_FROM_ALL)

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "fusejit/cpp_extension/runtime/dlpack.hpp"
 #include "fusejit/tensor.hpp"
-#include "native/dlpack.hpp"
 #include "native/module.hpp"
 
 namespace fusejit::python {

@@ -54,4 +54,5 @@ NB_MODULE(_native, module) {
   bind_ops(module);
   bind_kernels(module);
   bind_deploy(module);
+  bind_extensions(module);
 }

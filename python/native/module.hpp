@@ -38,5 +38,6 @@ void bind_ops(nb::module_& module);
 void bind_mamba_ops(nb::module_& ops);
 void bind_kernels(nb::module_& module);
 void bind_deploy(nb::module_& module);
+void bind_extensions(nb::module_& module);
 
 }  // namespace fusejit::python

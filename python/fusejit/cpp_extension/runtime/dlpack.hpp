@@ -1,5 +1,5 @@
-/// The part of the DLPack 1.x binary interface that is read here. Distributions package its header
-/// only in versions that lack the exchange API.
+/// The part of the DLPack 1.x binary interface that the package and its extensions read.
+/// Distributions package its header only in versions that lack the exchange API.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,9 @@ struct Type {
   std::uint8_t bits;
   std::uint16_t lanes = 1;
 
-  bool operator==(const Type&) const = default;
+  bool operator==(const Type& other) const {
+    return code == other.code && bits == other.bits && lanes == other.lanes;
+  }
 };
 
 struct Tensor {

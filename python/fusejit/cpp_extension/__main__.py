@@ -1,0 +1,47 @@
+"""Runs a script, unedited, with torch's load and load_inline replaced by ours."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+
+from fusejit import cpp_extension
+
+USAGE = """usage: python -m fusejit.cpp_extension SCRIPT [ARGUMENT]...
+       python -m fusejit.cpp_extension -m MODULE [ARGUMENT]..."""
+
+
+def _replace_torchs_functions() -> None:
+    from torch.utils import cpp_extension as theirs
+
+    for name in cpp_extension.__all__:
+        cpp_extension._originals.setdefault(name, getattr(theirs, name))
+        setattr(theirs, name, getattr(cpp_extension, name))
+
+
+def main(arguments: list[str]) -> int:
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(f"{USAGE}\n\n{__doc__}")
+        return 0
+    is_module = arguments[:1] == ["-m"]
+    sys.argv = arguments[1:] if is_module else arguments
+    if not sys.argv or sys.argv[0].startswith("-"):
+        print(USAGE, file=sys.stderr)
+        return 2
+    if not is_module and not os.path.exists(sys.argv[0]):
+        print(f"fusejit: there is no script {sys.argv[0]}", file=sys.stderr)
+        return 2
+
+    _replace_torchs_functions()
+    if is_module:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

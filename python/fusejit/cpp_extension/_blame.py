@@ -1,0 +1,148 @@
+"""Tells a user's own mistake, which torch's build would take a minute to repeat, from a gap in our
+headers. Where it cannot tell, the mistake is taken to be ours."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+from fusejit._errors import CompileError
+from fusejit.cpp_extension._plan import PACKAGE, Plan
+from fusejit.cpp_extension._request import RefusalError
+from fusejit.cpp_extension._snapshot import is_torchs
+from fusejit.cpp_extension._tools import ERROR_LINE
+from fusejit.cpp_extension._torch import torch_folder
+
+_PLACE = re.compile(r"(?P<file>[^\s:(]+)(?:\((?P<edg>\d+)\)|:(?P<gcc>\d+)(?::\d+)?): ")
+_MISSING_HEADER = re.compile(r"error: '?([^\s:']+)'?(?:: No such file| file not found)")
+_PUNCTUATION = re.compile(
+    r"error: (expected (an? )?[\"'][;,(){}\]]|expected (an? |primary-)?(expression|declaration)\b"
+    r"|missing (closing|terminating)|unterminated|unrecognized token|stray )"
+)
+_UNDECLARED = re.compile(
+    r"identifier \"(\w+)\" is undefined|'(\w+)' was not declared in this scope"
+    r"|undeclared identifier '(\w+)'"
+)
+_OF_LIBRARIES = re.compile(r"fusejit|\b(at|torch|c10|caffe2|py|pybind11|std|thrust|cub|fmt) *::")
+_MACRO_OF_TORCH = re.compile(
+    r"(TORCH|AT|ATEN|C10|CAFFE2?|PYBIND11|PY|THC?|CUDA_KERNEL|HAVE|SIZEOF)_\w+|Py\w+"
+    r"|D?CHECK(_[A-Z]{2})?|[DV]?LOG"
+)
+_ALWAYS_GIVEN = re.compile(r"TORCH_(EXTENSION_NAME|VERSION_(MAJOR|MINOR|PATCH))")
+
+
+def _python_headers() -> Path:
+    return Path(sysconfig.get_path("include"))
+
+
+def _search(folders: Iterable[Path], word: str, pattern: str) -> bool:
+    needle, exact = word.encode(), re.compile(pattern.encode())
+    for top in folders:
+        for folder, subfolders, names in os.walk(top):
+            # A generated file for each operator, whose names are also in files that are read.
+            subfolders[:] = [name for name in subfolders if name != "ops"]
+            for name in names:
+                with open(os.path.join(folder, name), "rb") as file:
+                    text = file.read()
+                if needle in text and exact.search(text):
+                    return True
+    return False
+
+
+@functools.cache
+def torch_defines(macro: str) -> bool:
+    if not _MACRO_OF_TORCH.fullmatch(macro) or _ALWAYS_GIVEN.fullmatch(macro):
+        return False
+    return _search([torch_folder() / "include", _python_headers()], macro, rf"define\s+{macro}\b")
+
+
+def are_torchs(headers: Iterable[str]) -> bool:
+    return all(is_torchs(name) or (_python_headers() / name).is_file() for name in headers)
+
+
+@functools.cache
+def _our_words() -> set[str]:
+    return {
+        w for path in PACKAGE.glob("include/**/*.h") for w in re.findall(r"\w+", path.read_text())
+    }
+
+
+def _could_come_with_torch(name: str, line: str, plan: Plan) -> bool:
+    """Whether torch's headers, or those that they include, might declare this name."""
+    opened = r"using\s+namespace\s+(::)?(at|torch|c10|py|std)"
+    has_using = any(re.search(opened, file.text) for file in plan.snapshot.files.values())
+    is_variable = re.fullmatch(r"[a-z]\w*(?<!_t)|[A-Z]", name) and not re.search(
+        rf"\b{name}\s*[(<\w]|\b{name}\s*::", line.replace(f"{name} <", "")
+    )
+    if is_variable and not has_using:
+        return False
+    if (torch_folder() / f"include/ATen/ops/{name.rstrip('_')}.h").exists():
+        return True
+    system = [Path("/usr/include/c++"), *Path("/usr/include").glob("*/sys")]
+    if _search([torch_folder() / "include", _python_headers(), *system], name, rf"\b{name}\b"):
+        return True
+    exact = re.compile(rf"\b{name}\b".encode())
+    return any(exact.search(path.read_bytes()) for path in Path("/usr/include").glob("*.h"))
+
+
+def _is_users(log: str, plan: Plan) -> bool:
+    first = ERROR_LINE.search(log)
+    place = _PLACE.match(first[0]) if first else None
+    if first is None or place is None:
+        return False
+    if missing := _MISSING_HEADER.search(first[0]):
+        return not are_torchs([missing[1]]) and not os.environ.get("CUDNN_HOME")
+    number = int(place["edg"] or place["gcc"])
+    line = plan.snapshot.quote(place["file"], number)
+    if undeclared := _UNDECLARED.search(first[0]):
+        name = next(filter(None, undeclared.groups()))
+        return bool(line) and not _could_come_with_torch(name, line, plan)
+
+    around = plan.snapshot.quote(place["file"], number, before=2)
+    if _PUNCTUATION.search(first[0]):
+        # A type or macro that we lack can look like bad syntax.
+        foreign = re.findall(r"\b(?:at|torch|c10|py|pybind11|std)(?:\s*::\s*\w+)+", around)
+        names = {word for each in foreign for word in re.findall(r"\w+", each)}
+        names |= set(filter(_MACRO_OF_TORCH.fullmatch, re.findall(r"\w+", around)))
+        return bool(around) and names <= _our_words()
+    following = ERROR_LINE.search(log, first.end())
+    report = log[: following.start() if following else len(log)]
+    report = re.sub(r"^.*: In (function|lambda).*$", "", report, flags=re.MULTILINE)
+    is_foreign = any(map(_MACRO_OF_TORCH.fullmatch, re.findall(r"\w+", line)))
+    is_unknown = re.search(
+        r"not name a|not been declared|incomplete|not a (type|template)", first[0]
+    )
+    return bool(line) and not (is_foreign or is_unknown or _OF_LIBRARIES.search(report + line))
+
+
+def raise_if_users_mistake(refusal: RefusalError, plan: Plan) -> None:
+    """`refusal` is from compiling or loading sources that were not split."""
+    name = plan.request.name
+    if undefined := re.fullmatch(r"undefined symbol: (?:\S+ )?([\w:]+)[(<].*", refusal.log):
+        is_theirs = re.match(r"(at|c10|torch|caffe2|fusejit|std)::", undefined[1])
+        if not is_theirs and not plan.ldflags:
+            raise ImportError(f"{name}: {refusal.log} is declared, but defined nowhere", name=name)
+    elif _is_users(refusal.log, plan):
+        raise CompileError(
+            f"Error building extension '{name}':\n{_with_origins(refusal.log, plan)}"
+        )
+
+
+def _with_origins(log: str, plan: Plan) -> str:
+    """With the user's paths in place of the snapshot's names, and the first bad line quoted."""
+    first = ERROR_LINE.search(log)
+    place = _PLACE.match(first[0]) if first else None
+    if first and place:
+        line = plan.snapshot.quote(place["file"], int(place["edg"] or place["gcc"])).strip()
+        if line not in log:
+            log = f"{log[: first.end()]}\n    {line}{log[first.end() :]}"
+
+    def origin(found: re.Match[str]) -> str:
+        file = plan.snapshot.files.get(found[0])
+        return str(file.source.path) if file and file.source.path else found[0]
+
+    return re.sub(r"(?:^|(?<=from ))[^\s:(]+(?=[(:])", origin, log, flags=re.MULTILINE).rstrip()

@@ -1,0 +1,181 @@
+"""Our two routes: with the sources split between NVRTC and the host's compiler, and with nvcc."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from fusejit.cpp_extension import _kernels, _torch
+from fusejit.cpp_extension._blame import torch_defines
+from fusejit.cpp_extension._halves import Halves, make_halves
+from fusejit.cpp_extension._host import Host
+from fusejit.cpp_extension._image import DeviceBinary, Image
+from fusejit.cpp_extension._plan import Plan
+from fusejit.cpp_extension._request import RefusalError
+from fusejit.cpp_extension._split import LONG_TYPES
+from fusejit.cpp_extension._tools import Toolkit, find_nvcc, toolkit_of_nvcc, toolkit_of_nvrtc
+
+_OLDEST_FOR_NVRTC = 12080
+"""The first CUDA runtime that is documented to take a driver's handle in place of a kernel."""
+
+
+def build(plan: Plan, route: str) -> tuple[Image, str]:
+    """Also gives what was read that the key does not cover, if anything."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="fusejit-") as folder:
+            jobs = os.environ.get("MAX_JOBS", "")
+            count = int(jobs) if jobs.isdigit() and int(jobs) else len(os.sched_getaffinity(0)) + 2
+            pool = ThreadPoolExecutor(count)
+            try:
+                return _Build(plan, route, Path(folder), pool).run()
+            finally:
+                pool.shutdown(cancel_futures=True)
+    except OSError as error:
+        raise RefusalError(f"cannot use a scratch folder: {error}", is_lasting=False) from None
+
+
+def _check_sources(plan: Plan, words: set[str]) -> None:
+    """Refuses what would build against our headers, and then not do what it does with torch's."""
+    files = plan.snapshot.files.values()
+    options = [*plan.cflags.options, *plan.cuda_flags.host.options]
+    # Our tensors call Python, which other threads may not.
+    if "-fopenmp" in options and "omp" in words:
+        raise RefusalError("the extension runs threads, through OpenMP")
+    threads = (
+        r"std *:: *(j?thread|async|execution)\b|pthread_create|cuda(LaunchHostFunc|StreamAddCall)"
+    )
+    for file in files:
+        if {"thread", "future"} & set(file.system_includes) or re.search(threads, file.text):
+            raise RefusalError(f"{file.source.name} runs code on other threads")
+        for name in file.tested:
+            if torch_defines(name):
+                raise RefusalError(f"{file.source.name} tests torch's macro {name}")
+
+
+class _Build:
+    def __init__(self, plan: Plan, route: str, folder: Path, pool: ThreadPoolExecutor) -> None:
+        self._plan, self._route, self._folder, self._pool = plan, route, folder, pool
+        self._snapshot = plan.snapshot
+        texts = [file.text for file in plan.snapshot.files.values()]
+        # An include alone is no use of a library.
+        words = set(re.findall(r"\w+", re.sub(r"#\s*include\s*<.*>", "", "\n".join(texts))))
+        _check_sources(plan, words)
+        self._toolkit = self._find_toolkit() if plan.request.with_cuda else None
+        self._host = Host(plan, folder, self._toolkit, words)
+
+    def _find_toolkit(self) -> Toolkit:
+        if self._route == "nvcc":
+            return toolkit_of_nvcc(find_nvcc())
+        toolkit = toolkit_of_nvrtc()
+        if (
+            self._plan.targets
+            and min(toolkit.version, _torch.torch_cuda_version()) < _OLDEST_FOR_NVRTC
+        ):
+            raise RefusalError("CUDA is older than 12.8")
+        return toolkit
+
+    def _write(self, subfolder: str, texts: dict[str, str]) -> Path:
+        folder = self._folder / subfolder
+        folder.mkdir()
+        for name, text in texts.items():
+            (folder / name).write_bytes(text.encode("latin-1"))
+        return folder
+
+    def run(self) -> tuple[Image, str]:
+        files, is_split = self._snapshot.files, self._route == "nvrtc"
+        self._nvrtc_flags = self._flags_for_nvrtc() if is_split else []
+        runtime = self._pool.submit(self._host.runtime)
+        plain = self._write("plain", {name: file.text for name, file in files.items()})
+        objects: list[Future[Path]] = []
+        binaries: list[Future[list[DeviceBinary]]] = []
+        for index, unit in enumerate(self._snapshot.units):
+            if not files[unit].source.is_cuda:
+                objects.append(self._pool.submit(self._compile_cpp, plain, unit))
+            elif is_split:
+                objects.append(self._start_halves(index, binaries))
+            else:
+                objects.append(self._pool.submit(self._compile_with_nvcc, plain, unit))
+
+        library = self._host.link([each.result() for each in (*objects, runtime)], is_split)
+        found = [binary for each in binaries for binary in each.result()]
+        found.sort(key=lambda binary: self._plan.targets.index(binary.target))
+        return Image(self._route, library, found), ", ".join(sorted(self._host.untracked))
+
+    def _compile_cpp(self, folder: Path, unit: str) -> Path:
+        files = self._snapshot.files_of(unit).values()
+        needs_torch = any(name.startswith("fusejit/") for f in files for name in f.system_includes)
+        try:
+            return self._host.compile(folder, unit, self._plan.cflags, needs_torch)
+        except RefusalError as refusal:
+            refusal.is_about_plain_cpp = True
+            raise
+
+    def _cuda_macros(self) -> list[str]:
+        return [*_torch.CUDA_MACROS, *self._plan.cuda_flags.host.macros]
+
+    def _compile_with_nvcc(self, folder: Path, unit: str) -> Path:
+        flags, host = self._plan.cuda_flags, self._host
+        command = [find_nvcc(), *host.own_macros, *host.module_macros, *self._cuda_macros()]
+        command += [*host.folders, "--expt-relaxed-constexpr", "-Xcompiler", "-fPIC"]
+        if not flags.values("-arch", "--gpu-architecture", "-gencode", "--generate-code"):
+            command += [f"-gencode=arch=compute_{t.arch},code={t}" for t in self._plan.targets]
+        if not flags.values("-std", "--std"):
+            command.append(_torch.standard_flag())
+        if os.environ.get("CC") and not flags.values("-ccbin", "--compiler-bindir"):
+            command += ["-ccbin", os.environ["CC"]]
+        return host.make_object([*command, *flags.for_nvcc()], folder, unit)
+
+    def _flags_for_nvrtc(self) -> list[str]:
+        """Called before any compiler starts, since it may refuse."""
+        flags = self._plan.cuda_flags.for_nvrtc()
+        if not any(flag.startswith("--std=") for flag in flags):
+            flags.append(_torch.standard_flag())
+        macros: dict[str, str] = {}
+        for macro in [*self._host.own_macros, *self._host.module_macros, *self._cuda_macros()]:
+            macros[macro[2:].partition("=")[0]] = LONG_TYPES.sub(r"fusejit_\g<0>", macro)
+        return [*flags, *(macro for macro in macros.values() if macro.startswith("-D"))]
+
+    def _start_halves(self, index: int, binaries: list[Future[list[DeviceBinary]]]) -> Future[Path]:
+        assert self._toolkit is not None
+        flags = replace(self._plan.cuda_flags.host, macros=self._cuda_macros())
+        split = functools.partial(make_halves, index, self._snapshot, flags.macros, self._toolkit)
+        halves = split(())
+        folder, unit = self._write(f"host{index}", halves.host), self._snapshot.units[index]
+        host_object = self._pool.submit(self._host.compile, folder, unit, flags, True)
+        for arch in dict.fromkeys(target.arch for target in self._plan.targets):
+            binaries.append(
+                self._pool.submit(self._compile_device, halves, split, arch, host_object)
+            )
+        return host_object
+
+    def _compile_device(
+        self,
+        halves: Halves,
+        split: Callable[[Iterable[str]], Halves],
+        arch: str,
+        host: Future[Path],
+    ) -> list[DeviceBinary]:
+        """Only the host's compiler knows which instances of a template are launched. Where their
+        names say so, NVRTC need not wait for it."""
+        compiled = None
+        if halves.certain_kernels:
+            with contextlib.suppress(RefusalError):  # One is overloaded, or in a dead branch.
+                compiled = _kernels.compile_kernels(
+                    halves.device, self._nvrtc_flags, arch, halves.certain_kernels
+                )
+        kernels = _kernels.needed_kernels(host.result())
+        if not kernels:
+            return []
+        if compiled is None or not _kernels.covers(compiled, kernels):
+            expressions = [kernel.expression for kernel in kernels]
+            device = split(re.findall(r"\w+", " ".join(expressions))).device
+            compiled = _kernels.compile_kernels(device, self._nvrtc_flags, arch, expressions)
+        targets = [target for target in self._plan.targets if target.arch == arch]
+        return [_kernels.binary_of(compiled, kernels, target) for target in targets]

@@ -1,0 +1,113 @@
+"""A request, read and checked: all that decides what is built, and so the key in the cache."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import platform
+import re
+import shlex
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from fusejit.cpp_extension._flags import CudaFlags, HostFlags, split_words
+from fusejit.cpp_extension._request import RefusalError, Request
+from fusejit.cpp_extension._snapshot import Snapshot
+from fusejit.cpp_extension._targets import choose_targets
+from fusejit.cpp_extension._torch import torch_version
+
+PACKAGE = Path(__file__).resolve().parent
+
+Key = list[tuple[str, bytes]]
+
+
+def make_key(fields: dict[str, str]) -> Key:
+    return [(label, os.fsencode(value)) for label, value in fields.items()]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode("latin-1")).hexdigest()
+
+
+@functools.cache
+def own_digest() -> str:
+    """Of the headers and the runtime, and of the Python that rewrites sources for them."""
+    digest = hashlib.sha256()
+    for folder, subfolders, names in os.walk(PACKAGE):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(names):
+            digest.update(hashlib.sha256(Path(folder, name).read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def python_tag() -> str:
+    return str(sysconfig.get_config_var("SOABI"))
+
+
+def _processor() -> str:
+    with open("/proc/cpuinfo", encoding="latin-1") as info:
+        features = re.findall(r"^(?:flags|Features|model name).*", info.read(), re.MULTILINE)
+    return _digest("\n".join(sorted(set(features))))
+
+
+class Plan:
+    def __init__(self, request: Request) -> None:
+        if not re.fullmatch(r"[A-Za-z_]\w*", request.name, re.ASCII):
+            raise RefusalError(f"the name {request.name!r} is not an identifier")
+        has_cuda_source = any(source.is_cuda for source in request.sources)
+        if has_cuda_source and not request.with_cuda:
+            raise RefusalError("with_cuda is False, and a source is CUDA")
+        if has_cuda_source and os.environ.get("PYTORCH_NVCC"):
+            raise RefusalError("PYTORCH_NVCC is set")
+
+        self.request = request
+        self.cflags = HostFlags()
+        self.cflags.read(split_words(request.cflags))
+        self.ldflags = split_words(request.ldflags)
+        self.cuda_flags = CudaFlags()
+        if has_cuda_source:
+            before, after = (
+                os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND")
+            )
+            self.cuda_flags.read(split_words([before, *request.cuda_cflags, after]))
+        self.targets = choose_targets(self.cuda_flags) if has_cuda_source else []
+
+        self.snapshot = Snapshot(request.build_directory)
+        for source in request.sources:
+            flags = self.cuda_flags.host if source.is_cuda else self.cflags
+            self.snapshot.add_unit(source, [*request.include_paths, *self._folders(flags.folders)])
+
+    def _folders(self, given: Sequence[str]) -> list[Path]:
+        """torch compiles in its build folder, which holds no headers unless the caller chose it."""
+        base = self.request.build_directory
+        return [Path(base or "", folder) for folder in given if base or os.path.isabs(folder)]
+
+    def key(self, routes: Sequence[str]) -> Key:
+        """As with a kernel, the compilers' versions are no part of it."""
+        cuda = self.cuda_flags
+        flags = {
+            "flags": [*self.cflags.options, *self.cflags.macros],
+            "nvcc flags": [*cuda.for_nvcc(), *cuda.host.macros],
+            "link flags": self.ldflags,
+        }
+        fields = {
+            "name": self.request.name,
+            "kind": "host",
+            "arch": " ".join(map(str, self.targets)) or platform.machine(),
+            "routes": " ".join(routes),
+            "units": " ".join(self.snapshot.units),
+            **{f"source {name}": _digest(file.text) for name, file in self.snapshot.files.items()},
+            **{label: shlex.join(words) for label, words in flags.items() if words},
+            **{name: os.environ[name] for name in ("CXX", "CC") if os.environ.get(name)},
+            "with cuda": str(self.request.with_cuda),
+            "torch": torch_version(),
+            "python": python_tag(),
+            "fusejit": own_digest(),
+        }
+        if any("=native" in word for word in [*self.cflags.options, *cuda.host.options]):
+            fields["processor"] = _processor()
+        if self.ldflags and self.request.build_directory:
+            fields["link folder"] = str(self.request.build_directory)
+        return make_key(fields)

@@ -1,0 +1,80 @@
+"""What a caller asks to have built, and the ways in which a route can decline."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class RefusalError(Exception):
+    """A route cannot build the extension. The message is one line that says why."""
+
+    def __init__(self, reason: str, *, log: str = "", is_lasting: bool = True) -> None:
+        super().__init__(reason)
+        self.log = log
+        """All that a compiler said."""
+        self.is_lasting = is_lasting
+        """Whether the same tools would always refuse, which a full disk does not mean."""
+        self.is_about_plain_cpp = False
+        """Whether a C++ source failed, which both of our routes compile alike."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    text: str
+    """One character for each byte, so that a source in any encoding passes through unchanged."""
+    path: Path | None = None
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.name.endswith(".cu")
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    sources: list[Source]
+    cflags: Sequence[str]
+    cuda_cflags: Sequence[str]
+    ldflags: Sequence[str]
+    include_paths: list[Path]
+    build_directory: Path | None
+    with_cuda: bool
+    verbose: bool
+
+
+def _as_source_text(data: bytes) -> str:
+    return re.sub(r"\r\n?", "\n", data.removeprefix(b"\xef\xbb\xbf").decode("latin-1"))
+
+
+def readable(text: str) -> str:
+    """A source's text, for a message."""
+    return text.encode("latin-1").decode(errors="replace")
+
+
+def read_source(path: str | os.PathLike[str]) -> Source:
+    whole = Path(os.path.abspath(path))
+    return Source(whole.name, _as_source_text(whole.read_bytes()), whole)
+
+
+def inline_source(name: str, head: str, label: str, parts: Sequence[str], tail: str = "") -> Source:
+    """Joins load_inline's strings, so that a compiler counts lines from the start of each."""
+    text = head
+    for index, part in enumerate(parts):
+        text += f'#line 1 "{label}{f"[{index}]" if len(parts) > 1 else ""}"\n{part}\n'
+    return Source(name, _as_source_text((text + tail).encode(errors="surrogateescape")))
+
+
+def binding_code(functions: Mapping[str, str], with_torch_errors: bool) -> str:
+    lines = ['#line 1 "functions"', "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {"]
+    for name, doc in functions.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[\w:<>, ]+", name):
+            raise RefusalError(f"{name!r} in `functions` is not a function's name")
+        callee = f"torch::wrap_pybind_function({name})" if with_torch_errors else name
+        quoted = re.sub(r'[\0-\x1f"\\]', lambda found: f"\\{ord(found[0]):03o}", str(doc))
+        lines.append(f'm.def("{name}", {callee}, "{quoted}");')
+    return "\n".join([*lines, "}", ""])

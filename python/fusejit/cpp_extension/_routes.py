@@ -1,0 +1,147 @@
+"""Tries the cache, and then each route in turn."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from fusejit import _native
+from fusejit._errors import CompileError, InvalidArgumentError, NotCachedError
+from fusejit._settings import settings
+from fusejit.cpp_extension._image import Image
+from fusejit.cpp_extension._plan import Plan
+from fusejit.cpp_extension._request import RefusalError, Request
+from fusejit.cpp_extension._tools import describe_cxx, find_cxx, identify_tools
+
+ROUTES = ("nvrtc", "nvcc", "torch")
+
+_modules: dict[tuple[tuple[str, bytes], ...], ModuleType] = {}
+
+
+def choose_routes(given: str | Sequence[str] | None) -> list[str]:
+    origin = "FUSEJIT_EXTENSION_ROUTES" if given is None else "routes"
+    given = os.environ.get(origin) or ROUTES if given is None else given
+    names = given.replace(",", " ").split() if isinstance(given, str) else list(given)
+    if not names or not set(names) <= set(ROUTES):
+        raise InvalidArgumentError(f"{origin} is {given!r}; name some of nvrtc, nvcc and torch")
+    return [route for route in ROUTES if route in names]
+
+
+def _label(module: Any, route: str, reason: str) -> Any:
+    if isinstance(module, ModuleType):
+        vars(module).update(__fusejit_route__=route, __fusejit_reason__=reason)
+    return module
+
+
+def _warn(message: str) -> None:
+    modules = (
+        frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    ours = len(list(itertools.takewhile(lambda package: package == __package__, modules)))
+    warnings.warn(f"fusejit: {message}", RuntimeWarning, stacklevel=ours + 1)
+
+
+class Loader:
+    """One call of load or load_inline."""
+
+    def __init__(self, name: str, routes: list[str], with_torch: Callable[[], Any]) -> None:
+        self._name = name
+        self._routes = routes
+        self._with_torch = with_torch
+        self._refusals: dict[str, RefusalError] = {}
+
+    def load(self, make_request: Callable[[], Request]) -> Any:
+        if self._routes == ["torch"]:
+            return _label(self._with_torch(), "torch", "it is the only route allowed")
+        try:
+            plan = Plan(make_request())
+        except RefusalError as refusal:
+            self._refusals = {route: refusal for route in self._routes if route != "torch"}
+        else:
+            return self._find_or_build(plan)
+        return self._leave_to_torch(self._reason())
+
+    def _find_or_build(self, plan: Plan) -> Any:
+        key = plan.key(self._routes)
+        if (module := _modules.get(tuple(key))) is not None:
+            return module
+        tools = identify_tools(plan.request.with_cuda)
+        artifact = _native.Artifact(key, tools, True)
+        try:
+            image = Image.decode(data) if (data := artifact.found()) else None
+            if image is not None and image.route == "torch":
+                if image.tools == tools:
+                    return self._leave_to_torch(image.reason)
+            elif image is not None and (module := self._open_cached(image)):
+                return _modules.setdefault(tuple(key), module)
+
+            module, is_cached = self._build(plan, artifact)
+            if module is not None:
+                return _modules.setdefault(tuple(key), module) if is_cached else module
+            artifact.end_turn()
+            result = self._leave_to_torch(self._reason())
+            if is_cached and all(refusal.is_lasting for refusal in self._refusals.values()):
+                _store(artifact, Image("torch", reason=self._reason(), tools=tools), plan)
+            return result
+        finally:
+            artifact.end_turn()
+
+    def _open_cached(self, image: Image) -> Any:
+        """None if it must be built again, as when another machine's libraries are newer."""
+        try:
+            return _label(image.open(self._name), image.route, image.reason)
+        except RefusalError as refusal:
+            if settings()["compile"] != "off":
+                return None
+            problem = f"compiling is off, and the cached {self._name} does not load: {refusal}"
+            raise NotCachedError(problem) from None
+
+    def _build(self, plan: Plan, artifact: _native.Artifact) -> tuple[Any, bool]:
+        """The module, if a route of ours builds it, and whether the key covers all that it read."""
+        from fusejit.cpp_extension import _blame, _builds  # A warm load needs neither.
+
+        for route in self._routes:
+            if route == "torch":
+                break
+            try:
+                image, untracked = _builds.build(plan, route)
+                image.reason = self._reason() or "it is the fastest route allowed"
+                module = image.open(self._name)
+            except RefusalError as refusal:
+                self._refusals[route] = refusal
+                is_last = refusal.is_about_plain_cpp or not plan.targets
+                if is_last or route == "nvcc":
+                    _blame.raise_if_users_mistake(refusal, plan)
+                if is_last:
+                    break
+                continue
+            if untracked:
+                _warn(f"{self._name} is not cached, because its key cannot cover {untracked}")
+            else:
+                _store(artifact, image, plan)
+            return _label(module, route, image.reason), not untracked
+        return None, not plan.snapshot.foreign or _blame.are_torchs(plan.snapshot.foreign)
+
+    def _reason(self) -> str:
+        routes_by_reason: dict[str, list[str]] = {}
+        for route, refusal in self._refusals.items():
+            routes_by_reason.setdefault(str(refusal), []).append(route)
+        return "; ".join(f"not {' or '.join(r)}: {why}" for why, r in routes_by_reason.items())
+
+    def _leave_to_torch(self, reason: str) -> Any:
+        if "torch" not in self._routes:
+            log = [refusal.log for refusal in self._refusals.values()][-1]
+            raise CompileError(f"Error building extension '{self._name}': {reason}\n{log}".rstrip())
+        _warn(f"{self._name} is left to torch's own build, which is slow; {reason}")
+        return _label(self._with_torch(), "torch", reason)
+
+
+def _store(artifact: _native.Artifact, image: Image, plan: Plan) -> None:
+    sources = [(name, file.text.encode("latin-1")) for name, file in plan.snapshot.files.items()]
+    artifact.store(image.encode(), *describe_cxx(find_cxx()), sources)

@@ -1,0 +1,151 @@
+"""A copy of an extension's sources and their headers, read once.
+
+The key covers these bytes and the compilers see no others. The copy is one flat folder, in which
+each include of the user's own headers names its file exactly.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fusejit import _native
+from fusejit.cpp_extension._request import RefusalError, Source, read_source, readable
+from fusejit.cpp_extension._torch import torch_folder
+
+_TORCH = re.compile(r"(torch|ATen|c10|THC|pybind11)/.*")
+# These overload std::exp and its kin for Half, so without them a call would mean something else.
+_TORCH_REFUSED = re.compile(
+    r".*BFloat16-math\.h|ATen/cpu/.*|ATen/native/(?!cuda/).*|.*/inductor/.*"
+)
+_STAND_INS = {
+    "ATen/cuda/Atomic.cuh": "fusejit/atomic.h",
+    "THC/THCAtomics.cuh": "fusejit/atomic.h",
+    "ATen/cuda/CUDAContext.h": "fusejit/context.h",
+    "ATen/cuda/CUDAContextLight.h": "fusejit/context.h",
+}
+
+TOOLKIT_HEADER = re.compile(
+    r"(cuda|cub|thrust|nv|nvtx3|crt|cooperative_groups)/.*|(cuda\w*|cu(blas|dnn|rand|sparse|fft"
+    r"|solver)\w*|cuComplex|cooperative_groups|mma|nccl|nvrtc|nvToolsExt|(device|driver|vector|sm"
+    r"|surface|texture)_\w+|math_(constants|functions)|(builtin|library)_types|host_defines)\.h"
+)
+STANDARD_HEADER = re.compile(
+    r"[a-z_]+|(sys|bits)/.*|(assert|complex|ctype|dlfcn|errno|fcntl|fenv|float|inttypes|limits|locale"
+    r"|malloc|math|memory|omp|pthread|signal|std\w+|strings?|time|unistd|wchar|\w+intrin|arm_\w+)\.h"
+)
+
+
+@dataclass
+class File:
+    source: Source
+    text: str = ""
+    """With its includes rewritten."""
+    includes: list[str] = field(default_factory=list)
+    """The snapshot's files that it names."""
+    system_includes: list[str] = field(default_factory=list)
+    macros: list[str] = field(default_factory=list)
+    tested: list[str] = field(default_factory=list)
+    """The names in its conditions."""
+
+
+def _is_system_folder(folder: Path) -> bool:
+    """Whether it is torch's, Python's, a toolkit's or the system's, and so not ours to copy."""
+    signs = ("ATen/ATen.h", "torch/all.h", "Python.h", "cuda_runtime.h")
+    return str(folder) in ("/usr/include", "/usr/local/include") or any(
+        (folder / sign).exists() for sign in signs
+    )
+
+
+class Snapshot:
+    def __init__(self, build_directory: Path | None) -> None:
+        self.files: dict[str, File] = {}
+        self.units: list[str] = []
+        """The files that are compiled, in order."""
+        self.foreign: set[str] = set()
+        """Headers of other libraries, which no key covers."""
+        self.system_folders: list[Path] = []
+        self._build_directory = build_directory
+        self._names: dict[tuple[str, tuple[Path, ...]], str] = {}
+
+    def add_unit(self, source: Source, folders: list[Path]) -> None:
+        if not re.fullmatch(r".+\.(cu|c|cc|cpp|cxx|C)", source.name):
+            raise RefusalError(f"{source.name} is neither C++ nor CUDA")
+        system = [folder for folder in folders if _is_system_folder(folder)]
+        self.system_folders += [
+            folder
+            for folder in system
+            if folder not in self.system_folders and not folder.is_relative_to(torch_folder())
+        ]
+        self.units.append(self._add(source, tuple(f for f in folders if f not in system)))
+
+    def files_of(self, unit: str) -> dict[str, File]:
+        """The unit and all that it may include."""
+        found: dict[str, File] = {}
+        pending = [unit]
+        while pending:
+            name = pending.pop()
+            if name not in found:
+                found[name] = self.files[name]
+                pending += found[name].includes
+        return found
+
+    def _add(self, source: Source, folders: tuple[Path, ...]) -> str:
+        identity = (os.path.realpath(source.path) if source.path else source.name, folders)
+        name = plain = re.sub(r"^[^A-Za-z0-9_]|[^A-Za-z0-9_.+-]", "_", source.name)
+        copy = 1
+        while name in self.files:
+            copy += 1
+            name = f"{copy}_{plain}"
+        self._names[identity] = name
+        file = self.files[name] = File(source)
+
+        includes, file.macros, file.tested, is_opaque = _native.scan_directives(
+            source.text.encode("latin-1")
+        )
+        if is_opaque:
+            raise RefusalError(f"{source.name} reads a file without spelling out its name")
+        copied = 0
+        for spelled, is_angled, begin, end in includes:
+            file.text += source.text[copied:begin]
+            file.text += self._resolve(os.fsdecode(spelled), is_angled, file, folders)
+            file.text += "\\\n" * source.text.count("\n", begin, end)
+            copied = end
+        file.text += source.text[copied:]
+        return name
+
+    def _resolve(self, name: str, is_angled: bool, file: File, folders: tuple[Path, ...]) -> str:
+        beside = file.source.path.parent if file.source.path else self._build_directory
+        places = [beside] if beside and not is_angled else []
+        for folder in [Path("/")] if os.path.isabs(name) else [*places, *folders]:
+            if (folder / name).is_file():
+                known = self._names.get((os.path.realpath(folder / name), folders))
+                file.includes.append(known or self._add(_read_header(folder / name), folders))
+                return f'"{file.includes[-1]}"'
+
+        if _TORCH.fullmatch(name) and not _TORCH_REFUSED.fullmatch(name) and is_torchs(name):
+            name = _STAND_INS.get(name, "fusejit/torch.h")
+        elif not (STANDARD_HEADER.fullmatch(name) or TOOLKIT_HEADER.fullmatch(name)):
+            self.foreign.add(name)
+        file.system_includes.append(name)
+        return "<" + os.fsencode(name).decode("latin-1") + ">"
+
+    def quote(self, name: str, line: int, before: int = 0) -> str:
+        """A line as the user wrote it. `name` is what a compiler calls the file."""
+        text = self.files[name].source.text if name in self.files else ""
+        for unit in self.units:
+            _, mark, rest = self.files[unit].source.text.partition(f'#line 1 "{name}"\n')
+            text = rest if mark else text
+        return readable("\n".join(text.split("\n")[max(line - 1 - before, 0) : line]))
+
+
+def _read_header(path: Path) -> Source:
+    # Through a symbolic link, "link/../x.h" is not what shortening the text would give.
+    return read_source(Path(os.path.realpath(path.parent), path.name))
+
+
+def is_torchs(header: str) -> bool:
+    include = torch_folder() / "include"
+    return (include / header).is_file() or (include / "torch/csrc/api/include" / header).is_file()

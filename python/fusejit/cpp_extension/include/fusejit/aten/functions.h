@@ -1,0 +1,222 @@
+/// ATen's free functions and operators.
+#ifndef FUSEJIT_ATEN_FUNCTIONS_H
+#define FUSEJIT_ATEN_FUNCTIONS_H
+
+#include <fusejit/aten/tensor.h>
+
+namespace fusejit::python {
+
+/// Calls a factory. Where `options` name no device, `like` leaves that to the tensor being copied.
+aten::Tensor make(const char* function, Arguments arguments, const aten::TensorOptions& options,
+                  bool like, std::optional<aten::MemoryFormat> format = {});
+
+}  // namespace fusejit::python
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+// Each factory is in at, where it ignores requires_grad, and again in torch.
+#define FUSEJIT_FACTORY_IN(space, chosen, name, like, parameters, ...)          \
+  namespace space {                                                             \
+  inline Tensor name(FUSEJIT_UNWRAP parameters, TensorOptions options = {},     \
+                     optional<MemoryFormat> format = nullopt) {                 \
+    return ::fusejit::python::make(#name, {__VA_ARGS__}, chosen, like, format); \
+  }                                                                             \
+  }
+#define FUSEJIT_FACTORY(...)                                                   \
+  FUSEJIT_FACTORY_IN(fusejit::aten, options.requires_grad(false), __VA_ARGS__) \
+  FUSEJIT_FACTORY_IN(torch, options, __VA_ARGS__)
+// Python's torch takes a microsecond longer to read sizes that have no keyword.
+#define FUSEJIT_FAMILY(name)                                         \
+  FUSEJIT_FACTORY(name, false, (IntArrayRef sizes), {"size", sizes}) \
+  FUSEJIT_FACTORY(name##_like, true, (const Tensor& other), other)
+FUSEJIT_FAMILY(empty)
+FUSEJIT_FAMILY(zeros)
+FUSEJIT_FAMILY(ones)
+FUSEJIT_FAMILY(rand)
+FUSEJIT_FAMILY(randn)
+FUSEJIT_FACTORY(full, false, (IntArrayRef sizes, const Scalar& value), sizes, value)
+FUSEJIT_FACTORY(full_like, true, (const Tensor& other, const Scalar& value), other, value)
+FUSEJIT_FACTORY(empty_strided, false, (IntArrayRef sizes, IntArrayRef strides), sizes, strides)
+FUSEJIT_FACTORY(eye, false, (std::int64_t n), n)
+FUSEJIT_FACTORY(arange, false, (const Scalar& end), end)
+FUSEJIT_FACTORY(arange, false, (const Scalar& start, const Scalar& end), start, end)
+FUSEJIT_FACTORY(arange, false, (const Scalar& start, const Scalar& end, const Scalar& step), start,
+                end, step)
+#undef FUSEJIT_FAMILY
+#undef FUSEJIT_FACTORY
+#undef FUSEJIT_FACTORY_IN
+
+namespace fusejit::aten {
+
+#define FUSEJIT_OPERATION(Result, name, parameters, ...)                         \
+  inline Result name(const Tensor& self, FUSEJIT_UNWRAP parameters) {            \
+    return Tensor::Result##_of(python::call_method(#name, {self, __VA_ARGS__})); \
+  }
+#define FUSEJIT_UNARY(name) \
+  inline Tensor name(const Tensor& self) { return self.name(); }
+#define FUSEJIT_BINARY(name)                                    \
+  FUSEJIT_OPERATION(Tensor, name, (const Tensor& other), other) \
+  FUSEJIT_OPERATION(Tensor, name, (const Scalar& other), other)
+FUSEJIT_UNARY_OPERATIONS(FUSEJIT_UNARY)
+FUSEJIT_PLAIN_OPERATIONS(FUSEJIT_UNARY)
+FUSEJIT_BINARY_OPERATIONS(FUSEJIT_BINARY)
+FUSEJIT_OPERATIONS(FUSEJIT_OPERATION)
+#undef FUSEJIT_BINARY
+#undef FUSEJIT_UNARY
+#undef FUSEJIT_OPERATION
+
+#define FUSEJIT_FUNCTION(name, parameters, ...) \
+  inline Tensor name parameters { return Tensor(python::call(#name, {__VA_ARGS__})); }
+#define FUSEJIT_SPATIAL(n)                                                                         \
+  FUSEJIT_FUNCTION(conv##n##d,                                                                     \
+                   (const Tensor& x, const Tensor& weight, const optional<Tensor>& bias = {},      \
+                    IntArrayRef stride = 1, IntArrayRef padding = 0, IntArrayRef dilation = 1,     \
+                    int64_t groups = 1),                                                           \
+                   x, weight, bias, stride, padding, dilation, groups)                             \
+  FUSEJIT_FUNCTION(conv_transpose##n##d,                                                           \
+                   (const Tensor& x, const Tensor& weight, const optional<Tensor>& bias = {},      \
+                    IntArrayRef stride = 1, IntArrayRef padding = 0,                               \
+                    IntArrayRef output_padding = 0, int64_t groups = 1, IntArrayRef dilation = 1), \
+                   x, weight, bias, stride, padding, output_padding, groups, dilation)             \
+  FUSEJIT_FUNCTION(max_pool##n##d,                                                                 \
+                   (const Tensor& x, IntArrayRef kernel, IntArrayRef stride = {},                  \
+                    IntArrayRef padding = 0, IntArrayRef dilation = 1, bool ceil_mode = false),    \
+                   x, kernel, stride, padding, dilation, ceil_mode)                                \
+  FUSEJIT_FUNCTION(avg_pool##n##d,                                                                 \
+                   (const Tensor& x, IntArrayRef kernel, IntArrayRef stride = {},                  \
+                    IntArrayRef padding = 0, bool ceil_mode = false, bool count_padding = true),   \
+                   x, kernel, stride, padding, ceil_mode, count_padding)                           \
+  FUSEJIT_FUNCTION(adaptive_avg_pool##n##d, (const Tensor& x, IntArrayRef sizes), x, sizes)
+FUSEJIT_SPATIAL(1)
+FUSEJIT_SPATIAL(2)
+FUSEJIT_SPATIAL(3)
+FUSEJIT_FUNCTION(convolution,
+                 (const Tensor& x, const Tensor& weight, const optional<Tensor>& bias,
+                  IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, bool transposed,
+                  IntArrayRef output_padding, int64_t groups),
+                 x, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+FUSEJIT_FUNCTION(linear, (const Tensor& x, const Tensor& weight, const optional<Tensor>& bias = {}),
+                 x, weight, bias)
+FUSEJIT_FUNCTION(layer_norm,
+                 (const Tensor& x, IntArrayRef shape, const optional<Tensor>& weight = {},
+                  const optional<Tensor>& bias = {}, double eps = 1e-5, bool cudnn = true),
+                 x, shape, weight, bias, eps, cudnn)
+FUSEJIT_FUNCTION(group_norm,
+                 (const Tensor& x, int64_t groups, const optional<Tensor>& weight = {},
+                  const optional<Tensor>& bias = {}, double eps = 1e-5, bool cudnn = true),
+                 x, groups, weight, bias, eps, cudnn)
+FUSEJIT_FUNCTION(batch_norm,
+                 (const Tensor& x, const optional<Tensor>& weight, const optional<Tensor>& bias,
+                  const optional<Tensor>& mean, const optional<Tensor>& variance, bool training,
+                  double momentum, double eps, bool cudnn),
+                 x, weight, bias, mean, variance, training, momentum, eps, cudnn)
+FUSEJIT_FUNCTION(dropout, (const Tensor& x, double p, bool training), x, p, training)
+FUSEJIT_FUNCTION(gelu, (const Tensor& x, string_view approximate = "none"), x,
+                 {"approximate", approximate})
+FUSEJIT_FUNCTION(silu, (const Tensor& x), x)
+FUSEJIT_FUNCTION(mish, (const Tensor& x), x)
+FUSEJIT_FUNCTION(selu, (const Tensor& x), x)
+FUSEJIT_FUNCTION(hardswish, (const Tensor& x), x)
+FUSEJIT_FUNCTION(hardsigmoid, (const Tensor& x), x)
+FUSEJIT_FUNCTION(elu, (const Tensor& x, const Scalar& alpha = 1), x, alpha)
+FUSEJIT_FUNCTION(hardtanh, (const Tensor& x, const Scalar& low = -1, const Scalar& high = 1), x,
+                 low, high)
+FUSEJIT_FUNCTION(relu_, (const Tensor& x), x)
+FUSEJIT_FUNCTION(embedding, (const Tensor& weight, const Tensor& indices), weight, indices)
+FUSEJIT_FUNCTION(norm,
+                 (const Tensor& x, const optional<Scalar>& p, IntArrayRef dims,
+                  bool keepdim = false),
+                 x, p, dims, keepdim)
+FUSEJIT_FUNCTION(instance_norm,
+                 (const Tensor& x, const optional<Tensor>& weight, const optional<Tensor>& bias,
+                  const optional<Tensor>& mean, const optional<Tensor>& variance, bool from_input,
+                  double momentum, double eps, bool cudnn),
+                 x, weight, bias, mean, variance, from_input, momentum, eps, cudnn)
+FUSEJIT_FUNCTION(leaky_relu, (const Tensor& x, const Scalar& slope = 0.01), x, slope)
+FUSEJIT_FUNCTION(softplus, (const Tensor& x, const Scalar& beta = 1, const Scalar& threshold = 20),
+                 x, beta, threshold)
+FUSEJIT_FUNCTION(cat, (TensorList tensors, int64_t dim = 0), tensors, dim)
+FUSEJIT_FUNCTION(stack, (TensorList tensors, int64_t dim = 0), tensors, dim)
+FUSEJIT_FUNCTION(einsum, (string_view equation, TensorList tensors), equation, tensors)
+FUSEJIT_FUNCTION(where, (const Tensor& condition, const Tensor& a, const Tensor& b), condition, a,
+                 b)
+FUSEJIT_FUNCTION(constant_pad_nd, (const Tensor& x, IntArrayRef pad, const Scalar& value = 0), x,
+                 pad, value)
+#undef FUSEJIT_SPATIAL
+#undef FUSEJIT_FUNCTION
+
+#define FUSEJIT_OUT(name, parameters, ...)                            \
+  inline Tensor& name##_out(Tensor& out, FUSEJIT_UNWRAP parameters) { \
+    python::call(#name, {__VA_ARGS__, {"out", out}});                 \
+    return out;                                                       \
+  }
+FUSEJIT_OUT(mm, (const Tensor& a, const Tensor& b), a, b)
+FUSEJIT_OUT(bmm, (const Tensor& a, const Tensor& b), a, b)
+FUSEJIT_OUT(matmul, (const Tensor& a, const Tensor& b), a, b)
+FUSEJIT_OUT(addmm,
+            (const Tensor& x, const Tensor& a, const Tensor& b, const Scalar& beta = 1,
+             const Scalar& alpha = 1),
+            x, a, b, {"beta", beta}, {"alpha", alpha})
+#undef FUSEJIT_OUT
+
+/// A contiguous tensor over memory that it does not own.
+Tensor from_blob(void* data, IntArrayRef sizes, TensorOptions options = {});
+
+#define FUSEJIT_OPERATOR(op, name, reversed)                                        \
+  inline Tensor operator op(const Tensor& a, const Tensor& b) { return a.name(b); } \
+  inline Tensor operator op(const Tensor& a, const Scalar& b) { return a.name(b); } \
+  inline Tensor operator op(const Scalar& a, const Tensor& b) { return reversed; }
+#define FUSEJIT_ARITHMETIC(op, assign, name, reversed)                                        \
+  FUSEJIT_OPERATOR(op, name, reversed)                                                        \
+  inline Tensor& operator assign(const Tensor & a, const Tensor & b) { return a.name##_(b); } \
+  inline Tensor& operator assign(const Tensor & a, const Scalar & b) { return a.name##_(b); }
+FUSEJIT_ARITHMETIC(+, +=, add, b.add(a))
+FUSEJIT_ARITHMETIC(*, *=, mul, b.mul(a))
+// As in torch, a number on the left is first rounded to the tensor's type.
+FUSEJIT_ARITHMETIC(-, -=, sub, empty_like(b).fill_(a).sub_(b))
+FUSEJIT_ARITHMETIC(/, /=, div, empty_like(b).fill_(a).div_(b))
+FUSEJIT_OPERATOR(==, eq, b.eq(a))
+FUSEJIT_OPERATOR(!=, ne, b.ne(a))
+FUSEJIT_OPERATOR(<, lt, b.gt(a))
+FUSEJIT_OPERATOR(<=, le, b.ge(a))
+FUSEJIT_OPERATOR(>, gt, b.lt(a))
+FUSEJIT_OPERATOR(>=, ge, b.le(a))
+#undef FUSEJIT_ARITHMETIC
+#undef FUSEJIT_OPERATOR
+// NOLINTEND(bugprone-macro-parentheses)
+
+inline Tensor operator-(const Tensor& a) { return a.neg(); }
+
+/// Turns gradients off while it lives.
+class NoGradGuard {
+ public:
+  NoGradGuard();
+  NoGradGuard(const NoGradGuard&) = delete;
+  NoGradGuard& operator=(const NoGradGuard&) = delete;
+  ~NoGradGuard();
+
+ private:
+  bool was_enabled_;
+};
+
+}  // namespace fusejit::aten
+
+namespace torch {
+
+/// Integers become int64 and reals the default type. at::tensor has other rules, and is left out.
+Tensor tensor(ArrayRef<Scalar> values,
+              TensorOptions options = {}) __asm__("fusejit_tensor_of_list");
+Tensor tensor(const Scalar& value, TensorOptions options = {}) __asm__("fusejit_tensor_of_scalar");
+
+inline Tensor tensor(std::initializer_list<Scalar> values, TensorOptions options = {}) {
+  return tensor(ArrayRef<Scalar>(values), options);
+}
+
+template <class T, std::enable_if_t<std::is_signed_v<T> && sizeof(T) >= 4, int> = 0>
+Tensor tensor(const std::vector<T>& values, TensorOptions options = {}) {
+  if (std::is_integral_v<T> && !options.given_dtype()) options = options.dtype(kLong);
+  return tensor(ArrayRef<Scalar>(std::vector<Scalar>(values.begin(), values.end())), options);
+}
+
+}  // namespace torch
+
+#endif

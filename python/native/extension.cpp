@@ -1,0 +1,146 @@
+// What fusejit.cpp_extension needs of the core: its stores, NVRTC and the driver.
+#include <cstdlib>
+#include <memory>
+
+#include <cxxabi.h>
+#include <fcntl.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "jit/compiler.hpp"
+#include "jit/directives.hpp"
+#include "native/module.hpp"
+#include "runtime/artifact.hpp"
+#include "support/error.hpp"
+
+namespace fusejit::python {
+namespace {
+
+using Pairs = std::vector<std::pair<std::string, nb::bytes>>;
+
+std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+std::vector<Field> to_fields(const Pairs& pairs) {
+  std::vector<Field> fields;
+  for (const auto& [label, value] : pairs) fields.push_back({label, to_string(value)});
+  return fields;
+}
+
+nb::tuple scan(const nb::bytes& text) {
+  const Directives found = scan_directives({text.c_str(), text.size()});
+  nb::list includes, macros, conditions;
+  for (const auto& [name, angled, begin, end] : found.includes)
+    includes.append(nb::make_tuple(to_bytes(name), angled, begin, end));
+  for (const auto& macro : found.macros) macros.append(decoded(macro.name.text));
+  for (const auto& name : found.conditions) conditions.append(decoded(name.text));
+  return nb::make_tuple(includes, macros, conditions, !found.opaque.empty());
+}
+
+nb::tuple describe_nvrtc() {
+  const Toolchain& found =
+      *without_gil([&engine = current_engine()] { return &state_of(engine).fetcher.toolchain(); });
+  if (!found.has_all_headers) {
+    fail(ErrorKind::no_compiler, "the CUDA headers are not all there; {}",
+         found.how_to_get_headers());
+  }
+  return nb::make_tuple(found.id.major, found.id.minor, found.id.build, found.id.headers,
+                        found.include_dirs);
+}
+
+nb::tuple compile_kernels(const Pairs& files, const std::vector<std::string>& flags,
+                          std::string_view arch_name, const std::vector<std::string>& kernels) {
+  const Arch arch = Arch::parse(arch_name);
+  KernelOptions options{.flags = flags, .arch_specific = arch.specific};
+  for (const auto& [name, text] : std::span(files).subspan(1))
+    options.headers[name] = to_string(text);
+  const Source source(to_string(files.at(0).second), files[0].first);
+  const Module module = without_gil([&, &engine = current_engine()] {
+    Program program = user_program(source, "extension", {}, options);
+    program.name = source.name();
+    return compile_module(state_of(engine).fetcher.toolchain(), program, arch, kernels);
+  });
+  nb::list symbols;
+  for (const auto& [symbol, sizes] : module.kernels) symbols.append(nb::make_tuple(symbol, sizes));
+  return nb::make_tuple(to_bytes(module.cubin), to_bytes(module.ptx), symbols);
+}
+
+/// `code` is a cubin, or PTX, which the null at the end of every bytes object ends.
+std::uintptr_t load_library(const nb::bytes& code) {
+  const Driver& driver = Driver::get();
+  CUlibrary library = nullptr;
+  driver.check(driver.load_library(&library, code.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+               "load the extension's kernels");
+  return reinterpret_cast<std::uintptr_t>(library);
+}
+
+std::uintptr_t find_kernel(std::uintptr_t library, const std::string& symbol) {
+  const Driver& driver = Driver::get();
+  CUkernel kernel = nullptr;
+  driver.check(driver.library_kernel(&kernel, reinterpret_cast<CUlibrary>(library), symbol.c_str()),
+               "find the extension's kernel");
+  return reinterpret_cast<std::uintptr_t>(kernel);
+}
+
+std::vector<std::string> device_archs() {
+  std::vector<std::string> names;
+  for (const Device& device : Driver::get().devices) names.push_back(device.arch.name());
+  return names;
+}
+
+std::optional<std::string> demangle(const std::string& name) {
+  const std::unique_ptr<char, void (*)(void*)> text(
+      abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr), std::free);
+  return text ? std::optional<std::string>(text.get()) : std::nullopt;
+}
+
+}  // namespace
+
+void bind_extensions(nb::module_& module) {
+  module.def("scan_directives", scan);
+  module.def("describe_nvrtc", describe_nvrtc);
+  module.def("compile_kernels", compile_kernels);
+  module.def("load_library", load_library);
+  module.def("find_kernel", find_kernel);
+  module.def("demangle", demangle);
+  module.def("device_archs", device_archs);
+
+  nb::class_<Artifact>(module, "Artifact")
+      .def("__init__",
+           [](Artifact* self, const Pairs& fields, const std::string& build, bool for_fleet) {
+             without_gil([&, key = Key(to_fields(fields)), &engine = current_engine()] {
+               new (self) Artifact(state_of(engine), key, build,
+                                   for_fleet ? Artifact::Reach::fleet : Artifact::Reach::machine);
+             });
+           })
+      .def("found",
+           [](const Artifact& self) -> std::optional<nb::bytes> {
+             if (!self.found()) return std::nullopt;
+             return to_bytes(self.found()->binary.cubin);
+           })
+      .def("copy_to",
+           [](const Artifact& self, const fs::path& path) {
+             if (!self.found()) return false;
+             without_gil([&] {
+               File file(path, O_WRONLY | O_CREAT | O_EXCL);
+               file.write(self.found()->binary.cubin);
+               file.close();
+             });
+             return true;
+           })
+      .def("store",
+           [](Artifact& self, const nb::bytes& bytes, const std::string& tool, int major, int minor,
+              const Pairs& sources) {
+             without_gil([&, text = to_string(bytes), fields = to_fields(sources)]() mutable {
+               self.store(std::move(text), tool, major, minor, std::move(fields));
+             });
+           })
+      .def("end_turn", [](Artifact& self) { without_gil([&] { self.end_turn(); }); });
+}
+
+}  // namespace fusejit::python
