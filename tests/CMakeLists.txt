@@ -7,6 +7,10 @@ target_link_libraries(stand_in_driver PRIVATE fusejit_settings fusejit_dep_cuda)
 set_target_properties(stand_in_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY stand_in)
 
+add_library(stand_in_runtime SHARED stand_in/runtime.cpp)
+target_link_libraries(stand_in_runtime PRIVATE fusejit_settings fusejit_dep_cuda stand_in_driver)
+set_target_properties(stand_in_runtime PROPERTIES LIBRARY_OUTPUT_DIRECTORY stand_in)
+
 # A program that uses the shared library, for the tests that need whole processes.
 add_executable(probe probe/probe.cpp probe/faults.cpp)
 target_link_libraries(probe PRIVATE fusejit fusejit_settings Threads::Threads ${CMAKE_DL_LIBS})

@@ -16,6 +16,7 @@ def _own_caches(tmp_path_factory):
             del os.environ[name]
     os.environ["FUSEJIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"  # So that extensions build without a GPU.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

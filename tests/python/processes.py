@@ -23,16 +23,22 @@ def run_python(*arguments, **variables):
     return done.stdout
 
 
-def in_new_process(body, stand_in=False):
+def stand_in_folder():
+    if "FUSEJIT_STAND_IN" not in os.environ:
+        pytest.skip("FUSEJIT_STAND_IN does not name the stand-in driver's folder")
+    return os.environ["FUSEJIT_STAND_IN"]
+
+
+def in_new_process(body, stand_in=False, runtime=False):
     """Makes a test of `body`, which runs in a new interpreter with an empty cache."""
 
     def test(tmp_path):
         variables = {"FUSEJIT_CACHE_DIR": tmp_path / "cache"}
         if stand_in:
-            folder = os.environ.get("FUSEJIT_STAND_IN")
-            if folder is None:
-                pytest.skip("FUSEJIT_STAND_IN does not name the stand-in driver's folder")
-            variables["LD_LIBRARY_PATH"] = folder
+            variables["LD_LIBRARY_PATH"] = stand_in_folder()
+        if runtime:  # This keeps the session's cache, for its precompiled headers.
+            variables["LD_PRELOAD"] = f"{stand_in_folder()}/libstand_in_runtime.so"
+            del variables["FUSEJIT_CACHE_DIR"]
         module = Path(body.__code__.co_filename).stem
         run_python("-c", f"import {module}; {module}.{body.__name__}.body()", **variables)
 
@@ -42,6 +48,10 @@ def in_new_process(body, stand_in=False):
 
 def on_stand_in_driver(body):
     return in_new_process(body, stand_in=True)
+
+
+def on_stand_in_runtime(body):
+    return in_new_process(body, stand_in=True, runtime=True)
 
 
 def in_forked_child(work):

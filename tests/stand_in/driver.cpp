@@ -267,6 +267,9 @@ const char* stand_in_argument(int index) {
   return latest.arguments.at(static_cast<std::size_t>(index)).data();
 }
 
+const char* stand_in_symbol() { return latest.symbol.c_str(); }
+int stand_in_libraries() { return library_count; }
+
 const char* stand_in_summary() {
   const auto listed = [](const std::array<unsigned, 3>& extent) {
     return std::to_string(extent[0]) + ',' + std::to_string(extent[1]) + ',' +

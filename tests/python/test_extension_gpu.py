@@ -1,0 +1,89 @@
+"""Extensions at work, by each of our routes."""
+
+import pytest
+import torch
+
+from extension_sources import DEVICE_SYMBOL, THRUST_SORT, load_norm, load_run
+
+pytestmark = pytest.mark.gpu
+each_route = pytest.mark.parametrize("route", ["nvrtc", "nvcc"])
+
+
+@pytest.fixture(autouse=True)
+def _for_this_gpu(monkeypatch):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
+
+
+@each_route
+def test_several_files_on_a_side_stream_and_in_a_graph(route, tmp_path):
+    module = load_norm(tmp_path, routes=route)
+    x, weight = torch.randn(7, 1000).bfloat16().cuda(), torch.randn(1000).bfloat16().cuda()
+    exact = torch.nn.functional.rms_norm(x.double(), [1000], weight.double(), 1e-5)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = module.forward(x, weight)
+    out.zero_()
+    graph.replay()
+    torch.testing.assert_close(out.double(), exact, rtol=2**-8, atol=1e-5)
+    narrow = module.forward(x, weight, fp8=True)
+    torch.testing.assert_close(narrow.double(), exact, rtol=2**-4, atol=2**-10)
+
+
+@each_route
+def test_dispatch_computes_in_each_type(route):
+    module = load_run(
+        r"""
+        template <class T> __global__ void k(T* x, int64_t n) {
+          if (threadIdx.x < n) x[threadIdx.x] = x[threadIdx.x] * x[threadIdx.x];
+        }
+        torch::Tensor run(torch::Tensor x) {
+          auto y = x.clone();
+          AT_DISPATCH_ALL_TYPES_AND2(at::kHalf, at::kBFloat16, x.scalar_type(), "run",
+                                     [&] { k<<<1, 256>>>(y.data_ptr<scalar_t>(), y.numel()); });
+          return y;
+        }""",
+        routes=route,
+    )
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64):
+        x = (torch.randn(200, device="cuda") * 9).to(dtype)
+        assert torch.equal(module.run(x), x * x)
+
+
+@each_route
+def test_the_runtime_knows_our_kernels(route):
+    module = load_run(
+        r"""
+        __global__ void k(float* x) { extern __shared__ float s[]; s[15000] = 5; x[4] = s[15000]; }
+        torch::Tensor run(torch::Tensor x) {
+          int few = 0, many = 0, grid = 0, block = 0;
+          cudaFuncAttributes attributes;
+          k<<<1, 1, 60004>>>(x.data_ptr<float>());
+          x[0] = cudaGetLastError() != cudaSuccess;
+          cudaFuncSetAttribute(k, cudaFuncAttributeMaxDynamicSharedMemorySize, 60004);
+          C10_CUDA_CHECK(cudaFuncGetAttributes(&attributes, k));
+          x[1] = attributes.maxDynamicSharedSizeBytes;
+          C10_CUDA_CHECK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&few, k, 32, 60004));
+          C10_CUDA_CHECK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&many, k, 32, 0));
+          x[2] = 0 < few && few < many;
+          C10_CUDA_CHECK(cudaOccupancyMaxPotentialBlockSize(&grid, &block, k));
+          x[3] = grid > 0 && block >= 256;
+          k<<<1, 1, 60004>>>(x.data_ptr<float>());
+          C10_CUDA_KERNEL_LAUNCH_CHECK();
+          return x;
+        }""",
+        routes=route,
+    )
+    assert module.run(torch.zeros(5, device="cuda")).tolist() == [1, 60004, 1, 1, 5]
+
+
+def test_thrust_and_device_symbols():
+    x = torch.randn(100, device="cuda")
+    assert torch.equal(load_run(THRUST_SORT).run(x), x.sort().values)
+    assert torch.equal(load_run(DEVICE_SYMBOL).run(x.clone()), x * 3)
+
+
+def test_ptx_serves_a_newer_gpu(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5+PTX")
+    cuda = """__global__ void k(float* x) { *x = __CUDA_ARCH__; }
+        torch::Tensor run(torch::Tensor x) { k<<<1, 1>>>(x.data_ptr<float>()); return x; }"""
+    assert load_run(cuda, routes="nvrtc").run(torch.zeros(1, device="cuda")).item() == 750

@@ -1,0 +1,240 @@
+"""Which route builds an extension, and what a mistake costs."""
+
+import inspect
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+
+import pytest
+import torch
+from torch.utils import cpp_extension as torchs
+
+import fusejit
+from extension_sources import DEVICE_SYMBOL, THRUST_SORT, load_run, write_files
+from fusejit import cpp_extension
+from fusejit.cpp_extension import load, load_inline
+from fusejit.cpp_extension._request import RefusalError
+from fusejit.cpp_extension._tools import find_nvcc
+from processes import run_python
+
+IDENTITY = "torch::Tensor run(torch::Tensor x) { return x; }\n"
+
+
+def has_nvcc():
+    try:
+        return bool(find_nvcc())
+    except RefusalError:
+        return False
+
+
+needs_nvcc = pytest.mark.skipif(not has_nvcc(), reason="there is no nvcc")
+
+
+@pytest.fixture
+def left_to_torch(monkeypatch):
+    """The arguments of each call of torch's two functions, which build nothing here."""
+    calls = []
+
+    def note(**arguments):
+        calls.append(arguments)
+        return ModuleType(arguments["name"])
+
+    monkeypatch.setattr(torchs, "load", note)
+    monkeypatch.setattr(torchs, "load_inline", note)
+    return calls
+
+
+@pytest.mark.parametrize("name", cpp_extension.__all__)
+def test_the_arguments_are_torchs(name):
+    def parameters(module):
+        found = inspect.signature(getattr(module, name)).parameters.values()
+        return [(each.name, each.default) for each in found if each.name != "routes"]
+
+    assert parameters(cpp_extension) == parameters(torchs)
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("cuda", "reason"),
+    [(THRUST_SORT, "uses Thrust"), (DEVICE_SYMBOL, "factor")],
+    ids=["thrust", "symbol"],
+)
+def test_what_cannot_be_split_goes_to_nvcc(cuda, reason):
+    module = load_run(cuda)
+    assert module.__fusejit_route__ == "nvcc"
+    assert reason in module.__fusejit_reason__
+
+
+@pytest.mark.parametrize(
+    ("cuda", "flags", "reason"),
+    [
+        ("__managed__ int n;", [], "__managed__"),
+        ("void f() { auto g = [] __device__ () {}; }", [], "device code inside a host function"),
+        ("__global__ void a() {} __global__ void b() { a<<<1, 1>>>(); }", [], "from device code"),
+        ("#define K(name) __global__ void name() {}\nK(a)", [], "inside a macro"),
+        ("#ifdef __GNUC__\nconst int n = 1;\n#endif", [], "tests __GNUC__"),
+        (
+            "__global__ void k() {} void f() { cudaFuncSetCacheConfig((void*)k, {}); }",
+            [],
+            "needs kernels that nvcc built",
+        ),
+        ("__global__ void k(int& n) {} void f(int n) { k<<<1, 1>>>(n); }", [], "cuda_sources:1"),
+        ("", ["--default-stream", "per-thread"], "--default-stream"),
+        ("", ["-rdc=true"], "-rdc"),
+        ("", ["-DX=$(echo 1)"], "need a shell"),
+        ("#include <thread>", [], "other threads"),
+        (
+            "#ifdef C10_API\n#endif",
+            [],
+            "torch's macro",
+        ),
+    ],
+)
+def test_what_the_first_route_cannot_honour_is_refused(cuda, flags, reason):
+    with pytest.raises(fusejit.CompileError, match=f"not nvrtc: .*{re.escape(reason)}"):
+        load_run(f"{cuda}\n{IDENTITY}", extra_cuda_cflags=flags, routes="nvrtc")
+
+
+@pytest.mark.parametrize(
+    "cpp",
+    [
+        "torch::Tensor run(torch::Tensor x) { return at::special_zeta(x, x); }",
+        "struct F : torch::autograd::Function<F> {};" + IDENTITY,
+        'TORCH_LIBRARY(mine, m) { m.def("f() -> ()"); }' + IDENTITY,
+        "using namespace at; Tensor run(Tensor x) { return hardshrink(x); }",
+        "torch::Tensor run(torch::Tensor x) { return x.renorm(2, 0, 1); }",
+        "torch::Tensor run(py::dict x) { return {}; }",
+    ],
+)
+def test_what_our_headers_lack_goes_to_torch_with_one_warning(cpp, left_to_torch):
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="left to torch's own build.*error") as caught:
+            module = load_inline("lacking", cpp, functions=["run"], use_pch=True)
+        assert [each.filename for each in caught] == [__file__]
+        assert module.__fusejit_route__ == "torch"
+        assert "error" in module.__fusejit_reason__
+    given = {"name": "lacking", "cpp_sources": cpp, "functions": ["run"], "use_pch": True}
+    assert left_to_torch == [given, given]
+
+
+def test_a_library_that_is_no_module_goes_to_torch(left_to_torch):
+    with pytest.warns(RuntimeWarning, match="is_python_module is False"):
+        load_inline("library", "", is_python_module=False)
+    assert len(left_to_torch) == 1
+
+
+def test_the_variable_restricts_the_routes(left_to_torch, monkeypatch):
+    monkeypatch.setenv("FUSEJIT_EXTENSION_ROUTES", "torch")
+    assert load_inline("chosen", IDENTITY, functions="run").__fusejit_route__ == "torch"
+    assert load_inline("chosen", IDENTITY, functions="run", routes=["nvrtc"]).run
+    monkeypatch.setenv("FUSEJIT_EXTENSION_ROUTES", "nvrtc,fast")
+    with pytest.raises(fusejit.InvalidArgumentError, match="EXTENSION_ROUTES is 'nvrtc,fast'"):
+        load_inline("chosen", IDENTITY)
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("cuda", "place"),
+    [
+        (
+            "\n__global__ void k(float* x) {\n  x[0] = 1 +;\n}\nvoid f() { k<<<1, 1>>>(0); }",
+            "cuda_sources(3)",
+        ),
+        ("void f() {\n  int n = 1\n  n += 2;\n}", "cuda_sources(3)"),
+    ],
+    ids=["device", "host"],
+)
+def test_a_mistake_in_cuda_comes_back_with_its_line(cuda, place, left_to_torch):
+    with pytest.raises(fusejit.CompileError, match=re.escape(place)):
+        load_run(f"{cuda}\n{IDENTITY}")
+    assert not left_to_torch
+
+
+def test_a_mistake_in_a_header_comes_back_with_its_path(tmp_path, left_to_torch):
+    main = '#include <torch/extension.h>\n#include "sub/a.h"'
+    write_files(tmp_path, {"main.cpp": main, "sub/a.h": "\nint f() { return misspelt; }"})
+    with pytest.raises(RuntimeError, match=re.escape(f"{tmp_path}/sub/a.h:2:")):
+        load("mistaken", [tmp_path / "main.cpp"])
+    with pytest.raises(ImportError, match=r"run\(.*defined nowhere"):
+        load_inline("mistaken", "torch::Tensor run(torch::Tensor x);", functions="run")
+    with pytest.raises(fusejit.FileError, match=r"absent\.cpp"):
+        load("mistaken", [tmp_path / "absent.cpp"])
+    assert not left_to_torch
+
+
+def test_flags_and_macros_reach_both_halves():
+    checks = """
+        static_assert(__cplusplus == 202002L && TWO == 2 && THREE == 3 && sizeof(WIDE) == 8);
+        #if !defined(__CUDA_NO_HALF_CONVERSIONS__) || defined(__CUDA_NO_HALF_OPERATORS__)
+        #error
+        #elif !defined(__CUDACC__)
+        #error
+        #endif"""
+    cuda = (
+        f"__global__ void k() {{ {checks}\n}}\nvoid f() {{ {checks}\nk<<<1, 1>>>(); }}\n{IDENTITY}"
+    )
+    flags = ["-std=c++20 -DTWO=2,THREE=3", "-D", "WIDE=int64_t", "-U__CUDA_NO_HALF_OPERATORS__"]
+    flags += ["-use_fast_math", "-Xptxas=-v", "-gencode", "arch=compute_80,code=sm_80", "-lineinfo"]
+    assert load_run(cuda, extra_cuda_cflags=flags, routes="nvrtc").run
+
+
+def test_sources_load_as_editors_save_them(tmp_path):
+    folder = tmp_path / "my $(files) é"
+    main = '#include <torch/extension.h>\n#include "ä b.h"\n// \xe9\n'
+    main += (
+        'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.attr("n") = N; m.attr("line") = __LINE__; }'
+    )
+    header = b"\xef\xbb\xbf// caf\xe9\r\n#define N \\\r\n 7"
+    write_files(folder, {"main file.cpp": main.replace("\n", "\r\n"), "ä b.h": header})
+    module = load("saved", folder / "main file.cpp", routes="nvrtc")
+    assert (module.n, module.line) == (7, 4)
+
+
+def test_link_flags_are_honoured(tmp_path):
+    write_files(tmp_path, {"answer.cpp": "int answer() { return 42; }"})
+    subprocess.run("c++ -shared -fPIC answer.cpp -o libanswer.so".split(), cwd=tmp_path, check=True)
+    flags = [f"-L{tmp_path}", "-lanswer", f"-Wl,-rpath,{tmp_path}"]
+    module = load_inline("linked", "int answer();", functions="answer", extra_ldflags=flags)
+    assert (module.answer(), module.__fusejit_route__) == (42, "nvrtc")
+
+    subprocess.run("c++ -c -fPIC answer.cpp".split(), cwd=tmp_path, check=True)
+    with pytest.warns(RuntimeWarning, match=r"not cached.*answer\.o"):
+        load_inline(
+            "linked", "int answer();", functions="answer", extra_ldflags=[f"{tmp_path}/answer.o"]
+        )
+
+
+def test_a_script_runs_unedited(tmp_path):
+    script = """
+import sys, torch, sibling
+from torch.utils.cpp_extension import load_inline
+source = "torch::Tensor run(torch::Tensor x) { return x + 1; }"
+module = load_inline("script", source, functions="run")
+print(__name__, sys.argv[1:], module.__fusejit_route__, module.run(torch.ones(())).item())
+"""
+    write_files(tmp_path, {"script.py": script, "sibling.py": ""})
+    printed = run_python("-m", "fusejit.cpp_extension", tmp_path / "script.py", "--flag")
+    assert printed == "__main__ ['--flag'] nvrtc 2.0\n"
+
+
+def test_threads_take_turns_in_an_extension():
+    cpp = "int n; int run(torch::Tensor x) { int seen = n; x.mm(x); return n = seen + 1; }"
+    module = load_inline("turns", cpp, functions="run", routes="nvrtc")
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(module.run, [torch.ones(64, 64)] * 400)) == list(range(1, 401))
+
+
+def test_calls_keep_no_references():
+    cpp = """std::vector<torch::Tensor> run(torch::Tensor x, bool fail) {
+      auto y = x.view({-1}) + torch::zeros_like(x);
+      return {x, fail ? y.view({5}) : y};
+    }"""
+    module, x = load_inline("references", cpp, functions="run", routes="nvrtc"), torch.ones(4)
+    before = sys.getrefcount(x)
+    for _ in range(100):
+        assert sys.getrefcount(module.run(x, False).pop()) <= 2
+        with pytest.raises(RuntimeError, match="invalid for input of size 4"):
+            module.run(x, True)
+    assert sys.getrefcount(x) == before
