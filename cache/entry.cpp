@@ -13,6 +13,7 @@
 //   5    log       byte*                                    optional
 //   6    source    name:string text:string                  optional, one per file
 //   7    time      microseconds:u64                         optional
+//   8    unverified                                         optional, and empty
 //
 // Readers skip tags that they do not know, and bytes after the fields that they know.
 #include "cache/entry.hpp"
@@ -27,7 +28,7 @@ namespace {
 constexpr std::string_view magic = "FJKE";
 constexpr std::uint32_t version = 1;
 
-enum class Tag : std::uint32_t { key = 1, compiler, kernel, cubin, log, source, time };
+enum class Tag : std::uint32_t { key = 1, compiler, kernel, cubin, log, source, time, unverified };
 
 std::uint32_t to_u32(int value) { return static_cast<std::uint32_t>(value); }
 int read_int(ByteReader& in) { return static_cast<int>(in.u32() & INT_MAX); }
@@ -62,6 +63,9 @@ void read_section(Tag tag, std::string_view payload, Entry& entry, std::string_v
       break;
     case Tag::time:
       entry.compile_time = std::chrono::microseconds(in.u64());
+      break;
+    case Tag::unverified:
+      entry.is_unverified = true;
       break;
   }
 }
@@ -120,6 +124,7 @@ std::string Entry::encode() const {
   if (compile_time) {
     section(Tag::time, ByteWriter().u64(static_cast<std::uint64_t>(compile_time->count())).bytes());
   }
+  if (is_unverified) section(Tag::unverified, "");
   if (out.bytes().size() + 8 > max_bytes) fail(ErrorKind::io, "the kernel is too large to store");
   return out.u64(checksum(out.bytes())).take();
 }

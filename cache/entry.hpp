@@ -20,6 +20,7 @@ struct Entry {
   Binary binary;
   std::vector<Field> sources = {};  ///< What the compiler read, by file name. Optional.
   std::optional<std::chrono::microseconds> compile_time = {};
+  bool is_unverified = false;  ///< It came from a remote, and no signature was checked.
 
   std::string encode() const;
 

@@ -103,7 +103,10 @@ RedisReply convert(const redisReply& reply) {
   if (command[0] == "AUTH") fail(ErrorKind::io, "it refused the user or the password");
   std::string words = password.empty() ? std::string(why) : replace_all(why, password, "***");
   std::ranges::replace_if(words, [](char c) { return c < ' ' || c > '~'; }, '?');
-  fail(ErrorKind::io, "it refused {}: {}", command[0], words.substr(0, 200));
+  const std::string& name = command[0];
+  const bool writes = name == "SET" || name == "HSET" || name == "PEXPIRE" || name == "DEL";
+  throw RedisRefusal(formatted("it refused {}: {}", name, words.substr(0, 200)),
+                     why.starts_with("WRONGTYPE"), writes);
 }
 
 }  // namespace
@@ -122,7 +125,7 @@ const RedisReply& RedisReply::operator[](std::size_t index) const {
 }
 
 std::vector<RedisReply> Redis::ask_all(const std::vector<RedisCommand>& commands) {
-  const Deadline deadline = Deadline::clock::now() + timeout_;
+  const Deadline start = Deadline::clock::now(), deadline = start + timeout_;
   if (!socket_) {
     socket_.emplace(Socket::connect(url_.host, url_.port, deadline));
     // These go on their own: if one fails, a command sent with it would run in the wrong place.
@@ -137,7 +140,9 @@ std::vector<RedisReply> Redis::ask_all(const std::vector<RedisCommand>& commands
       if (reply.text() != "OK") fail_nonsense();
     }
   }
-  return exchange(commands, deadline);
+  std::vector<RedisReply> replies = exchange(commands, deadline);
+  lateness_ += Deadline::clock::now() - start - std::chrono::nanoseconds(timeout_) / 10;
+  return replies;
 }
 
 std::vector<RedisReply> Redis::exchange(const std::vector<RedisCommand>& commands,

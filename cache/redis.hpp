@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "cache/redis_url.hpp"
+#include "fusejit/error.hpp"
 #include "support/socket.hpp"
 
 namespace fusejit {
@@ -26,6 +27,16 @@ struct RedisReply {
   const RedisReply& operator[](std::size_t index) const;
 
   std::variant<std::monostate, long long, std::string, std::vector<RedisReply>> value;
+};
+
+/// An error in the server's own words.
+struct RedisRefusal : Error {
+  RedisRefusal(const std::string& message, bool is_about_one_key, bool is_about_writing)
+      : Error(ErrorKind::io, message),
+        is_about_one_key(is_about_one_key),
+        is_about_writing(is_about_writing) {}
+
+  bool is_about_one_key, is_about_writing;
 };
 
 class Redis {
@@ -44,11 +55,15 @@ class Redis {
 
   RedisReply ask(RedisCommand command) { return std::move(ask_all({std::move(command)})[0]); }
 
+  /// How much longer its answers have taken, in all, than a tenth of the time limit each.
+  std::chrono::nanoseconds lateness() const { return lateness_; }
+
  private:
   std::vector<RedisReply> exchange(const std::vector<RedisCommand>& commands, Deadline deadline);
 
   RedisUrl url_;
   std::chrono::milliseconds timeout_;
+  std::chrono::nanoseconds lateness_{};
   std::optional<Socket> socket_;
 };
 

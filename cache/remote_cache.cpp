@@ -26,7 +26,8 @@ void warn_once(std::atomic<bool>& warned, const std::string& message) {
 
 /// Forked workers share it, so that together they wait once and warn once.
 struct RemoteCache::Health {
-  std::atomic<Deadline> paused_until;
+  std::atomic<Deadline> paused_until, read_only_until;
+  std::atomic<std::chrono::nanoseconds> lateness;  ///< Prompt answers work it off.
   std::atomic<bool> warned_of_failure, warned_of_record, warned_of_size;
 };
 
@@ -51,20 +52,43 @@ bool RemoteCache::may_share(const Key& key) const {
   return !secret_.empty() || key["kind"] == "op" || key["kind"] == "kernel";
 }
 
+bool RemoteCache::may_write() const {
+  return !is_read_only_ && Clock::now() >= health_->read_only_until.load();
+}
+
+void RemoteCache::pause(std::atomic<Deadline>& until, std::string_view what,
+                        std::string_view why) const {
+  const auto length = pause_in_timeouts * timeout_;
+  until = Clock::now() + length;
+  health_->lateness = 0ns;
+  warn_once(health_->warned_of_failure,
+            formatted("{} the remote cache {} for {:g} s: {}", what, name(),
+                      std::chrono::duration<double>(length).count(), why));
+}
+
 bool RemoteCache::attempt(const std::function<void(Redis&)>& work) const {
   if (is_paused()) return false;
   try {
     Redis redis = connect();
     work(redis);
+    // A miss takes six exchanges, so a server that just makes each limit is far too slow.
+    health_->lateness = std::max(health_->lateness.load() + redis.lateness(), 0ns);
+    if (health_->lateness.load() > timeout_)
+      pause(health_->paused_until, "going without", "it answers too slowly");
     return true;
+  } catch (const RedisRefusal& refusal) {
+    if (refusal.is_about_one_key) {
+      warn_once(health_->warned_of_record,
+                formatted("ignoring a key in {}: {}", name(), refusal.what()));
+    } else if (refusal.is_about_writing) {
+      pause(health_->read_only_until, "only reading", refusal.what());
+    } else {
+      pause(health_->paused_until, "going without", refusal.what());
+    }
   } catch (const std::exception& error) {
-    const auto pause = pause_in_timeouts * timeout_;
-    health_->paused_until = Clock::now() + pause;
-    warn_once(health_->warned_of_failure,
-              formatted("going without the remote cache {} for {:g} s: {}", name(),
-                        std::chrono::duration<double>(pause).count(), error.what()));
-    return false;
+    pause(health_->paused_until, "going without", error.what());
   }
+  return false;
 }
 
 std::vector<Entry> RemoteCache::open(const std::string& key, const RedisReply& records,
@@ -82,14 +106,18 @@ std::vector<Entry> RemoteCache::open(const std::string& key, const RedisReply& r
 }
 
 std::vector<Entry> RemoteCache::open(const std::string& key, const RedisReply& records) const {
-  return open(key, records, [&](const Error& error) {
-    warn_once(health_->warned_of_record,
-              formatted("ignoring {} in {}: {}", key, name(), error.what()));
+  std::string problem;
+  std::vector<Entry> entries = open(key, records, [&](const Error& error) {
+    problem = formatted("ignoring {} in {}: {}", key, name(), error.what());
   });
+  // Beside a good build it costs nothing, and no compile would come to replace it.
+  if (!problem.empty())
+    entries.empty() ? warn_once(health_->warned_of_record, problem) : log::info("{}", problem);
+  return entries;
 }
 
 void RemoteCache::renew(Redis& redis, const std::string& key) const {
-  if (expiry_ > 0ms && !is_read_only_)
+  if (expiry_ > 0ms && may_write())
     redis.ask({"PEXPIRE", key, std::to_string(expiry_.count())}).number();
 }
 
@@ -106,6 +134,7 @@ std::vector<Entry> RemoteCache::find(const Key& key) const {
 
 Publication RemoteCache::publish(const Entry& entry) const {
   if (is_read_only_ || !may_share(entry.key)) return Publication::not_wanted;
+  if (!may_write()) return Publication::failed;
   Publication result = Publication::failed;
   const bool worked = attempt([&](Redis& redis) {
     const RecordPlace place = RecordPlace::of(entry);
@@ -133,18 +162,20 @@ RemoteCache::Lease RemoteCache::await_turn(
   attempt([&](Redis& redis) {
     const std::string kernel = RecordPlace::key_of(key.id());
     const std::string name = std::string(remote_leases) + hex(key.id()), token = random_token();
+    const bool only_reads = !may_write();
     const RedisCommand claim =
-        is_read_only_
+        only_reads
             ? RedisCommand{"GET", name}
             : RedisCommand{"SET", name, token, "NX", "PX", std::to_string(lease_time_.count())};
     const Deadline deadline = Clock::now() + 2 * lease_time_;
     for (auto nap = 5ms; Clock::now() < deadline; nap = std::min(nap * 3 / 2, 100ms)) {
       // A holder publishes before it lets go, so in this order its build is never missed.
       const std::vector<RedisReply> replies = redis.ask_all({claim, {"HGETALL", kernel}});
-      const bool is_free = replies[0].is_nil() == is_read_only_;
-      if (is_free && !is_read_only_)
+      const bool is_free = replies[0].is_nil() == only_reads;
+      if (is_free && !only_reads)
         lease = Lease(nullptr, [this, name, token](void*) { release(name, token); });
       if (take(open(kernel, replies[1])) || is_free) return;
+      if (ForkBarrier::is_in_the_way()) break;
       std::this_thread::sleep_for(nap);
     }
     log::info("no longer waiting for another machine to compile {}", key["name"]);

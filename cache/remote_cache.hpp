@@ -1,10 +1,12 @@
 /// The store that a fleet shares, in Redis or Valkey.
 ///
 /// It never throws for the server's sake. A failure costs one warning, and then the server is left
-/// alone for 30 times the time limit. Each operation has a connection of its own, so there is none
-/// to go stale, to share between threads, or to pass on to a forked child.
+/// alone for 30 times the time limit, or only read if it was a write that it refused.
+/// Each operation has a connection of its own, so there is none to go stale, to share between
+/// threads, or to pass on to a forked child.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -36,8 +38,9 @@ class RemoteCache {
   using Lease = std::shared_ptr<void>;
 
   /// Waits for others who are compiling a kernel, and shows its builds to `take` meanwhile. It
-  /// returns once that gives true, the turn has come, or two leases' time has passed. So if a
-  /// holder dies, one waiter takes over and the rest wait for that one. The lease may be null.
+  /// returns once that gives true, the turn has come, a fork is kept waiting, or two leases' time
+  /// has passed. So if a holder dies, one waiter takes over and the rest wait for that one. The
+  /// lease may be null.
   Lease await_turn(const Key& key, const std::function<bool(std::vector<Entry>)>& take) const;
 
   /// Whether it is being left alone after a failure.
@@ -56,6 +59,8 @@ class RemoteCache {
   struct Health;
 
   bool may_share(const Key& key) const;
+  bool may_write() const;
+  void pause(std::atomic<Deadline>& until, std::string_view what, std::string_view why) const;
   bool attempt(const std::function<void(Redis&)>& work) const;
   std::vector<Entry> open(const std::string& key, const RedisReply& records) const;
   void renew(Redis& redis, const std::string& key) const;

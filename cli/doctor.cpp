@@ -70,6 +70,7 @@ class Doctor {
                  {"FUSEJIT_NVRTC", config_.nvrtc.string()},
                  {"FUSEJIT_EXACT_COMPILER", config_.exact_compiler ? "on" : "off"},
                  {"FUSEJIT_PDL", config_.dependent_launch ? "on" : "off"},
+                 {"FUSEJIT_LOCK_TIMEOUT", format_duration(config_.lock_timeout)},
                  {"FUSEJIT_REMOTE", remote_ ? remote_->name() : ""},
                  {"FUSEJIT_REMOTE_SECRET", config_.remote_secret.empty() ? "" : "(hidden)"},
                  {"FUSEJIT_REMOTE_READ_ONLY", config_.remote_read_only ? "on" : "off"},

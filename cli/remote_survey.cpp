@@ -73,8 +73,10 @@ RemoteSurvey survey(const RemoteCache& remote) {
 
 std::string write_problem(const RemoteCache& remote) {
   try {
-    const std::string token = random_token();
-    remote.connect().ask({"SET", std::string(remote_leases) + token, token, "NX", "PX", "1"});
+    const std::string token = random_token(), key = std::string(remote_leases) + token;
+    Redis redis = remote.connect();
+    redis.ask_all({{"SET", key, token, "NX", "PX", "1"}, {"GET", key}, {"DEL", key}});
+    redis.ask_all({{"HSET", key, token, token}, {"DEL", key}});
     return "";
   } catch (const Error& error) {
     return error.what();

@@ -37,6 +37,7 @@ Config Config::from_environment() {
   read("FUSEJIT_NVRTC", config.nvrtc, as_path);
   read("FUSEJIT_EXACT_COMPILER", config.exact_compiler, parse_bool);
   read("FUSEJIT_PDL", config.dependent_launch, parse_bool);
+  read("FUSEJIT_LOCK_TIMEOUT", config.lock_timeout, parse_duration);
   read("FUSEJIT_REMOTE", config.remote, [](const std::string& url) {
     RedisUrl::parse(url);
     return url;

@@ -119,6 +119,8 @@ ForkBarrier::~ForkBarrier() {
   if (--fork_barriers == 0) --fork_gate.inside;
 }
 
+bool ForkBarrier::is_in_the_way() { return fork_gate.closers > 0; }
+
 ExitBarrier::ExitBarrier() {
   if (!exit_gate.try_enter()) {
     // An exception in a detached thread would turn a clean exit into an abort, so first give the

@@ -21,6 +21,9 @@ class ForkBarrier {
   ~ForkBarrier();
   ForkBarrier(const ForkBarrier&) = delete;
   ForkBarrier& operator=(const ForkBarrier&) = delete;
+
+  /// Whether a fork is being held back, so that a wait which can be given up should be.
+  static bool is_in_the_way();
 };
 
 /// Holds back exit() in other threads while it lives, because exit runs NVRTC's static destructors

@@ -44,8 +44,8 @@ struct Config {
   /// FUSEJIT_PDL. Allow programmatic dependent launch.
   bool dependent_launch = true;
 
-  /// How long to wait for another process's compile of a kernel before compiling it too. It is
-  /// also how long a lease in the remote cache lasts.
+  /// FUSEJIT_LOCK_TIMEOUT. How long to wait for another process's compile of a kernel before
+  /// compiling it too. It is also how long a lease in the remote cache lasts.
   std::chrono::milliseconds lock_timeout = std::chrono::seconds(10);
 
   /// FUSEJIT_REMOTE. A Redis or Valkey server to share kernels through, behind the disk cache:

@@ -3,6 +3,9 @@
 #include <csignal>
 #include <random>
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "cache/remote_record.hpp"
 #include "support/process.hpp"
 #include "tests/cache/samples.hpp"
@@ -220,6 +223,71 @@ TEST_CASE("remote: a server that is down or stopped or full costs one warning") 
   hasty.remote_timeout = 100ms;
   server.signal(SIGSTOP);
   CHECK_HAS(warning_of(hasty), "did not answer in time", "for 3 s");
+}
+
+TEST_CASE("remote: a server that refuses writes is still read and gets its lease back") {
+  const RedisServer server;
+  RemoteCache(server.config()).publish(sample_entry(1));
+  server.ask({"ACL", "SETUSER", "default", "-hset"});
+  const RemoteCache remote(server.config());
+  const std::string log = stderr_of([&] {
+    const auto lease = remote.await_turn(sample_entry(2).key, take_any);
+    CHECK(remote.publish(sample_entry(2)) == failed);
+    CHECK(remote.await_turn(sample_entry(3).key, take_any) == nullptr);
+    CHECK_EQ(remote.find(sample_entry(1).key).size(), 1);
+  });
+  CHECK_HAS(log, "only reading", "NOPERM");
+  CHECK_EQ(split(log, "\n").size(), 1);
+  CHECK(server.keys("*:lease:*").empty());
+}
+
+TEST_CASE("remote: junk under one key spoils no other build") {
+  const RedisServer server;
+  const RemoteCache remote(server.config());
+  remote.publish(sample_entry(1));
+  server.ask({"HSET", RecordPlace::of(sample_entry(1)).key, "00000000000000aa", "junk"});
+  server.ask({"SET", RecordPlace::of(sample_entry(2)).key, "junk"});
+  CHECK_EQ(stderr_of([&] { CHECK_EQ(remote.find(sample_entry(1).key).size(), 1); }), "");
+  CHECK_HAS(stderr_of([&] { CHECK(remote.find(sample_entry(2).key).empty()); }), "WRONGTYPE");
+  CHECK(remote.publish(sample_entry(3)) == done);
+}
+
+TEST_CASE("remote: a server that only just makes each time limit is left alone too") {
+  const MockServer server([](const std::string&, const MockServer::Send& send) {
+    std::this_thread::sleep_for(140ms);
+    send("*0\r\n");
+  });
+  Config config = server.config();
+  config.remote_timeout = 200ms;
+  const RemoteCache remote(config);
+  const std::string log = stderr_of([&] {
+    for (int i = 0; i < 10; ++i) remote.find(sample_entry(1).key);
+  });
+  CHECK_HAS(log, "going without");
+  CHECK_LE(server.connections(), 2);
+}
+
+TEST_CASE("remote: a fork ends another thread's wait for a lease") {
+  const RedisServer server;
+  const Key key = sample_entry(1).key;
+  Config config = server.config();
+  config.lock_timeout = 1h;
+  const RemoteCache remote(config);
+  const RemoteCache::Lease held = remote.await_turn(key, take_any);
+  std::atomic<bool> is_waiting = false;
+  const std::jthread waiter([&] {
+    const ForkBarrier barrier;
+    remote.await_turn(key, [&](const std::vector<Entry>&) { return !(is_waiting = true); });
+  });
+  wait_for([&] { return is_waiting.load(); });
+  const pid_t child = fork();
+  if (child == 0) {
+    const ForkBarrier barrier;  // This throws if the fork went ahead without the waiter.
+    _exit(7);
+  }
+  int status = 0;
+  waitpid(child, &status, 0);
+  CHECK_EQ(WEXITSTATUS(status), 7);
 }
 
 TEST_CASE("remote: a server that answers nonsense is asked once") {

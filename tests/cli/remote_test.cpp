@@ -75,6 +75,8 @@ TEST_CASE("doctor reports on the remote and no command shows a password or secre
   CHECK_HAS(run(warming("8"), {{"FUSEJIT_REMOTE", "me:hunter2@host"}}), "redis://", "exit 2");
   CHECK_HAS(run(warming("8"), {{"FUSEJIT_REMOTE_TIMEOUT", "0"}}), "1 ms to an hour", "exit 2");
 
+  server.ask({"ACL", "SETUSER", "me", "-hset"});
+  CHECK_HAS(run({"doctor"}), "cannot be written", "HSET", "exit 1");
   server.ask({"CONFIG", "SET", "maxmemory", "1"});
   CHECK_HAS(run({"doctor"}), "cannot be written", "exit 1");
   CHECK_HAS(run({"doctor"}, {{"FUSEJIT_REMOTE_READ_ONLY", "on"}}), "exit 0");

@@ -107,10 +107,7 @@ void run_step(const Engine& engine, const std::string& step) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  Config config = Config::from_environment();
-  if (const char* timeout = std::getenv("PROBE_LOCK_TIMEOUT")) {
-    config.lock_timeout = std::chrono::milliseconds(std::stoi(timeout));
-  }
+  const Config config = Config::from_environment();
   const Engine engine(config);
   for (int i = 1; i < argc; ++i) run_step(engine, argv[i]);
   report(engine);

@@ -103,9 +103,8 @@ def test_processes_that_start_together_build_once():
     numbered("together", 0)
     script = """
 import fusejit, test_extension_cache as tests
-fusejit.configure(lock_timeout="2m")
 print(tests.numbered("together", 1).f(), fusejit.counters().compiles)"""
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "FUSEJIT_LOCK_TIMEOUT": "2m"}
     command = [sys.executable, "-c", script]
     started = [subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) for _ in range(3)]
     assert sorted(each.communicate()[0] for each in started) == [b"1 0\n", b"1 0\n", b"1 1\n"]

@@ -22,7 +22,7 @@ class Fleet {
       for (int i = 0; i < key_count; ++i)
         command.push_back(formatted("launch={}", 8 + 8 * ((i + 5 * node) % key_count)));
       nodes_.emplace_back(command, sandbox(disks_.emplace_back(),
-                                           server.environment({{"PROBE_LOCK_TIMEOUT", "600000"},
+                                           server.environment({{"FUSEJIT_LOCK_TIMEOUT", "10m"},
                                                                {"FUSEJIT_REMOTE_SECRET", "s"}})));
     }
   }
@@ -68,17 +68,17 @@ TEST_CASE("fleet: the server is killed and restarted midway") {
 TEST_CASE("fleet: when a lease's holder is killed one waiter takes over") {
   const RedisServer server;
   const auto node = [&](const char* lease) {
-    return server.environment({{"FUSEJIT_CACHE_SIZE", "0"}, {"PROBE_LOCK_TIMEOUT", lease}});
+    return server.environment({{"FUSEJIT_CACHE_SIZE", "0"}, {"FUSEJIT_LOCK_TIMEOUT", lease}});
   };
   const Scratch scratch;
   const std::vector<std::string> command{build_folder() / "probe", "slow"};
-  Process holder(command, sandbox(scratch, node("2000")));
+  Process holder(command, sandbox(scratch, node("2s")));
   wait_for([&] { return !server.keys("*:lease:*").empty(); });
   holder.signal(SIGKILL);
   REQUIRE_EQ(holder.wait().code, -SIGKILL);
 
   std::list<Process> waiters;
-  for (int i = 0; i < 4; ++i) waiters.emplace_back(command, sandbox(scratch, node("600000")));
+  for (int i = 0; i < 4; ++i) waiters.emplace_back(command, sandbox(scratch, node("10m")));
   int compiles = 0;
   for (Process& waiter : waiters) {
     const Result result = waiter.wait();
@@ -106,6 +106,19 @@ TEST_CASE("fleet: an altered entry is compiled again and replaced") {
     CHECK_EQ(count_in(third, "remote_hits"), 1);
     CHECK_FALSE(contains(third.out, "libnvrtc"));
   }
+}
+
+TEST_CASE("fleet: what was fetched without a secret is neither run nor signed with one") {
+  const RedisServer server;
+  const Scratch node;
+  const auto launch = [&](const Scratch& disk, const char* secret) {
+    return run_probe(disk, {"launch=8"}, server.environment({{"FUSEJIT_REMOTE_SECRET", secret}}));
+  };
+  launch(Scratch(), "");
+  CHECK_EQ(count_in(launch(node, ""), "remote_hits"), 1);
+  CHECK_EQ(count_in(launch(node, ""), "disk_hits"), 1);
+  CHECK_EQ(count_in(launch(node, "secret"), "compiles"), 1);
+  CHECK_EQ(count_in(launch(node, "secret"), "disk_hits"), 1);
 }
 
 TEST_CASE("fleet: with compiling off the remote serves and a miss names its failure") {

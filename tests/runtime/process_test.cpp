@@ -30,7 +30,7 @@ int stampede(const Scratch& scratch, const std::string& fault) {
   for (int i = 0; i < 16; ++i) {
     processes.emplace_back(
         std::vector{probe(), std::string("launch-in-threads=64")},
-        sandbox(scratch, {{"PROBE_FAULT", fault}, {"PROBE_LOCK_TIMEOUT", "120000"}}));
+        sandbox(scratch, {{"PROBE_FAULT", fault}, {"FUSEJIT_LOCK_TIMEOUT", "2m"}}));
   }
   int compiles = 0;
   for (Process& process : processes) {
@@ -83,7 +83,7 @@ TEST_CASE("J1: a waiter outlives a compiler that is killed or stopped") {
     holder.signal(SIGSTOP);
     Process waiter(
         {probe(), "slow"},
-        sandbox(scratch, {{"PROBE_LOCK_TIMEOUT", signal == SIGKILL ? "600000" : "300"}}));
+        sandbox(scratch, {{"FUSEJIT_LOCK_TIMEOUT", signal == SIGKILL ? "10m" : "300ms"}}));
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     holder.signal(signal);
     check_clean(waiter.wait(), "compiles=1");
@@ -180,7 +180,7 @@ TEST_CASE("J13: forking after warming or launching or during a compile") {
   CHECK_HAS(run_probe(scratch, {"launch=64", "fork", "launch=64"}).err, "forked", "spawn");
   // The child neither hangs in NVRTC nor waits on its parent's lock.
   check_clean(run_probe(scratch, {"slow-in-background", "fork", "slow", "launch=16"},
-                        {{"PROBE_LOCK_TIMEOUT", "600000"}}),
+                        {{"FUSEJIT_LOCK_TIMEOUT", "10m"}}),
               "disk_hits=1");
   for (const char* delay : {"30", "90", "170"}) {
     check_clean(run_probe(scratch, {std::string("compile-for-ever=") + delay, "fork", "launch=24"},
