@@ -28,8 +28,8 @@ def entries(name):
     return [entry for entry in listed["kernels"] if entry["op"] == name]
 
 
-def numbered(name, number, **options):
-    return load_inline(name, f"int f() {{ return {number}; }}", functions="f", **options)
+def numbered(name, number, extra=""):
+    return load_inline(name, f"{extra}\nint f() {{ return {number}; }}", functions="f")
 
 
 def test_a_warm_load_starts_no_compiler():
@@ -66,12 +66,17 @@ def test_an_edit_is_never_served_old_code(tmp_path):
     assert value() == 3
 
 
-def test_a_header_that_cannot_be_tracked_turns_caching_off(tmp_path, monkeypatch):
+def test_a_header_in_cpath_is_tracked_whatever_its_name(tmp_path, monkeypatch):
     monkeypatch.setenv("CPATH", str(tmp_path))
     for number in (1, 2):
-        write_files(tmp_path, {"far.h": f"int f() {{ return {number}; }}"})
-        with pytest.warns(RuntimeWarning, match=r"not cached.*far\.h"):
-            assert load_inline("untracked", "#include <far.h>", functions="f").f() == number
+        write_files(tmp_path, {"cuda_utils.h": f"int f() {{ return {number}; }}"})
+        assert load_inline("found", "#include <cuda_utils.h>", functions="f").f() == number
+
+
+def test_a_header_that_cannot_be_tracked_turns_caching_off():
+    with pytest.warns(RuntimeWarning, match=r"not cached.*elf\.h"):
+        assert numbered("untracked", "EM_CUDA", extra="#include <elf.h>").f() == 190
+    assert entries("untracked") == []
 
 
 def test_two_extensions_of_one_name_share_nothing():

@@ -2,8 +2,10 @@
 
 import inspect
 import re
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
@@ -17,7 +19,7 @@ from fusejit import cpp_extension
 from fusejit.cpp_extension import load, load_inline
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._tools import find_nvcc
-from processes import run_python
+from processes import in_forked_child, run_python
 
 IDENTITY = "torch::Tensor run(torch::Tensor x) { return x; }\n"
 
@@ -82,6 +84,10 @@ def test_what_cannot_be_split_goes_to_nvcc(cuda, reason):
         ),
         ("__global__ void k(int& n) {} void f(int n) { k<<<1, 1>>>(n); }", [], "cuda_sources:1"),
         ("", ["--default-stream", "per-thread"], "--default-stream"),
+        ("template <int N, bool B = N < 8> __global__ void k() {}", [], "angle brackets"),
+        ("#ifdef __CUDACC_RELAXED_CONSTEXPR__\n#endif", [], "tests __CUDACC_RELAXED"),
+        ("#define NDEBUG\n__global__ void k(int n) { assert(n); }", [], "sets NDEBUG"),
+        ("torch::Tensor f() { return torch::tensor(uint8_t(5)); }", [], "Numbers"),
         ("", ["-rdc=true"], "-rdc"),
         ("", ["-DX=$(echo 1)"], "need a shell"),
         ("#include <thread>", [], "other threads"),
@@ -105,7 +111,8 @@ def test_what_the_first_route_cannot_honour_is_refused(cuda, flags, reason):
         'TORCH_LIBRARY(mine, m) { m.def("f() -> ()"); }' + IDENTITY,
         "using namespace at; Tensor run(Tensor x) { return hardshrink(x); }",
         "torch::Tensor run(torch::Tensor x) { return x.renorm(2, 0, 1); }",
-        "torch::Tensor run(py::dict x) { return {}; }",
+        "void run(\nat::Generator generator,\nint n) {}",
+        "void run(int n) { CUDA_KERNEL_LOOP(i, n) {} }",
     ],
 )
 def test_what_our_headers_lack_goes_to_torch_with_one_warning(cpp, left_to_torch):
@@ -180,6 +187,28 @@ def test_flags_and_macros_reach_both_halves():
     assert load_run(cuda, extra_cuda_cflags=flags, routes="nvrtc").run
 
 
+def test_kernels_see_what_they_would_with_nvcc():
+    cuda = """
+        template <int N> struct Trait { static constexpr int n = 1; };
+        template <> struct Trait<1 << 4> { static constexpr int n = 2; };
+        template <class T> const int tile = 1;
+        #define TILE(T, N) template <> const int tile<T> = N;
+        TILE(float, 2)
+        const int shadowed = 1;
+        namespace inner {
+        const int shadowed(2);
+        template <int N, int M = 1 << N> __global__ void k(float x) {
+          static_assert(Trait<M>::n == 2 && tile<float> == 2 && shadowed == 2);
+          static_assert(sizeof(pow(x, 2)) == 8 && sizeof(std::pow(x, x)) == 4);
+          static_assert(std::is_same_v<int64_t, long> && sizeof(int_fast32_t) == 8);
+        }
+        }
+        void f() { inner::k<1 << 2><<<1, 1>>>(0); }"""
+    assert load_run(cuda + IDENTITY, routes="nvrtc").run
+    with pytest.raises(fusejit.CompileError, match="static assertion failed"):
+        load_run(cuda.replace("1 << 2", "3") + IDENTITY, routes="nvrtc")
+
+
 def test_sources_load_as_editors_save_them(tmp_path):
     folder = tmp_path / "my $(files) é"
     main = '#include <torch/extension.h>\n#include "ä b.h"\n// \xe9\n'
@@ -224,6 +253,27 @@ def test_threads_take_turns_in_an_extension():
     module = load_inline("turns", cpp, functions="run", routes="nvrtc")
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(module.run, [torch.ones(64, 64)] * 400)) == list(range(1, 401))
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_child_forked_during_a_call_can_call():
+    inside, forked = threading.Event(), threading.Event()
+
+    class Slow:
+        @property
+        def real(self):
+            inside.set()
+            return forked.wait()
+
+    cpp = 'int run(py::object x) { return x.attr("real").cast<int>(); }'
+    module = load_inline("forked", cpp, functions="run", routes="nvrtc")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(module.run, Slow())
+        inside.wait()
+        try:
+            assert in_forked_child(lambda: (signal.alarm(60), module.run(1))) == ""
+        finally:
+            forked.set()
 
 
 def test_calls_keep_no_references():

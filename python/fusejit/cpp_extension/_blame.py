@@ -14,7 +14,7 @@ from fusejit._errors import CompileError
 from fusejit.cpp_extension._plan import PACKAGE, Plan
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._snapshot import is_torchs
-from fusejit.cpp_extension._tools import ERROR_LINE
+from fusejit.cpp_extension._tools import ERROR_LINE, find_nvcc, toolkit_of_nvcc, toolkit_of_nvrtc
 from fusejit.cpp_extension._torch import torch_folder
 
 _PLACE = re.compile(r"(?P<file>[^\s:(]+)(?:\((?P<edg>\d+)\)|:(?P<gcc>\d+)(?::\d+)?): ")
@@ -37,6 +37,13 @@ _ALWAYS_GIVEN = re.compile(r"TORCH_(EXTENSION_NAME|VERSION_(MAJOR|MINOR|PATCH))"
 
 def _python_headers() -> Path:
     return Path(sysconfig.get_path("include"))
+
+
+def _toolkit_headers() -> tuple[Path, ...]:
+    try:
+        return toolkit_of_nvrtc().include_dirs
+    except RefusalError:
+        return toolkit_of_nvcc(find_nvcc()).include_dirs
 
 
 def _search(folders: Iterable[Path], word: str, pattern: str) -> bool:
@@ -76,7 +83,8 @@ def _could_come_with_torch(name: str, line: str, plan: Plan) -> bool:
     opened = r"using\s+namespace\s+(::)?(at|torch|c10|py|std)"
     has_using = any(re.search(opened, file.text) for file in plan.snapshot.files.values())
     is_variable = re.fullmatch(r"[a-z]\w*(?<!_t)|[A-Z]", name) and not re.search(
-        rf"\b{name}\s*[(<\w]|\b{name}\s*::", line.replace(f"{name} <", "")
+        rf"\b{name}\s*([(<\w]|::|[*&]+\s*[)>,])|(^|<|const)\s*{name}\b\s*[*&>,]",
+        line.replace(f"{name} <", ""),
     )
     if is_variable and not has_using:
         return False
@@ -86,7 +94,9 @@ def _could_come_with_torch(name: str, line: str, plan: Plan) -> bool:
     if _search([torch_folder() / "include", _python_headers(), *system], name, rf"\b{name}\b"):
         return True
     exact = re.compile(rf"\b{name}\b".encode())
-    return any(exact.search(path.read_bytes()) for path in Path("/usr/include").glob("*.h"))
+    tops = [Path("/usr/include"), *(_toolkit_headers() if plan.request.with_cuda else ())]
+    texts = (path.read_bytes() for top in tops for path in top.glob("*.h*") if path.is_file())
+    return any(name.encode() in text and exact.search(text) for text in texts)
 
 
 def _is_users(log: str, plan: Plan) -> bool:
@@ -98,6 +108,8 @@ def _is_users(log: str, plan: Plan) -> bool:
         return not are_torchs([missing[1]]) and not os.environ.get("CUDNN_HOME")
     number = int(place["edg"] or place["gcc"])
     line = plan.snapshot.quote(place["file"], number)
+    if not set(filter(_MACRO_OF_TORCH.fullmatch, re.findall(r"\w+", line))) <= _our_words():
+        return False
     if undeclared := _UNDECLARED.search(first[0]):
         name = next(filter(None, undeclared.groups()))
         return bool(line) and not _could_come_with_torch(name, line, plan)
@@ -114,7 +126,7 @@ def _is_users(log: str, plan: Plan) -> bool:
     report = re.sub(r"^.*: In (function|lambda).*$", "", report, flags=re.MULTILINE)
     is_foreign = any(map(_MACRO_OF_TORCH.fullmatch, re.findall(r"\w+", line)))
     is_unknown = re.search(
-        r"not name a|not been declared|incomplete|not a (type|template)", first[0]
+        r"not name a|not been declared|incomplete|declared void|not a (type|template)", first[0]
     )
     return bool(line) and not (is_foreign or is_unknown or _OF_LIBRARIES.search(report + line))
 

@@ -19,7 +19,7 @@ from fusejit.cpp_extension._host import Host
 from fusejit.cpp_extension._image import DeviceBinary, Image
 from fusejit.cpp_extension._plan import Plan
 from fusejit.cpp_extension._request import RefusalError
-from fusejit.cpp_extension._split import LONG_TYPES
+from fusejit.cpp_extension._split import device_spelling
 from fusejit.cpp_extension._tools import Toolkit, find_nvcc, toolkit_of_nvcc, toolkit_of_nvrtc
 
 _OLDEST_FOR_NVRTC = 12080
@@ -57,6 +57,10 @@ def _check_sources(plan: Plan, words: set[str]) -> None:
         for name in file.tested:
             if torch_defines(name):
                 raise RefusalError(f"{file.source.name} tests torch's macro {name}")
+
+
+def _respelled(macro: str) -> str:
+    return re.sub(r"\w+", lambda word: device_spelling(word[0]), macro)
 
 
 class _Build:
@@ -139,7 +143,7 @@ class _Build:
             flags.append(_torch.standard_flag())
         macros: dict[str, str] = {}
         for macro in [*self._host.own_macros, *self._host.module_macros, *self._cuda_macros()]:
-            macros[macro[2:].partition("=")[0]] = LONG_TYPES.sub(r"fusejit_\g<0>", macro)
+            macros[macro[2:].partition("=")[0]] = _respelled(macro)
         return [*flags, *(macro for macro in macros.values() if macro.startswith("-D"))]
 
     def _start_halves(self, index: int, binaries: list[Future[list[DeviceBinary]]]) -> Future[Path]:

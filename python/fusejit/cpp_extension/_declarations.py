@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fusejit.cpp_extension._macros import Macros
+from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._tokens import Tokens, is_word
 
 _CLASS_KEYS = {"struct", "class", "union", "enum"}
@@ -55,7 +56,8 @@ def start_of_name(tokens: Tokens, stop: int) -> int:
     while True:
         depth = 0
         while at > 0 and (depth > 0 or tokens[at] == ">"):
-            depth += (tokens[at] == ">") - (tokens[at] == "<")
+            is_shift = "<" in (tokens[at - 1], tokens[at + 1])
+            depth += (tokens[at] == ">") - (tokens[at] == "<" and not is_shift)
             at = min(tokens.partner.get(at, at), at) - 1
         at -= tokens[at - 1] in ("template", "~")
         if tokens[at - 1] not in ("::", "##"):
@@ -112,7 +114,7 @@ class Parser:
                 return end
 
         while tokens[at] == "template" and tokens[at + 1] == "<":
-            found.template = range(at + 2, tokens.after_angles(at + 1) - 1)
+            found.template = range(at + 2, self._after_arguments(at + 1) - 1)
             at = found.template.stop + 1
         if tokens[at] in ("using", "namespace", "static_assert", "concept"):
             return self._read_simple(found, at, stop)
@@ -135,7 +137,7 @@ class Parser:
                 while following < stop and tokens[following] not in (",", ";"):
                     following = tokens.after(following)
             elif text == "<" and is_word(tokens[at - 1]):
-                following = tokens.after_angles(at)
+                following = self._after_arguments(at)
                 if found.template is not None and tokens[following] in ("=", "{", ":", ";"):
                     found.names.add(tokens[at - 1])
                     found.is_specialization = found.parameters is None
@@ -159,6 +161,14 @@ class Parser:
         if is_typedef or (class_key is not None and found.kind != "function" and not has_variable):
             found.kind = "type"
         return min(at + 1, stop)
+
+    def _after_arguments(self, at: int) -> int:
+        """Only types could tell a comparison, as in `X<N < 8>`, from a template's brackets."""
+        following = self._tokens.after_angles(at)
+        if self._tokens[following - 1] != ">":
+            where = f"{self._tokens[at - 1]} in {self._tokens.name}"
+            raise RefusalError(f"the angle brackets after {where} cannot be matched")
+        return following
 
     def _is_attribute(self, at: int, class_key: int | None) -> bool:
         before, after = self._tokens[at - 1], self._tokens[self._tokens.after(at)]

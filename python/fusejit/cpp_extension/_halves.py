@@ -37,10 +37,14 @@ _BROUGHT_BY_TORCH = ("cuda_fp16.h", "cuda_bf16.h")
 
 # Macros that a condition may test, because both halves have them as nvcc would.
 _SAME_IN_BOTH = re.compile(
-    r"__CUDA_ARCH__|__cplusplus|NDEBUG|CUDART_VERSION|CUDA_VERSION|__CUDA_NO_\w+|M_\w+|INFINITY|NAN"
+    r"__CUDA_ARCH__|__cplusplus|NDEBUG|CUDART_VERSION|CUDA_VERSION|__CUDA_NO_\w+|INFINITY|NAN"
+    r"|M_(E|LOG2E|LOG10E|LN2|LN10|PI|PI_2|PI_4|1_PI|2_PI|2_SQRTPI|SQRT2|SQRT1_2)"
     r"|(FLT|DBL|U?INT|U?L?LONG)_(MIN|MAX|EPSILON)|TORCH_(EXTENSION_NAME|VERSION_(MAJOR|MINOR|PATCH))"
 )
-_OF_A_HEADER_LEFT_OUT = re.compile(r"_*(CUDA_FP|CUDA_BF|CUB_|_CG_|THRUST_|CUBLAS_V|CUDNN_[MPV])")
+# These come from nvcc itself, or from a header that both halves may leave out.
+_ONLY_WITH_NVCC = re.compile(
+    r"__(CUDACC|NVCC|NV)_|_*(CUDA_FP|CUDA_BF|CUB_|_CG_|THRUST_|CUBLAS_V|CUDNN_[MPV])"
+)
 
 
 @dataclass
@@ -66,6 +70,14 @@ def make_halves(
         raise RefusalError(f"{unit} uses CUB's device-wide algorithms")
     if "CUDA_API_PER_THREAD_DEFAULT_STREAM" in split.macros:
         raise RefusalError(f"{unit} asks for a default stream for each thread")
+    changed = {
+        d.operands[0]
+        for ds in split.directives.values()
+        for d in ds
+        if d.kind in ("define", "undef") and d.operands
+    }
+    if "NDEBUG" in changed and "assert" in split.device.words:
+        raise RefusalError(f"{unit} sets NDEBUG for its kernels")
 
     given = {flag[2:].partition("=")[0] for flag in macros}
     unsure = sorted(
@@ -73,7 +85,7 @@ def make_halves(
         for name in split.macros.tested - given - NVCC_MACROS
         if not _SAME_IN_BOTH.fullmatch(name)
     )
-    if left_out := list(filter(_OF_A_HEADER_LEFT_OUT.match, unsure)):
+    if left_out := list(filter(_ONLY_WITH_NVCC.match, unsure)):
         raise RefusalError(f"{unit} tests {left_out[0]}")
 
     texts = []

@@ -52,6 +52,11 @@ def _processor() -> str:
     return _digest("\n".join(sorted(set(features))))
 
 
+def _folders_in_environment() -> list[str]:
+    lists = (os.environ.get(name, "") for name in ("CPATH", "CPLUS_INCLUDE_PATH"))
+    return [folder for each in lists for folder in each.split(":") if folder]
+
+
 class Plan:
     def __init__(self, request: Request) -> None:
         if not re.fullmatch(r"[A-Za-z_]\w*", request.name, re.ASCII):
@@ -77,7 +82,8 @@ class Plan:
         self.snapshot = Snapshot(request.build_directory)
         for source in request.sources:
             flags = self.cuda_flags.host if source.is_cuda else self.cflags
-            self.snapshot.add_unit(source, [*request.include_paths, *self._folders(flags.folders)])
+            folders = self._folders([*flags.folders, *_folders_in_environment()])
+            self.snapshot.add_unit(source, [*request.include_paths, *folders])
 
     def _folders(self, given: Sequence[str]) -> list[Path]:
         """torch compiles in its build folder, which holds no headers unless the caller chose it."""

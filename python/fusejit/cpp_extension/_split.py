@@ -29,8 +29,14 @@ _LOOP_PRAGMAS = {"unroll", "nounroll", "omp", "ivdep"}
 NVCC_MACROS = {"__CUDACC__", "__NVCC__", "__CUDACC_VER_MAJOR__", "__CUDACC_VER_MINOR__"}
 """Renamed, so that the user's code sees them in both halves and the toolkit's headers do not."""
 
-LONG_TYPES = re.compile(r"\bu?int(64|ptr)_t\b")
-"""Renamed in the device half, so that they are long there too, and not NVRTC's long long."""
+_LONG_TYPE = re.compile(r"(u?)int(64|ptr|max|_least64|_fast(16|32|64))_t")
+
+
+def device_spelling(word: str) -> str:
+    """Where NVRTC means something else by a word than nvcc does, device_half.h has another."""
+    if long_type := _LONG_TYPE.fullmatch(word):
+        return f"fusejit_{long_type[1]}int64_t"
+    return "fusejit_pow" if word == "pow" else word
 
 
 @dataclass
@@ -69,8 +75,8 @@ class Split:
                 if token.text in NVCC_MACROS:
                     for half in (self.host, self.device):
                         half.edits[name].replace(token, "FUSEJIT" + token.text)
-                elif LONG_TYPES.fullmatch(token.text):
-                    self.device.edits[name].replace(token, "fusejit_" + token.text)
+                elif (spelling := device_spelling(token.text)) != token.text:
+                    self.device.edits[name].replace(token, spelling)
         for declaration in self._declarations:
             self._check(declaration)
         self._write_device_half()
@@ -119,6 +125,8 @@ class Split:
             raise RefusalError(f"{where} has a __managed__ variable")
         if "__global__" in marks and (is_member or (declaration.kind == "macro" and "{" in marks)):
             raise RefusalError(f"{where} has a kernel inside a {'class' if is_member else 'macro'}")
+        if "__global__" in marks and declaration.kind not in ("function", "macro", "type"):
+            raise RefusalError(f"{where} has a kernel whose declaration cannot be read")
         if declaration.kind == "function" and _ON_DEVICE.isdisjoint(marks):
             if not _ON_DEVICE.isdisjoint(words):
                 raise RefusalError(f"{where} has device code inside a host function")
@@ -175,7 +183,7 @@ class Split:
             if _ON_DEVICE & marks or self._specializes_anothers(each):
                 roots.append(each)
             elif each.kind == "macro":
-                if _TYPE_WORDS & marks or marks.isdisjoint({"{", "template"}):
+                if not _makes_host_function(self.macros.reach(each.head()[:1])):
                     roots.append(each)
             elif each.kind == "using" and not each.names:
                 if _HOST_NAMESPACES.isdisjoint(marks) or each.whole()[2] == "cuda":
@@ -263,7 +271,17 @@ class Split:
                     raise RefusalError(f"{tokens.name} includes a header in a namespace or a body")
 
 
+def _makes_host_function(words: set[str]) -> bool:
+    """Whether a macro of these words defines or instantiates one."""
+    is_instance = "template" in words and "=" not in words
+    return "(" in words and ("{" in words or is_instance) and _TYPE_WORDS.isdisjoint(words)
+
+
 def _is_constant(declaration: Declaration, marks: set[str]) -> bool:
+    if declaration.parameters is not None and declaration.body is None:  # As in `const int n(3);`.
+        before = declaration.tokens.between(declaration.start, declaration.parameters)
+        if "const" in before and {"&", "*"}.isdisjoint(before):
+            return True
     is_fixed = "const" in marks or declaration.body is not None
     return bool({"constexpr", "consteval"} & marks) or (declaration.kind == "variable" and is_fixed)
 

@@ -87,8 +87,11 @@ class Tokens:
     def after_angles(self, index: int) -> int:
         """The index after the `>` that closes the `<` here, or just after the `<` if none does."""
         depth, at = 0, index
-        while self[at] not in ("", ";", ")", "]", "}"):
-            depth += (self[at] == "<") - (self[at] == ">")
+        while self[at] not in ("", ";", "{", ")", "]", "}"):
+            if self[at] == self[at + 1] == "<":  # A shift.
+                at += 1
+            else:
+                depth += (self[at] == "<") - (self[at] == ">")
             at = self.after(at)
             if depth == 0:
                 return at

@@ -55,9 +55,10 @@ Argument::Argument(std::string_view text)
           PyUnicode_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size())))) {}
 
 Argument::Argument(const aten::Scalar& value)
-    : Argument(value.isFloatingPoint()       ? Argument(value.toDouble())
-               : value.type() == aten::kBool ? Argument(value.toBool())
-                                             : Argument(value.toLong())) {}
+    : Argument(value.isFloatingPoint()         ? Argument(value.toDouble())
+               : value.type() == aten::kBool   ? Argument(value.toBool())
+               : value.type() == aten::kUInt64 ? Argument(from_unsigned(value.to<std::uint64_t>()))
+                                               : Argument(value.toLong())) {}
 
 Argument::Argument(const aten::Tensor& tensor)
     : object(tensor.defined() ? tensor.object() : Object::borrow(Py_None)) {}

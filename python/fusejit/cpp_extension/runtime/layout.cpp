@@ -76,6 +76,8 @@ bool Tensor::read_dlpack() const {
 }
 
 void Tensor::read_attributes() const {
+  TORCH_CHECK(python::attribute(object_, "layout").get() == python::torch_function("strided"),
+              "a tensor that is not strided needs torch's own build; pass routes=\"torch\"");
   const Object sizes = python::call_method("size", {*this});
   view_ = {0,
            reinterpret_cast<void*>(python::to_integer(python::call_method("data_ptr", {*this}))),

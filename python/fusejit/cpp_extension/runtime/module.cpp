@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include <fusejit/aten/module.h>
+#include <pthread.h>
 
 #include "python.h"
 
@@ -47,8 +48,12 @@ void translate(bool has_torch_errors) {
 /// One thread at a time runs an extension's code. With torch's build the GIL sees to that, but here
 /// each call to Python's torch lets go of it.
 std::unique_lock<std::recursive_mutex> take_turn() {
-  static auto& mutex = *new std::recursive_mutex;
-  std::unique_lock turn(mutex, std::try_to_lock);
+  static std::recursive_mutex* mutex = [] {
+    // A forked child lacks the thread that may hold it.
+    pthread_atfork(nullptr, nullptr, [] { mutex = new std::recursive_mutex; });
+    return new std::recursive_mutex;
+  }();
+  std::unique_lock turn(*mutex, std::try_to_lock);
   if (!turn.owns_lock()) {
     PyThreadState* thread = PyEval_SaveThread();
     turn.lock();

@@ -1,4 +1,5 @@
 // The operations whose Python form differs from their C++ one.
+#include <fusejit/aten/convert.h>
 #include <fusejit/aten/functions.h>
 
 #include "python.h"
@@ -9,17 +10,20 @@ aten::Tensor make(const char* function, Arguments arguments, const aten::TensorO
                   bool like, std::optional<aten::MemoryFormat> format) {
   const auto when = [](bool set) { return set ? Argument(true) : Argument(std::nullopt); };
   if (!format) format = options.memory_format_opt();
-  // Only empty() and the functions that copy a tensor take a format in Python.
+  // Only empty() and the functions that copy a tensor heed a format.
   const bool takes_format = like || std::string_view(function) == "empty";
-  const aten::Tensor made(call(torch_function(function), arguments,
-                               {{"dtype", options.given_dtype()},
-                                {"device", like ? options.device_opt() : options.device()},
-                                {"memory_format", takes_format ? format : std::nullopt},
-                                {"pin_memory", when(options.pinned_memory())},
-                                {"requires_grad", when(options.requires_grad())}}));
-  TORCH_CHECK(takes_format || !format || made.is_contiguous(*format), function,
-              " with a memory format needs torch's own build; pass routes=\"torch\"");
-  return made;
+  return aten::Tensor(call(torch_function(function), arguments,
+                           {{"dtype", options.given_dtype()},
+                            {"device", like ? options.device_opt() : options.device()},
+                            {"memory_format", takes_format ? format : std::nullopt},
+                            {"pin_memory", when(options.pinned_memory())},
+                            {"requires_grad", when(options.requires_grad())}}));
+}
+
+Numbers::Numbers(const Numbers* begin, const Numbers* end) {
+  std::vector<Object> items;
+  for (const Numbers* item = begin; item != end; ++item) items.push_back(item->object);
+  object = list_of(items);
 }
 
 }  // namespace fusejit::python
@@ -176,14 +180,3 @@ NoGradGuard::NoGradGuard() : was_enabled_(is_true(python::call("is_grad_enabled"
 NoGradGuard::~NoGradGuard() { python::call("_set_grad_enabled", {was_enabled_}); }
 
 }  // namespace fusejit::aten
-
-torch::Tensor torch::tensor(ArrayRef<Scalar> values, TensorOptions options) {
-  using namespace fusejit::python;
-  const Object list = Object::steal(PyList_New(0));
-  for (const Scalar& value : values) PyList_Append(list.get(), Argument(value).object.get());
-  return make("tensor", {list}, options, false);
-}
-
-torch::Tensor torch::tensor(const Scalar& value, TensorOptions options) {
-  return fusejit::python::make("tensor", {value}, options, false);
-}

@@ -95,7 +95,8 @@ std::string Device::str() const {
 }
 
 void Scalar::check_range(double lowest, double highest, ScalarType type) const {
-  const double value = isFloatingPoint() ? real_ : static_cast<double>(integer_);
+  double value = isFloatingPoint() ? real_ : static_cast<double>(integer_);
+  if (kind_ == kUInt64) value += 0x1p64;
   if (!isFloatingPoint() && lowest == 0) lowest = -highest;  // Unsigned types may wrap around.
   TORCH_CHECK(std::isfinite(value) ? value >= lowest && value <= highest : isFloatingType(type),
               "value cannot be converted to type ", TypeMeta(type), " without overflow");

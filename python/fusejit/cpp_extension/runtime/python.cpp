@@ -143,6 +143,10 @@ void throw_error(const char* type, const std::string& text, const char* otherwis
   throw Error(type, text.empty() ? otherwise : text);
 }
 
+void Failure::operator&(std::ostream& text) const {
+  throw Error("RuntimeError", static_cast<std::ostringstream&>(text).str());
+}
+
 void emit_warning(const std::string& text) {
   if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), 1) != 0) throw Error();
   ++python::epoch;

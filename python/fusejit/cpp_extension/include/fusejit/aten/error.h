@@ -55,6 +55,10 @@ std::string str(const Parts&... parts) {
 [[noreturn]] void throw_error(const char* type, const std::string& text,
                               const char* otherwise = "");
 
+struct Failure {
+  [[noreturn]] void operator&(std::ostream& text) const;
+};
+
 void emit_warning(const std::string& text);
 
 }  // namespace fusejit::aten
@@ -79,8 +83,12 @@ void emit_warning(const std::string& text);
 #define AT_ASSERTM(...) AT_ASSERT(__VA_ARGS__)
 #define AT_ERROR(...) AT_ASSERT(false, __VA_ARGS__)
 
-#define FUSEJIT_COMPARE(a, op, b) \
-  AT_ASSERT((a)op(b), "Check failed: " #a " " #op " " #b " (", (a), " vs. ", (b), "). ")
+// More can be added to the message with <<.
+#define FUSEJIT_COMPARE(a, op, b)                                        \
+  ((a)op(b)) ? void()                                                    \
+             : ::fusejit::aten::Failure() &                              \
+                   std::ostringstream().flush() << ::fusejit::aten::str( \
+                       "Check failed: " #a " " #op " " #b " (", (a), " vs. ", (b), "). ")
 #define TORCH_CHECK_EQ(a, b) FUSEJIT_COMPARE(a, ==, b)
 #define TORCH_CHECK_NE(a, b) FUSEJIT_COMPARE(a, !=, b)
 #define TORCH_CHECK_LT(a, b) FUSEJIT_COMPARE(a, <, b)

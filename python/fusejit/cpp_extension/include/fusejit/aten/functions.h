@@ -10,6 +10,32 @@ namespace fusejit::python {
 aten::Tensor make(const char* function, Arguments arguments, const aten::TensorOptions& options,
                   bool like, std::optional<aten::MemoryFormat> format = {});
 
+/// What torch::tensor takes: a number, or lists of them.
+struct Numbers {
+  /// A narrower type would set the tensor's.
+  template <class T>
+  using IfWide = std::enable_if_t<std::is_signed_v<T> && sizeof(T) >= 4, int>;
+
+  template <class T, IfWide<T> = 0>
+  Numbers(T value) : object(Argument(aten::Scalar(value)).object) {}
+  Numbers(std::initializer_list<Numbers> items) : Numbers(items.begin(), items.end()) {}
+  template <class T, IfWide<T> = 0>
+  Numbers(const std::vector<T>& values) : is_integral(std::is_integral_v<T>) {
+    const std::vector<Numbers> items(values.begin(), values.end());
+    object = Numbers(items.data(), items.data() + items.size()).object;
+  }
+
+  aten::TensorOptions complete(const aten::TensorOptions& options) const {
+    return is_integral && !options.given_dtype() ? options.dtype(aten::kLong) : options;
+  }
+
+  Object object;
+  bool is_integral = false;  ///< For an empty vector, whose items cannot say so.
+
+ private:
+  Numbers(const Numbers* begin, const Numbers* end);
+};
+
 }  // namespace fusejit::python
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
@@ -203,18 +229,8 @@ class NoGradGuard {
 namespace torch {
 
 /// Integers become int64 and reals the default type. at::tensor has other rules, and is left out.
-Tensor tensor(ArrayRef<Scalar> values,
-              TensorOptions options = {}) __asm__("fusejit_tensor_of_list");
-Tensor tensor(const Scalar& value, TensorOptions options = {}) __asm__("fusejit_tensor_of_scalar");
-
-inline Tensor tensor(std::initializer_list<Scalar> values, TensorOptions options = {}) {
-  return tensor(ArrayRef<Scalar>(values), options);
-}
-
-template <class T, std::enable_if_t<std::is_signed_v<T> && sizeof(T) >= 4, int> = 0>
-Tensor tensor(const std::vector<T>& values, TensorOptions options = {}) {
-  if (std::is_integral_v<T> && !options.given_dtype()) options = options.dtype(kLong);
-  return tensor(ArrayRef<Scalar>(std::vector<Scalar>(values.begin(), values.end())), options);
+inline Tensor tensor(const ::fusejit::python::Numbers& numbers, TensorOptions options = {}) {
+  return ::fusejit::python::make("tensor", {numbers.object}, numbers.complete(options), false);
 }
 
 }  // namespace torch

@@ -162,13 +162,23 @@ using Float8_e4m3fn = narrow::Float<4, 3>;
 using Float8_e5m2 = narrow::Float<5, 2>;
 
 template <class T>
-using opmath_type = std::conditional_t<std::is_class_v<T>, float, T>;
+struct OpMathType {
+  using type = T;
+};
+template <int exponent_bits, int mantissa_bits>
+struct OpMathType<narrow::Float<exponent_bits, mantissa_bits>> {
+  using type = float;
+};
+template <class T>
+using opmath_type = typename OpMathType<T>::type;
 
 /// What sums are kept in.
 template <class T, bool is_cuda>
-using acc_type = std::conditional_t<
-    std::is_integral_v<T>, std::conditional_t<std::is_same_v<T, bool>, bool, fusejit_int64_t>,
-    std::conditional_t<std::is_same_v<T, float> && !is_cuda, double, opmath_type<T>>>;
+using acc_type =
+    std::conditional_t<std::is_integral_v<T>,
+                       std::conditional_t<std::is_same_v<T, bool>, bool, fusejit_int64_t>,
+                       std::conditional_t<std::is_same_v<T, float> && !is_cuda, double,
+                                          std::conditional_t<std::is_class_v<T>, float, T>>>;
 }  // namespace fusejit::aten
 
 namespace std {

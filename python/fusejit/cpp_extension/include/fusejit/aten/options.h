@@ -134,7 +134,9 @@ class Scalar {
   Scalar(bool value) : kind_(kBool), integer_(value ? 1 : 0) {}
   Scalar(double value) : kind_(kDouble), real_(value) {}
   template <class T, std::enable_if_t<std::is_integral_v<T>, int> = 0>
-  Scalar(T value) : integer_(static_cast<std::int64_t>(value)) {}
+  Scalar(T value) : integer_(static_cast<std::int64_t>(value)) {
+    if (std::is_unsigned_v<T> && integer_ < 0) kind_ = kUInt64;
+  }
   template <int exponent_bits, int mantissa_bits>
   Scalar(narrow::Float<exponent_bits, mantissa_bits> value) : Scalar(static_cast<float>(value)) {}
 
@@ -149,6 +151,7 @@ class Scalar {
       check_range(static_cast<double>(Limits::lowest()), static_cast<double>(Limits::max()),
                   CppTypeToScalarType<T>::value);
     }
+    if (kind_ == kUInt64) return static_cast<T>(static_cast<std::uint64_t>(integer_));
     return isFloatingPoint() ? static_cast<T>(real_) : static_cast<T>(integer_);
   }
   bool toBool() const { return isFloatingPoint() ? real_ != 0 : integer_ != 0; }
