@@ -91,7 +91,7 @@ TEST_CASE("a lock excludes others and leaves no file") {
     CHECK(cache.litter().empty());
   }
   CHECK(scratch.files("").empty());
-  int count = 0;
+  std::atomic<int> count = 0;  // Read and written apart, so only the lock keeps it right.
   in_threads(4, [&](int) {
     for (int i = 0; i < 50; ++i) {
       const FileLock held = cache.lock(id, 60s);
@@ -100,7 +100,7 @@ TEST_CASE("a lock excludes others and leaves no file") {
       count = seen + 1;
     }
   });
-  CHECK_EQ(count, 200);
+  CHECK_EQ(count.load(), 200);
 }
 
 }  // namespace fusejit::test
