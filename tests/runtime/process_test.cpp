@@ -3,6 +3,7 @@
 #include <list>
 #include <thread>
 
+#include "jit/toolchain.hpp"
 #include "tests/helpers.hpp"
 
 namespace fusejit::test {
@@ -136,6 +137,8 @@ TEST_CASE("J8: a warmed cache serves another install and place and compiler") {
       fs::copy(build_folder() / ".." / name, scratch / "install");
   }
   const fs::path other = copy_nvrtc(scratch / "nvrtc", true);
+  const Toolchain real = find_toolchain(Config::from_environment().nvrtc);
+  fs::create_directory_symlink(real.include_dirs.at(0), scratch / "include");
   const auto run = [&](Environment changes) {
     changes.insert({{"FUSEJIT_CACHE_DIR", scratch / "moved"}, {"HOME", scratch / "there"}});
     return Process({scratch / "install/bin/probe", "launch=64", "launch-unaligned=64", "file=k.cu"},
