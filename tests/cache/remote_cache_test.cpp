@@ -307,7 +307,7 @@ TEST_CASE("remote: a server that answers nonsense is asked once") {
     expect(nonsense, "", "makes no sense");
   expect("", "*1\r\n", "makes no sense");
   expect("*2\r\n$1\r\na\r\n$2000000000\r\n", std::string(1 << 20, 'x'), "over 64.0 MiB");
-  expect("-ERR \x1b[2J\n\r\n", "", "ERR ?[2J?");
+  expect("-ERR \x1b[2J\a\r\n", "", "ERR ?[2J?");
 
   const MockServer dripping([](const std::string&, const Send& send) {
     for (send("$1000000\r\n"); send("x");) std::this_thread::sleep_for(5ms);
