@@ -84,11 +84,13 @@ void emit_warning(const std::string& text);
 #define AT_ERROR(...) AT_ASSERT(false, __VA_ARGS__)
 
 // More can be added to the message with <<.
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define FUSEJIT_COMPARE(a, op, b)                                        \
   ((a)op(b)) ? void()                                                    \
              : ::fusejit::aten::Failure() &                              \
                    std::ostringstream().flush() << ::fusejit::aten::str( \
                        "Check failed: " #a " " #op " " #b " (", (a), " vs. ", (b), "). ")
+// NOLINTEND(bugprone-macro-parentheses)
 #define TORCH_CHECK_EQ(a, b) FUSEJIT_COMPARE(a, ==, b)
 #define TORCH_CHECK_NE(a, b) FUSEJIT_COMPARE(a, !=, b)
 #define TORCH_CHECK_LT(a, b) FUSEJIT_COMPARE(a, <, b)
