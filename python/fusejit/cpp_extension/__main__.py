@@ -8,7 +8,7 @@ import sys
 
 from fusejit import cpp_extension
 
-USAGE = """usage: python -m fusejit.cpp_extension SCRIPT [ARGUMENT]...
+_USAGE = """usage: python -m fusejit.cpp_extension SCRIPT [ARGUMENT]...
        python -m fusejit.cpp_extension -m MODULE [ARGUMENT]..."""
 
 
@@ -20,14 +20,14 @@ def _replace_torchs_functions() -> None:
         setattr(theirs, name, getattr(cpp_extension, name))
 
 
-def main(arguments: list[str]) -> int:
+def _main(arguments: list[str]) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
-        print(f"{USAGE}\n\n{__doc__}")
+        print(f"{_USAGE}\n\n{__doc__}")
         return 0
     is_module = arguments[:1] == ["-m"]
     sys.argv = arguments[1:] if is_module else arguments
     if not sys.argv or sys.argv[0].startswith("-"):
-        print(USAGE, file=sys.stderr)
+        print(_USAGE, file=sys.stderr)
         return 2
     if not is_module and not os.path.exists(sys.argv[0]):
         print(f"fusejit: there is no script {sys.argv[0]}", file=sys.stderr)
@@ -44,4 +44,4 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(_main(sys.argv[1:]))

@@ -79,14 +79,7 @@ namespace fusejit::aten {
   }
 #define FUSEJIT_UNARY(name) \
   inline Tensor name(const Tensor& self) { return self.name(); }
-#define FUSEJIT_BINARY(name)                                    \
-  FUSEJIT_OPERATION(Tensor, name, (const Tensor& other), other) \
-  FUSEJIT_OPERATION(Tensor, name, (const Scalar& other), other)
-FUSEJIT_UNARY_OPERATIONS(FUSEJIT_UNARY)
-FUSEJIT_PLAIN_OPERATIONS(FUSEJIT_UNARY)
-FUSEJIT_BINARY_OPERATIONS(FUSEJIT_BINARY)
-FUSEJIT_OPERATIONS(FUSEJIT_OPERATION)
-#undef FUSEJIT_BINARY
+FUSEJIT_ALL_OPERATIONS
 #undef FUSEJIT_UNARY
 #undef FUSEJIT_OPERATION
 

@@ -95,6 +95,16 @@
 #define FUSEJIT_PLAIN_OPERATIONS(X) \
   X(sum) X(mean) X(var) X(std) X(prod) X(max) X(min) X(all) X(any) X(norm) X(squeeze) X(t) X(detach) \
   X(isnan) X(isinf) X(logical_not) X(nonzero)
+
+/// Every row, through the FUSEJIT_UNARY and FUSEJIT_OPERATION that are defined where it is used.
+#define FUSEJIT_ALL_OPERATIONS \
+  FUSEJIT_UNARY_OPERATIONS(FUSEJIT_UNARY) \
+  FUSEJIT_PLAIN_OPERATIONS(FUSEJIT_UNARY) \
+  FUSEJIT_BINARY_OPERATIONS(FUSEJIT_WITH_OPERAND) \
+  FUSEJIT_OPERATIONS(FUSEJIT_OPERATION)
+#define FUSEJIT_WITH_OPERAND(name) \
+  FUSEJIT_OPERATION(Tensor, name, (const Tensor& other), other) \
+  FUSEJIT_OPERATION(Tensor, name, (const Scalar& other), other)
 // clang-format on
 
 #define FUSEJIT_UNWRAP(...) __VA_ARGS__

@@ -197,17 +197,10 @@ class Tensor {
     return Result##_of(python::call_method(#name, {*this, __VA_ARGS__})); \
   }
 #define FUSEJIT_UNARY(name) FUSEJIT_OPERATION(Tensor, name, (), )
-#define FUSEJIT_BINARY(name)                                    \
-  FUSEJIT_OPERATION(Tensor, name, (const Tensor& other), other) \
-  FUSEJIT_OPERATION(Tensor, name, (const Scalar& other), other)
   static Tensor Tensor_of(const python::Object& result);
   static TensorPair TensorPair_of(const python::Object& result);
   static TensorVector TensorVector_of(const python::Object& result);
-  FUSEJIT_UNARY_OPERATIONS(FUSEJIT_UNARY)
-  FUSEJIT_PLAIN_OPERATIONS(FUSEJIT_UNARY)
-  FUSEJIT_BINARY_OPERATIONS(FUSEJIT_BINARY)
-  FUSEJIT_OPERATIONS(FUSEJIT_OPERATION)
-#undef FUSEJIT_BINARY
+  FUSEJIT_ALL_OPERATIONS
 #undef FUSEJIT_UNARY
 #undef FUSEJIT_OPERATION
   // NOLINTEND(bugprone-macro-parentheses)
