@@ -11,6 +11,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "jit/compiler.hpp"
 #include "jit/directives.hpp"
@@ -99,6 +100,14 @@ std::optional<std::string> demangle(const std::string& name) {
   return text ? std::optional<std::string>(text.get()) : std::nullopt;
 }
 
+/// A descriptor. Conda's Python has no os.memfd_create.
+int memory_file(const std::string& name) {
+  const int descriptor = ::memfd_create(name.c_str(), MFD_CLOEXEC);
+  if (descriptor >= 0) return descriptor;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw nb::python_error();
+}
+
 }  // namespace
 
 void bind_extensions(nb::module_& module) {
@@ -109,6 +118,7 @@ void bind_extensions(nb::module_& module) {
   module.def("find_kernel", find_kernel);
   module.def("demangle", demangle);
   module.def("device_archs", device_archs);
+  module.def("memory_file", memory_file);
 
   nb::class_<Artifact>(module, "Artifact")
       .def("__init__",

@@ -109,7 +109,7 @@ _opened = itertools.count()
 
 def _open_library(name: str, code: bytes) -> ctypes.PyDLL:
     """From memory, so that it is the bytes that were checked, and needs no folder that can run."""
-    with open(os.memfd_create(name[:200]), "wb") as file:
+    with open(_native.memory_file(name[:200]), "wb") as file:
         file.write(code)
         file.flush()
         # dlopen answers a path that it has seen with the same library, and descriptors are reused.
