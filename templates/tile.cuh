@@ -7,12 +7,12 @@
 namespace fusejit {
 
 // Where a tile's elements lie in its shared memory.
-struct alignas(8) Place {
+struct Place {
   FUSEJIT_DEVICE int of(int row, int step) const {
     return shift + row * row_pitch + step * step_pitch;
   }
 
-  unsigned short shift, row_pitch, step_pitch, has_aligned_quads;
+  int shift, row_pitch, step_pitch, has_aligned_quads;
 };
 
 // A window on a tensor, which it holds as it lies in global memory: in lines along whichever axis

@@ -56,7 +56,8 @@ nb::tuple describe_nvrtc() {
 
 nb::tuple compile_kernels(const Pairs& files, const std::vector<std::string>& flags,
                           std::string_view arch_name, const std::vector<std::string>& kernels) {
-  const Arch arch = Arch::parse(arch_name);
+  const bool specific = arch_name.ends_with('a');
+  const Arch arch{Arch::parse(arch_name.substr(0, arch_name.size() - specific)).number, specific};
   KernelOptions options{.flags = flags, .arch_specific = arch.specific};
   for (const auto& [name, text] : std::span(files).subspan(1))
     options.headers[name] = to_string(text);

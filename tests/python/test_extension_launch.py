@@ -200,6 +200,10 @@ def test_each_device_gets_code_for_its_architecture():
         assert module.run(device, x) == 0
         assert last_launch().startswith(f"device {device} ")
 
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0a"
+    only_there = '__global__ void fence() { asm("wgmma.fence.sync.aligned;"); }'
+    assert build(only_there + cuda.replace("k<<<", "fence<<<")).run(0, x) == 0
+
     os.environ["TORCH_CUDA_ARCH_LIST"] = "8.0"
     module = build(cuda)
     assert module.run(2, x) == 0
