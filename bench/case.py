@@ -23,6 +23,8 @@ class Case:
     """The tokens, if they are not the first dimension."""
     state: int | None = None
     """The input that the op updates in place."""
+    least_sets: int = 1
+    """How many sets of inputs to rotate through, however few the rows."""
     compiles: bool = True
     """Whether the formula is fit for torch.compile."""
 

@@ -1,8 +1,8 @@
 """Times each op beside a device copy of as many bytes, torch, torch.compile and installed peers.
 
 A figure is microseconds per call: the median of 9 replays of a CUDA graph of 20 to 50 calls on
-random data. Cases of over 64 rows rotate through sets of inputs that together exceed the L2. Every
-result is first checked against fp64.
+random data. Cases of over 64 rows rotate through sets of inputs that together exceed the L2, and
+products through ten. Every result is first checked against fp64.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
+import linear_cases
 import mamba_cases
 import transformer_cases
 from case import Function
@@ -28,8 +29,10 @@ Call = Callable[[], Sequence[Tensor]]
 DECODE_ROWS = 64
 
 # A case's name is an op, perhaps with "_backward"; its dimensions; and any further arguments.
-OPS = transformer_cases.OPS | mamba_cases.OPS
-DEFAULT_CASES = transformer_cases.DEFAULT_CASES + mamba_cases.DEFAULT_CASES
+OPS = transformer_cases.OPS | mamba_cases.OPS | linear_cases.OPS
+DEFAULT_CASES = (
+    transformer_cases.DEFAULT_CASES + mamba_cases.DEFAULT_CASES + linear_cases.DEFAULT_CASES
+)
 
 
 def as_list(outputs: Tensor | Sequence[Tensor]) -> list[Tensor]:
@@ -104,6 +107,7 @@ def measure_on_stream(name: str, wanted: Sequence[str], backend: Any) -> dict[st
     decode = (case.rows or sizes[0]) <= DECODE_ROWS
     cache = torch.cuda.get_device_properties().L2_cache_size
     set_count = 1 if decode else min(max(math.ceil(4 * cache / moved), 2), 50)
+    set_count = max(set_count, case.least_sets)
     count = 20 if moved > cache else 50
 
     functions = case.contenders | (case.backward_contenders if backward else {})

@@ -68,6 +68,8 @@ class Doctor {
                  {"FUSEJIT_COMPILE", name_of(config_.compile)},
                  {"FUSEJIT_RECORD", config_.record.string()},
                  {"FUSEJIT_NVRTC", config_.nvrtc.string()},
+                 {"FUSEJIT_CUBLASLT", config_.cublaslt.string()},
+                 {"FUSEJIT_NCCL", config_.nccl.string()},
                  {"FUSEJIT_EXACT_COMPILER", config_.exact_compiler ? "on" : "off"},
                  {"FUSEJIT_PDL", config_.dependent_launch ? "on" : "off"},
                  {"FUSEJIT_LOCK_TIMEOUT", format_duration(config_.lock_timeout)},

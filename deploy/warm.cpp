@@ -26,6 +26,9 @@ void preload(const Engine& engine, const Manifest& manifest, int device) {
     functions[i] = &state.load(own, jobs[i].planner());
   });
   for (const Function* function : functions) function->preload(scope);
+  for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
+    if (item->op != nullptr && item->op->prepare != nullptr) item->op->prepare(scope, state.config);
+  }
 }
 
 std::future<WarmReport> warm_async(const Engine& engine, const Manifest& manifest,

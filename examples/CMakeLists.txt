@@ -1,7 +1,7 @@
 add_custom_target(fusejit_examples)
 
-function(fusejit_example name source)
-  add_executable(example_${name} ${source})
+function(fusejit_example name)
+  add_executable(example_${name} ${ARGN})
   target_link_libraries(example_${name} PRIVATE fusejit::fusejit fusejit_dep_cudart)
   set_target_properties(example_${name} PROPERTIES OUTPUT_NAME ${name})
   add_dependencies(fusejit_examples example_${name})
@@ -9,6 +9,7 @@ endfunction()
 
 fusejit_example(rms_norm rms_norm.cpp)
 fusejit_example(user_kernel user_kernel.cpp)
+fusejit_example(mamba_block mamba_block/main.cpp mamba_block/reference.cpp)
 
 fusejit_example(embedded_bundle bundle/main.cpp)
 fusejit_embed_bundle(example_embedded_bundle NAME kernel_bundle MANIFESTS bundle/kernels.json)

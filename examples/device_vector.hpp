@@ -28,6 +28,7 @@ class DeviceVector {
   DeviceVector& operator=(const DeviceVector&) = delete;
 
   T* data() const { return static_cast<T*>(data_); }
+  std::size_t size() const { return size_; }
 
   /// Waits for the device first.
   std::vector<T> to_host() const {

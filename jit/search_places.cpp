@@ -73,20 +73,21 @@ std::vector<fs::path> ldconfig_copies() {
   return copies;
 }
 
+void add_place(std::vector<SearchPlace>& places, const std::string& kind, const fs::path& path) {
+  // A relative path would let the working directory supply the library.
+  if (path.is_absolute() && std::ranges::count(places, path, &SearchPlace::path) == 0) {
+    places.push_back({kind, path});
+  }
+}
+
 }  // namespace
 
-std::vector<SearchPlace> default_search_places() {
+std::vector<SearchPlace> install_places(std::string_view wheel) {
   std::vector<SearchPlace> places;
-  const auto add = [&](const char* kind, const fs::path& path) {
-    // A relative path would let the working directory supply the compiler.
-    if (path.is_absolute() && std::ranges::count(places, path, &SearchPlace::path) == 0) {
-      places.push_back({kind, path});
-    }
-  };
-  for (const fs::path& copy : loaded_copies()) add("already loaded", copy);
+  const auto add = [&](const char* kind, const fs::path& path) { add_place(places, kind, path); };
   for (const fs::path& site : python_sites()) {
     add("pip", site / "nvidia/cu13/lib");
-    add("pip", site / "nvidia/cuda_nvrtc/lib");
+    add("pip", site / "nvidia" / wheel / "lib");
   }
   if (const auto prefix = environment("CONDA_PREFIX")) add("conda", *prefix);
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
@@ -95,7 +96,14 @@ std::vector<SearchPlace> default_search_places() {
   for (const std::string& folder : path_list("LD_LIBRARY_PATH")) add("LD_LIBRARY_PATH", folder);
   add("system", "/usr/local/cuda");
   add("system", "/opt/cuda");
-  for (const fs::path& copy : ldconfig_copies()) add("ldconfig", copy);
+  return places;
+}
+
+std::vector<SearchPlace> default_search_places() {
+  std::vector<SearchPlace> places;
+  for (const fs::path& copy : loaded_copies()) add_place(places, "already loaded", copy);
+  for (const auto& [kind, path] : install_places("cuda_nvrtc")) add_place(places, kind, path);
+  for (const fs::path& copy : ldconfig_copies()) add_place(places, "ldconfig", copy);
   return places;
 }
 

@@ -31,6 +31,9 @@ struct SearchPlace {
   fs::path path;
 };
 
+/// Where NVIDIA's libraries get installed. `wheel` is one's folder in site-packages/nvidia.
+std::vector<SearchPlace> install_places(std::string_view wheel);
+
 /// In order: a copy already loaded, pip's wheels, conda, CUDA_HOME, the system.
 std::vector<SearchPlace> default_search_places();
 

@@ -17,6 +17,7 @@ struct GateSpec {
       : width(static_cast<int>(width)), dtype(dtype), activation(activation), backward(backward) {
     if (width > max_width)
       reject("{}: the width is {}; it must be at most {}", name(), width, max_width);
+    if (activation == Activation::softplus) reject("{}: softplus is no gate", name());
     if (static_cast<std::size_t>(activation) >= activation_names.size())
       reject("{}: {} is not an Activation", name(), static_cast<int>(activation));
   }
@@ -51,7 +52,7 @@ constexpr std::array<OpParam, 3> parameters{{
     {"width", OpParam::Type::integer, "", "the width of a and of b: half that of a packed input"},
     {"dtype", OpParam::Type::dtype, "", "the type of all tensors: fp32, fp16 or bf16"},
     {"activation", OpParam::Type::choice, "silu", "silu, gelu, gelu_tanh, relu or none",
-     activation_names},
+     std::span(activation_names).first(5)},
 }};
 
 constexpr std::array<std::string_view, 3> samples{

@@ -9,8 +9,8 @@
 namespace fusejit {
 
 /// In the order of Activation. Each is also a struct in templates/activations.cuh.
-inline constexpr std::array<std::string_view, 5> activation_names{"none", "silu", "gelu",
-                                                                  "gelu_tanh", "relu"};
+inline constexpr std::array<std::string_view, 6> activation_names{"none",      "silu", "gelu",
+                                                                  "gelu_tanh", "relu", "softplus"};
 
 /// Throws for an unknown name, with the likely intended one.
 inline Activation parse_activation(std::string_view name) {

@@ -32,6 +32,9 @@ class OpLauncher {
       : state_(state_of(engine)), stream_(stream), scope_(stream, device) {}
 
   const Device& device() const { return scope_.device(); }
+  const DeviceScope& scope() const { return scope_; }
+  const Config& config() const { return state_.config; }
+  Stream stream() const { return stream_; }
 
   /// Launches the kernel that `plan` makes of `spec`, as a dependent launch if that is allowed.
   template <class Spec, class... Args>

@@ -14,7 +14,7 @@ namespace fusejit {
 extern const Op rms_norm_op, rms_norm_backward_op, fused_add_rms_norm_op,
     fused_add_rms_norm_backward_op, rms_norm_split_rope_op, act_and_mul_op, act_and_mul_backward_op,
     causal_conv1d_op, causal_conv1d_backward_op, causal_conv1d_update_op, selective_scan_op,
-    selective_scan_backward_op, selective_state_update_op;
+    selective_scan_backward_op, selective_state_update_op, linear_op, linear_allreduce_op;
 
 std::span<const Op* const> all_ops() {
   static constexpr std::array table{&rms_norm_op,
@@ -29,7 +29,9 @@ std::span<const Op* const> all_ops() {
                                     &causal_conv1d_update_op,
                                     &selective_scan_op,
                                     &selective_scan_backward_op,
-                                    &selective_state_update_op};
+                                    &selective_state_update_op,
+                                    &linear_op,
+                                    &linear_allreduce_op};
   return table;
 }
 

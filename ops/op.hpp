@@ -12,6 +12,9 @@
 
 namespace fusejit {
 
+class DeviceScope;
+struct Config;
+
 /// One of the things that a model fixes, and so a kernel bakes in.
 struct OpParam {
   enum class Type { integer, real, boolean, dtype, choice };
@@ -39,6 +42,9 @@ struct Op {
   /// Parameters that between them reach every branch of the template, as `warm --op` takes them.
   /// The tests compile these for every architecture.
   std::span<const std::string_view> samples;
+
+  /// What preloading does besides loading the kernels, if anything.
+  void (*prepare)(const DeviceScope& scope, const Config& config) = nullptr;
 
   const OpParam& param(std::string_view name) const;
 

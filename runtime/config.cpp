@@ -51,6 +51,8 @@ Config Config::from_environment() {
   read("FUSEJIT_REMOTE_READ_ONLY", config.remote_read_only, parse_bool);
   read("FUSEJIT_REMOTE_EXPIRY", config.remote_expiry, parse_duration);
   read("FUSEJIT_REMOTE_TIMEOUT", config.remote_timeout, parse_duration);
+  read("FUSEJIT_CUBLASLT", config.cublaslt, as_path);
+  read("FUSEJIT_NCCL", config.nccl, as_path);
   return config;
 }
 
@@ -83,7 +85,9 @@ Config settled(Config config) {
     if (fs::path full = fs::absolute(path, no_working_directory); !full.empty())
       path = std::move(full);
   };
-  for (fs::path* path : {&config.cache_dir, &config.record, &config.nvrtc}) make_absolute(*path);
+  for (fs::path* path :
+       {&config.cache_dir, &config.record, &config.nvrtc, &config.cublaslt, &config.nccl})
+    make_absolute(*path);
   for (fs::path& path : config.bundles) make_absolute(path);
   return config;
 }

@@ -66,6 +66,7 @@ struct Driver {
   FUSEJIT_IMPORT(push_context, cuCtxPushCurrent_v2);
   FUSEJIT_IMPORT(pop_context, cuCtxPopCurrent_v2);
   FUSEJIT_IMPORT(stream_context, cuStreamGetCtx);
+  FUSEJIT_IMPORT(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
   FUSEJIT_IMPORT(load_library, cuLibraryLoadData);
   FUSEJIT_IMPORT(library_kernel, cuLibraryGetKernel);
   FUSEJIT_IMPORT(kernel_function, cuKernelGetFunction);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include <dlfcn.h>
@@ -38,5 +39,8 @@ class SharedLibrary {
 }  // namespace fusejit
 
 /// Declares a member called `member`: the function `symbol` of the earlier member `library`.
-#define FUSEJIT_IMPORT(member, symbol) \
-  decltype(&::symbol) const member = library.function<decltype(::symbol)>(#symbol)
+#define FUSEJIT_IMPORT(member, symbol) FUSEJIT_IMPORT_AS(decltype(::symbol), member, symbol)
+
+/// The same, for a function that no header declares.
+#define FUSEJIT_IMPORT_AS(Type, member, symbol) \
+  std::add_pointer_t<Type> const member = library.function<Type>(#symbol)

@@ -81,6 +81,8 @@ class Pack {
     return T::unpack(word_[i / per_word], i % per_word);
   }
 
+  FUSEJIT_DEVICE unsigned word(int i) const { return word_[i]; }
+
   // In the widest accesses. The address is aligned to the pack's size, or to 16 bytes if less.
   FUSEJIT_DEVICE void load(const T* source) {
     if constexpr (bytes < 4) {
@@ -90,6 +92,14 @@ class Pack {
       for (int i = 0; i < accesses; ++i)
         as_access()[i] = reinterpret_cast<const Access*>(source)[i];
     }
+  }
+
+  // 16 bytes of global memory that will not be read again, though what follows them will be.
+  FUSEJIT_DEVICE void load_once(const T* source) {
+    static_assert(bytes == max_access_bytes);
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word_[0]), "=r"(word_[1]), "=r"(word_[2]), "=r"(word_[3])
+                 : "l"(source));
   }
 
   FUSEJIT_DEVICE void store(T* target) const {

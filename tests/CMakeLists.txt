@@ -11,6 +11,12 @@ add_library(stand_in_runtime SHARED stand_in/runtime.cpp)
 target_link_libraries(stand_in_runtime PRIVATE fusejit_settings fusejit_dep_cuda stand_in_driver)
 set_target_properties(stand_in_runtime PROPERTIES LIBRARY_OUTPUT_DIRECTORY stand_in)
 
+add_library(stand_in_nccl SHARED stand_in/nccl.cpp)
+fusejit_expose_folder(stand_in_nccl runtime)
+target_link_libraries(stand_in_nccl PRIVATE fusejit_settings fusejit_dep_cuda stand_in_driver)
+# It uses whichever driver the process has loaded.
+set_target_properties(stand_in_nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY stand_in SKIP_BUILD_RPATH ON)
+
 # A program that uses the shared library, for the tests that need whole processes.
 add_executable(probe probe/probe.cpp probe/faults.cpp)
 target_link_libraries(probe PRIVATE fusejit fusejit_settings Threads::Threads ${CMAKE_DL_LIBS})
@@ -53,6 +59,15 @@ foreach(example rms_norm user_kernel embedded_bundle)
       ENVIRONMENT FUSEJIT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/example-cache)
   endif()
 endforeach()
+
+if(TARGET example_mamba_block)
+  foreach(sizes "8;1024;256" "3;131;768" "2;50;2560" "1;5;100")
+    list(JOIN sizes x name)
+    add_test(NAME "example: mamba_block ${name}" COMMAND example_mamba_block ${sizes})
+    set_tests_properties("example: mamba_block ${name}" PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu
+      RESOURCE_LOCK gpu ENVIRONMENT FUSEJIT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/example-cache)
+  endforeach()
+endif()
 
 foreach(route find_package add_subdirectory)
   add_test(NAME "package: ${route}" COMMAND ${CMAKE_COMMAND} -DROUTE=${route}

@@ -65,6 +65,10 @@ struct Config {
   /// alone for 30 times as long.
   std::chrono::milliseconds remote_timeout = std::chrono::seconds(1);
 
+  /// FUSEJIT_CUBLASLT and FUSEJIT_NCCL. Each library or its folder. Empty means search for it.
+  std::filesystem::path cublaslt = {};
+  std::filesystem::path nccl = {};
+
   /// The defaults, overridden by the variables that are set. Throws on a value it cannot read.
   FUSEJIT_API static Config from_environment();
 };

@@ -15,6 +15,7 @@ enum class ErrorKind {
   driver,            ///< The CUDA driver is missing or too old, or refused a call.
   io,                ///< A file could not be read or written.
   format,            ///< Stored data is damaged, or was written by a newer fusejit.
+  communication,     ///< A rank is missing, out of reach or out of step.
 };
 
 /// The one exception type that fusejit throws.

@@ -1,6 +1,7 @@
 /// The whole public API.
 #pragma once
 
+#include "fusejit/communicator.hpp"
 #include "fusejit/config.hpp"
 #include "fusejit/conv.hpp"
 #include "fusejit/deploy.hpp"
@@ -8,6 +9,7 @@
 #include "fusejit/engine.hpp"
 #include "fusejit/error.hpp"
 #include "fusejit/kernel.hpp"
+#include "fusejit/linear.hpp"
 #include "fusejit/manifest.hpp"
 #include "fusejit/ops.hpp"
 #include "fusejit/scan.hpp"

@@ -100,10 +100,10 @@ FUSEJIT_API void rms_norm_split_rope(const Engine& engine, Stream stream, const 
                                      const std::optional<ConstTensor>& weight,
                                      const RmsNormSplitRopeOptions& options = {});
 
-enum class Activation : std::uint8_t { none, silu, gelu, gelu_tanh, relu };
+enum class Activation : std::uint8_t { none, silu, gelu, gelu_tanh, relu, softplus };
 
 struct ActAndMulOptions {
-  Activation activation = Activation::silu;
+  Activation activation = Activation::silu;  ///< Any but softplus.
 };
 
 /// out = activation(a) * b. All three have one shape and type, and `out` may be either input.

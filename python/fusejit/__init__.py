@@ -7,9 +7,11 @@ Importing it loads neither torch nor CUDA, and writes nothing.
 # themselves.
 
 from fusejit import _native
+from fusejit._communicator import Communicator
 from fusejit._deploy import Manifest, WarmReport, pack, preload, warm
 from fusejit._errors import (
     BuildError,
+    CommunicationError,
     CompileError,
     DriverError,
     Error,
@@ -20,6 +22,7 @@ from fusejit._errors import (
     NotCachedError,
 )
 from fusejit._kernel import Kernel, KernelInfo
+from fusejit._linear_ops import linear, linear_allreduce
 from fusejit._mamba_ops import (
     causal_conv1d,
     causal_conv1d_update,
@@ -34,6 +37,8 @@ __version__: str = _native.version
 
 __all__ = [
     "BuildError",
+    "CommunicationError",
+    "Communicator",
     "CompileError",
     "Counters",
     "DType",
@@ -55,6 +60,8 @@ __all__ = [
     "configure",
     "counters",
     "fused_add_rms_norm",
+    "linear",
+    "linear_allreduce",
     "pack",
     "preload",
     "record",

@@ -33,6 +33,10 @@ class FormatError(Error):
     """Stored data is damaged, or was written by a newer fusejit."""
 
 
+class CommunicationError(Error):
+    """A rank is missing, out of reach or out of step."""
+
+
 class BuildError(Error):
     """Some of a manifest's kernels could not be built. The rest were."""
 

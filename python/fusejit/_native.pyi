@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -65,6 +65,20 @@ class Manifest:
 def warm(manifest: Manifest, archs: list[str], jobs: int, /) -> _Report: ...
 def pack(manifest: Manifest, path: _Path, archs: list[str], jobs: int, /) -> _Report: ...
 def preload(manifest: Manifest, device: int, /) -> None: ...
+def open_communicator(
+    number: int,
+    rank: int,
+    size: int,
+    all_gather: Callable[[bytes], Sequence[bytes]],
+    device: int,
+    dtypes: list[str],
+    milliseconds: int,
+    peer_memory: bool,
+    nccl: bool,
+    /,
+) -> tuple[bool, bool]: ...
+def check_communicator(number: int, /) -> None: ...
+def close_communicator(number: int, /) -> None: ...
 
 _Pairs: TypeAlias = list[tuple[str, bytes]]
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
         compile: Literal["on", "warn", "off"]
         record: StrPath | None
         nvrtc: StrPath | None
+        cublaslt: StrPath | None
+        nccl: StrPath | None
         exact_compiler: bool
         dependent_launch: bool
         lock_timeout: float | str

@@ -59,6 +59,8 @@ class Torch {
   Array empty_like(const Array& like) const;
   Array empty(const Array& like, const Dims& shape, DType dtype) const;
 
+  Array contiguous(const Array& array) const { return read_new(array.owner.attr("contiguous")()); }
+
   /// Without gaps, and with its dimensions in the same order in memory.
   Array empty_in_layout_of(const Array& like) const;
 

@@ -63,6 +63,9 @@ class Call {
 
   Array sequence_like(const Array& like) const { return torch_.empty_in_layout_of(like); }
 
+  /// Replaces an input by a copy.
+  void make_contiguous(Array& array) const { array = torch_.contiguous(array); }
+
   void overwrites(const Array& array) { overwritten_.at(overwritten_count_++) = array.owner; }
 
   /// Memory that lasts as long as the call. Torch then reuses it only in stream order.

@@ -12,9 +12,9 @@ namespace fusejit::python {
 namespace {
 
 void translate(const std::exception_ptr& thrown, void* errors) {
-  static constexpr std::array by_kind{"InvalidArgumentError", "CompileError", "NoCompilerError",
-                                      "NotCachedError",       "DriverError",  "FileError",
-                                      "FormatError"};
+  static constexpr std::array by_kind{
+      "InvalidArgumentError", "CompileError", "NoCompilerError", "NotCachedError",
+      "DriverError",          "FileError",    "FormatError",     "CommunicationError"};
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {

@@ -36,6 +36,7 @@ decltype(auto) without_gil(Work&& work) {
 void bind_settings(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_mamba_ops(nb::module_& ops);
+void bind_linear_ops(nb::module_& module, nb::module_& ops);
 void bind_kernels(nb::module_& module);
 void bind_deploy(nb::module_& module);
 void bind_extensions(nb::module_& module);

@@ -107,6 +107,7 @@ void bind_ops(nb::module_& module) {
   def_op(ops, "act_and_mul", gate);
   def_op(ops, "act_and_mul_backward", gate_backward);
   bind_mamba_ops(ops);
+  bind_linear_ops(module, ops);
 }
 
 }  // namespace fusejit::python

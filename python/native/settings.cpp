@@ -43,6 +43,8 @@ nb::dict to_python(const Config& config) {
   settings["compile"] = name_of(config.compile);
   settings["record"] = to_python(config.record);
   settings["nvrtc"] = to_python(config.nvrtc);
+  settings["cublaslt"] = to_python(config.cublaslt);
+  settings["nccl"] = to_python(config.nccl);
   settings["exact_compiler"] = config.exact_compiler;
   settings["dependent_launch"] = config.dependent_launch;
   settings["lock_timeout"] = Seconds(config.lock_timeout).count();
@@ -94,6 +96,8 @@ void change(Config& config, const std::string& name, nb::handle value) {
   if (name == "compile") config.compile = parse_compile_mode(as_text());
   if (name == "record") config.record = read_path(value);
   if (name == "nvrtc") config.nvrtc = read_path(value);
+  if (name == "cublaslt") config.cublaslt = read_path(value);
+  if (name == "nccl") config.nccl = read_path(value);
   if (name == "exact_compiler") config.exact_compiler = parse_bool(as_text());
   if (name == "dependent_launch") config.dependent_launch = parse_bool(as_text());
   if (name == "lock_timeout") config.lock_timeout = read_time(value);

@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::int64_t width = 4096;
 constexpr std::size_t row_bytes = 2 * width;
+constexpr std::size_t library_bytes = 32 << 20;
 
 /// bf16 tensors of [rows, width]. `in` serves for every input; `extra` for a second output or a
 /// state.
@@ -21,11 +22,11 @@ struct Call {
   const struct Room& room;
 };
 
-/// The scan's checkpoints, which are zeros, and its workspace.
+/// The scan's checkpoints, which are zeros, and a workspace.
 struct Room {
   explicit Room(std::int64_t rows)
       : zeros(static_cast<std::size_t>(rows) * 512),
-        bytes(static_cast<std::size_t>(rows) * row_bytes),
+        bytes(static_cast<std::size_t>(rows) * row_bytes + library_bytes),
         scratch(bytes) {
     zeros.clear();
   }
@@ -64,6 +65,16 @@ ConstTensor as_tables(const ConstTensor& rows) {
 template <class Void>
 BasicTensor<Void> as_batch(const BasicTensor<Void>& rows) {
   return {rows.data, rows.dtype, {1, rows.shape[0], width}, {0, rows.strides[0], 1}};
+}
+
+/// One for each setting of dependent launch.
+const Communicator& alone(const Engine& with) {
+  static std::map<bool, Communicator> made;
+  const auto echo = [](const std::string& mine) { return std::vector{mine}; };
+  return made
+      .try_emplace(with.config().dependent_launch, with, 0, 1, echo,
+                   CommunicatorOptions{.dtypes = {DType::bf16}, .nccl = false})
+      .first->second;
 }
 
 void for_each_op(const std::function<void(void (*)(const Call&))>& visit) {
@@ -128,6 +139,20 @@ void for_each_op(const std::function<void(void (*)(const Call&))>& visit) {
              c.engine, c.stream, c.out, as_sequences(c.extra, width, 1),
              {c.in, c.in, as_matrix(c.weight, width, 1), as_steps(c.in, 1), as_steps(c.in, 1)},
              {true, true});
+       }},
+      {"linear",
+       [](const Call& c) {
+         const LinearInputs inputs{as_steps(c.in, 1), as_matrix(c.weight, width, 1), {}, c.in};
+         linear(c.engine, c.stream, c.out, inputs, {c.room.scratch.as(), c.room.bytes});
+       }},
+      {"linear_allreduce",
+       [](const Call& c) {
+         // Its output is contiguous, so another op takes that to `out`.
+         const Tensor sum{c.room.scratch.as() + library_bytes, DType::bf16, c.out.shape};
+         linear_allreduce(alone(c.engine), c.stream, sum,
+                          {as_steps(c.in, 1), as_matrix(c.weight, width, 1)},
+                          {c.room.scratch.as(), library_bytes});
+         act_and_mul(c.engine, c.stream, c.out, sum, sum);
        }},
   };
   for (const Op* op : all_ops()) {

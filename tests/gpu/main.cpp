@@ -1,10 +1,13 @@
 #define DOCTEST_CONFIG_IMPLEMENT
 #include <cstdio>
+#include <cstdlib>
 
 #include "tests/gpu/harness.hpp"
 
 int main(int argc, char** argv) {
   fusejit::test::clear_settings();
+  // Streams that stand for ranks must not share one of the GPU's queues.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
   const auto given = [&](std::string_view start) {
     return std::any_of(argv, argv + argc,
                        [&](std::string_view word) { return word.starts_with(start); });

@@ -1,5 +1,6 @@
 """Every op under torch's tracers, compiler and modes."""
 
+import functools
 import io
 
 import pytest
@@ -74,6 +75,18 @@ def scan(x, weight):
     )
 
 
+@functools.cache
+def alone(device):
+    return fusejit.Communicator(
+        device=device, rank=0, size=1, all_gather=lambda mine: [mine], nccl=False
+    )
+
+
+def linear(x, weight):
+    matrix = (weight[:, None] * weight).sin().to(x.dtype) / 32
+    return fusejit.linear(x, matrix, matrix[0], activation="silu", residual=x)
+
+
 # The arguments of each operator, given a maker of tensors.
 OPERATORS = [
     ("rms_norm", lambda t: (t(3, 5, 32), t(32), 1e-5, 1.0, False)),
@@ -114,6 +127,10 @@ OPERATORS = [
         "causal_conv1d_update",
         lambda t: (t(1, 3, 8).mT, t(2, 8, 4), t(8, 4), None, indices(t, 6), indices(t, 1), "none"),
     ),
+    ("linear", lambda t: (t(2, 3, 8), t(4, 8), t(4), t(2, 3, 4), "gelu", False)),
+    ("linear", lambda t: (turned(t(8, 20)), t(4, 8), None, None, "none", False)),
+    ("linear_out", lambda t: (t(3, 8), t(4, 8), None, t(3, 4), "none", False, t(4, 3).t())),
+    ("linear_allreduce", lambda t: (t(3, 8), t(4, 8), t(4), alone(t(1).device)._number, False)),
     ("selective_scan", lambda t: (*scan_tensors(t), True, True, False, True, False)),
     (
         "selective_scan_backward",
@@ -147,6 +164,7 @@ FUNCTIONS = {
     "packed act_and_mul": lambda x, weight: fusejit.act_and_mul(x * weight, activation="gelu"),
     "causal_conv1d": conv,
     "selective_scan": scan,
+    "linear": linear,
 }
 
 # Likewise, writing to x.
@@ -161,6 +179,7 @@ IN_PLACE = {
     ),
     "rms_norm_split_rope": lambda x, weight: rope(x, weight, out=x),
     "act_and_mul": lambda x, weight: fusejit.act_and_mul(x, out=x[..., :16]),
+    "linear": lambda x, weight: fusejit.linear(x.cos(), weight.diag(), residual=x, out=x),
     "causal_conv1d_update": lambda x, weight: compat.causal_conv1d_update(
         x[:, 0].cos(), x.mT, weight[:, None].expand(32, 3), weight, "silu"
     ),

@@ -178,6 +178,36 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
                                        : CUDA_ERROR_INVALID_CONTEXT;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
+CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
+
+CUresult cuMemHostAlloc(void** data, std::size_t bytes, unsigned) {
+  std::string* memory = make<std::string>();
+  memory->resize(bytes);
+  return answer(data, memory->data());
+}
+
+// Device memory is only a range of addresses.
+CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
+  static std::atomic<CUdeviceptr> next = 1ULL << 46;
+  return answer(address, next.fetch_add(bytes));
+}
+
+CUresult cuMemsetD8(CUdeviceptr, unsigned char, std::size_t) { return CUDA_SUCCESS; }
+CUresult cuIpcGetMemHandle(CUipcMemHandle*, CUdeviceptr) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuIpcOpenMemHandle(CUdeviceptr*, CUipcMemHandle, unsigned) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+  return answer(uuid, CUuuid{{static_cast<char>(device)}});
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned) {
+  return peer->device < 2 && current()->device < 2 ? CUDA_SUCCESS
+                                                   : CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+}
+
 CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option*, void**, unsigned,
                            CUlibraryOption*, void**, unsigned) {
   // Like the real one, it is given no length and trusts the image.

@@ -1,8 +1,8 @@
 /// A stand-in for libcuda.so.1. It runs nothing, but keeps the driver's rules about contexts,
 /// streams, architectures and launch limits, and records what it is asked to launch.
 ///
-/// Its devices are 0 and 1 (sm_90), 2 (sm_86) and 3 (sm_75). STAND_IN_CUDA_VERSION sets its
-/// version, and STAND_IN_NO_DEVICES hides its devices.
+/// Its devices are 0 and 1 (sm_90, and peers), 2 (sm_86) and 3 (sm_75). STAND_IN_CUDA_VERSION sets
+/// its version, and STAND_IN_NO_DEVICES hides its devices.
 #pragma once
 
 #include <array>

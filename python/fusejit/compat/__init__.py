@@ -1,6 +1,7 @@
 """fusejit's ops under the names and signatures that widely used extensions give them."""
 
 from fusejit.compat._install import install
+from fusejit.compat._linear import linear, linear_allreduce, set_communicator
 from fusejit.compat._mamba import (
     causal_conv1d_fn,
     causal_conv1d_update,
@@ -23,9 +24,12 @@ __all__ = [
     "fused_rmsnorm",
     "fused_swiglu",
     "install",
+    "linear",
+    "linear_allreduce",
     "rms_norm",
     "rms_norm_split_rope",
     "selective_scan_fn",
     "selective_state_update",
+    "set_communicator",
     "silu_and_mul",
 ]

@@ -1,0 +1,61 @@
+/// What linear and linear_allreduce share: their checks, and the host's side of product.cuh.
+#pragma once
+
+#include "fusejit/linear.hpp"
+#include "ops/launch.hpp"
+#include "ops/view.hpp"
+#include "runtime/cublas.hpp"
+#include "templates/linear_args.h"
+
+namespace fusejit {
+
+/// The most rows for which the weights' bandwidth is the limit, and our own kernels run.
+inline constexpr int few_rows = 16;
+
+/// Narrow tiles make enough blocks of few outputs. Wide ones read x fewer times.
+enum class ProductKind : std::uint8_t { short_narrow, short_wide, tall_narrow, tall_wide, strided };
+
+/// The constants that product.cuh reads from a Spec.
+struct ProductTiling {
+  static ProductTiling of(ProductKind kind, DType dtype);
+
+  Params constants() const;
+  int threads() const { return 32 * warps; }
+
+  int rows, columns, warps, depth, resident_blocks;
+  bool aligned = true;
+};
+
+/// The checked tensors of a call.
+struct ProductCall {
+  ProductCall(const char* op, const Tensor& out, const LinearInputs& inputs);
+
+  /// Throws unless the workspace has `bytes` and overlaps no tensor.
+  void expect_room(const Workspace& workspace, std::size_t bytes) const;
+
+  ProductKind kind(bool wide) const;
+  std::int64_t row_tiles(const ProductTiling& tiling) const {
+    return divide_up(out_features, tiling.columns);
+  }
+  LinearArgs arguments(std::int64_t row_tiles) const;
+
+  /// Runs the product by cuBLASLt, or else warns once and returns false.
+  bool multiply_by_library(const OpLauncher& launcher, const std::optional<MatrixProduct>& product,
+                           void* workspace) const;
+
+  const char* op;
+  Operand x, weight, bias, residual, out;
+  std::int64_t rows, in_features, out_features;
+  int device;
+};
+
+/// Their Op::prepare.
+inline void open_cublas(const DeviceScope& scope, const Config& config) {
+  Cublas::get(scope, config.cublaslt);
+}
+
+/// The whole of a call without an activation, if cuBLASLt takes every tensor's layout.
+std::optional<MatrixProduct> as_matrix_product(const ConstTensor& out, const LinearInputs& inputs,
+                                               bool allow_tf32);
+
+}  // namespace fusejit

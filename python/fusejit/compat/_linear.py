@@ -1,0 +1,27 @@
+"""Matrix products whose callers name no communicator."""
+
+from torch import Tensor
+
+import fusejit
+
+_communicator: fusejit.Communicator | None = None
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias."""
+    return fusejit.linear(input, weight, bias)
+
+
+def set_communicator(communicator: fusejit.Communicator | None) -> None:
+    """Chooses the ranks that linear_allreduce sums over."""
+    global _communicator
+    _communicator = communicator
+
+
+def linear_allreduce(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Unless a communicator has been set, the first call makes one of all the world's ranks."""
+    communicator = _communicator
+    if communicator is None:
+        communicator = fusejit.Communicator(device=input.device)
+        set_communicator(communicator)
+    return fusejit.linear_allreduce(input, weight, bias, communicator=communicator)

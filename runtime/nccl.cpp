@@ -1,0 +1,138 @@
+#include "runtime/nccl.hpp"
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "runtime/optional_library.hpp"
+#include "support/log.hpp"
+#include "support/process.hpp"
+
+namespace fusejit {
+
+using namespace nccl;
+using namespace std::chrono_literals;
+
+/// The watchdog has a share in this, since NCCL keeps it waiting for as long as a graph holds one
+/// of the communicator's calls.
+struct Nccl::Shared {
+  /// The communicator does not block, so a call may go on in the background. This waits for it.
+  int settled(int result, std::chrono::milliseconds limit) const {
+    for (const Stopwatch watch; result == in_progress && watch.elapsed() < limit;) {
+      if (const int asking = get_state(handle, &result); asking != success) return asking;
+      std::this_thread::yield();
+    }
+    return result;
+  }
+
+  std::string describe(int result) const {
+    return result == in_progress ? "the other ranks did not answer in time" : explain(result);
+  }
+
+  bool has_failed() const { return std::atomic_ref(report->failure) != RankReport::none; }
+
+  void record(RankReport::Failure failure) const {
+    unsigned expected = RankReport::none;
+    std::atomic_ref(report->failure).compare_exchange_strong(expected, failure);
+  }
+
+  void watch() {
+    std::unique_lock lock(mutex);
+    unsigned watched = 0;
+    Stopwatch running;
+    while (!has_failed() && !wake.wait_for(lock, 20ms, [&] { return is_closing; })) {
+      const unsigned round = std::atomic_ref(report->nccl_round);
+      if (round != std::exchange(watched, round)) running = {};
+      if (round != 0 && running.elapsed() > timeout) record(RankReport::timed_out);
+      if (int state = success;
+          get_state(handle, &state) != success || (state != success && state != in_progress)) {
+        log::warn("NCCL failed: {}", explain(state));
+        record(RankReport::nccl_failed);
+      }
+    }
+    lock.unlock();
+    const bool is_clean = !has_failed() && settled(finalize(handle), timeout) == success;
+    (is_clean ? destroy : abort)(handle);
+  }
+
+  SharedLibrary library;
+  FUSEJIT_IMPORT_AS(GetUniqueId, get_unique_id, ncclGetUniqueId);
+  FUSEJIT_IMPORT_AS(Join, join, ncclCommInitRankConfig);
+  FUSEJIT_IMPORT_AS(GetState, get_state, ncclCommGetAsyncError);
+  FUSEJIT_IMPORT_AS(End, finalize, ncclCommFinalize);
+  FUSEJIT_IMPORT_AS(End, destroy, ncclCommDestroy);
+  FUSEJIT_IMPORT_AS(End, abort, ncclCommAbort);
+  FUSEJIT_IMPORT_AS(Group, start_group, ncclGroupStart);
+  FUSEJIT_IMPORT_AS(Group, end_group, ncclGroupEnd);
+  FUSEJIT_IMPORT_AS(AllReduce, all_reduce, ncclAllReduce);
+  FUSEJIT_IMPORT_AS(Explain, explain, ncclGetErrorString);
+
+  Handle handle = nullptr;
+  RankReport* report = nullptr;
+  std::chrono::milliseconds timeout = {};
+  std::mutex mutex = {};  ///< Held while the handle is used. After a failure, nobody may use it.
+  std::condition_variable wake = {};
+  bool is_closing = false;
+};
+
+Nccl::Nccl(const fs::path& setting)
+    : shared_(new Shared{OptionalLibrary{
+          {"libnccl.so.2"}, "nccl", "install NCCL 2.14 or later, or set FUSEJIT_NCCL to it"}
+                             .open(setting)}) {}
+
+Nccl::~Nccl() {
+  if (!watchdog_ended_.valid()) return;
+  {
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->is_closing = true;
+  }
+  shared_->wake.notify_one();
+  watchdog_ended_.wait_for(3s);
+}
+
+std::string Nccl::new_id() const {
+  UniqueId id{};
+  if (const int result = shared_->get_unique_id(&id); result != success)
+    fail(ErrorKind::communication, "NCCL cannot start: {}", shared_->describe(result));
+  return {id.bytes.begin(), id.bytes.end()};
+}
+
+void Nccl::join(const std::string& id, int rank, int size, std::chrono::milliseconds timeout,
+                RankReport& report) {
+  Shared& shared = *shared_;
+  shared.timeout = timeout;
+  shared.report = &report;
+  UniqueId unique{};
+  id.copy(unique.bytes.data(), unique.bytes.size());
+  Settings settings;
+  // NCCL takes some seconds to survey a machine, however short the wait for a call may be.
+  const int result =
+      shared.settled(shared.join(&shared.handle, size, unique, rank, &settings), timeout + 60s);
+  if (result != success) {
+    if (shared.handle != nullptr) shared.abort(shared.handle);
+    fail(ErrorKind::communication, "NCCL cannot connect the ranks: {}", shared.describe(result));
+  }
+  std::packaged_task<void()> watchdog([kept = shared_] { kept->watch(); });
+  watchdog_ended_ = watchdog.get_future();
+  std::thread(std::move(watchdog)).detach();
+}
+
+void Nccl::all_reduce(Stream stream, std::span<const Reduction> reductions) const {
+  Shared& shared = *shared_;
+  const std::scoped_lock lock(shared.mutex);
+  if (shared.has_failed()) fail(ErrorKind::communication, "an earlier call has failed");
+  int result = shared.start_group();
+  const auto is_sound = [&] { return result == success || result == in_progress; };
+  for (const auto& [data, count, type, operation] : reductions) {
+    if (is_sound())
+      result = shared.all_reduce(data, data, count, type, operation, shared.handle, stream);
+  }
+  const int ending = shared.end_group();
+  if (is_sound()) result = shared.settled(ending, shared.timeout);
+  if (result == success) return;
+  shared.record(result == in_progress ? RankReport::timed_out : RankReport::nccl_failed);
+  fail(ErrorKind::communication, "NCCL's all-reduce failed: {}", shared.describe(result));
+}
+
+}  // namespace fusejit
