@@ -6,9 +6,10 @@ namespace {
 
 constexpr const char* name = "linear";
 constexpr int finish_threads = 256, finish_depth = 8;
+constexpr int head_start_bytes = 1024;
 
-/// The sizes are not baked in. The kernels are no faster for it, and a model's many shapes would
-/// each need their own.
+/// The sizes are not baked in. The kernels reach memory's speed without that, and each of a
+/// model's many shapes would need its own.
 struct LinearSpec {
   LinearSpec(DType dtype, Activation activation) : dtype(dtype), activation(activation) {
     if (static_cast<std::size_t>(activation) >= activation_names.size())
@@ -56,12 +57,35 @@ constexpr std::array<OpParam, 2> parameters{{
 constexpr std::array<std::string_view, 2> samples{"dtype=bf16 activation=gelu",
                                                   "dtype=fp32 activation=softplus"};
 
-/// cuBLASLt has neither silu nor softplus, and its gelu is the tanh one. So with any activation it
-/// leaves fp32 sums in the workspace, and our kernel finishes.
+/// On the tensor cores they are a little slower, unless they do in one wave what would take two.
+bool suits_wide_tiles(const ProductCall& call, std::int64_t multiprocessors) {
+  const auto takes_one_wave = [&](bool wide) {
+    const ProductTiling tiling = ProductTiling::of(call.kind(wide), call.x.dtype());
+    return call.out_features <= multiprocessors * tiling.resident_blocks * tiling.columns;
+  };
+  return !takes_one_wave(false) && (call.x.dtype() == DType::fp32 || takes_one_wave(true));
+}
+
+/// Whether cuBLASLt's best kernels take it. The others round before they add.
+bool is_aligned(const MatrixProduct& product) {
+  auto bits = std::bit_cast<std::int64_t>(product.bias);
+  for (const Matrix& matrix :
+       {product.out, product.x, product.weight, product.residual.value_or(product.out)}) {
+    const std::int64_t line = matrix.by_row ? matrix.columns : matrix.rows;
+    bits |= std::bit_cast<std::int64_t>(matrix.data) | (matrix.spacing | line)
+                                                           << size_shift(matrix.dtype);
+  }
+  return bits % 16 == 0;
+}
+
+/// The call, if cuBLASLt can do all of it. It has neither silu nor softplus, and its gelu is the
+/// tanh one. Otherwise it leaves fp32 sums in the workspace, and our kernel finishes.
 std::optional<MatrixProduct> whole_product(const Tensor& out, const LinearInputs& inputs,
                                            const LinearOptions& options) {
   if (options.activation != Activation::none) return std::nullopt;
-  return as_matrix_product(out, inputs, options.allow_tf32);
+  const auto product = as_matrix_product(out, inputs, options.allow_tf32);
+  const bool could_round_twice = out.dtype != DType::fp32 && (inputs.bias || inputs.residual);
+  return product && could_round_twice && !is_aligned(*product) ? std::nullopt : product;
 }
 
 bool run_by_library(const OpLauncher& launcher, const LinearSpec& spec, const ProductCall& call,
@@ -81,7 +105,7 @@ bool run_by_library(const OpLauncher& launcher, const LinearSpec& spec, const Pr
   launcher.launch(
       plan_finish, spec,
       {divide_up(elements, std::int64_t{finish_threads} * finish_depth), finish_threads},
-      call.arguments(call.out_features), static_cast<const float*>(sums));
+      call.arguments(1), static_cast<const float*>(sums));
   return true;
 }
 
@@ -117,12 +141,14 @@ std::size_t linear_workspace(const Tensor& out, const LinearInputs& inputs,
       run_by_library(launcher, spec, call, out, inputs, workspace.data, options)) {
     return;
   }
-  const ProductTiling wide = ProductTiling::of(call.kind(true), spec.dtype);
-  spec.kind = call.kind(4 * call.row_tiles(wide) >= 3 * launcher.device().multiprocessors);
+  const std::int64_t multiprocessors = launcher.device().multiprocessors;
+  spec.kind = call.kind(suits_wide_tiles(call, multiprocessors));
   const ProductTiling tiling = ProductTiling::of(spec.kind, spec.dtype);
+  const std::int64_t resident = multiprocessors * tiling.resident_blocks;
+  const LinearArgs args = call.arguments(tiling.even_columns(call.out_features, resident));
   launcher.launch(plan, spec,
-                  {divide_up(call.rows, tiling.rows) * call.row_tiles(tiling), tiling.threads()},
-                  call.arguments(call.row_tiles(tiling)));
+                  {divide_up(call.rows, tiling.rows) * args.row_tiles.value, tiling.threads()},
+                  args, HeadStart{static_cast<unsigned>(resident), head_start_bytes});
 }
 
 }  // namespace fusejit

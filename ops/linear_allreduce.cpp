@@ -11,11 +11,10 @@ constexpr const char* name = "linear_allreduce";
 constexpr int capacity = CommunicatorState::capacity;
 
 struct ExchangeSpec {
-  ProductTiling tiling() const {
-    ProductTiling tiling = ProductTiling::of(kind, dtype);
-    tiling.resident_blocks = std::min(tiling.resident_blocks, 2);
-    return tiling;
-  }
+  /// Every kernel has to be loaded in advance, so there is only the width that suits most shapes.
+  static bool is_wide(DType dtype) { return dtype == DType::fp32; }
+
+  ProductTiling tiling() const { return ProductTiling::of(kind, dtype); }
 
   DType dtype;
   ProductKind kind;
@@ -34,7 +33,9 @@ std::vector<Program> variants(const Params& params, Arch arch) {
   using enum ProductKind;
   const DType dtype = get_storage_type(name, params, "dtype");
   std::vector<Program> programs{plan_guard<false>(dtype, arch), plan_guard<true>(dtype, arch)};
-  for (const ProductKind kind : {short_wide, tall_wide, strided})
+  const bool wide = ExchangeSpec::is_wide(dtype);
+  for (const ProductKind kind :
+       {wide ? short_wide : short_narrow, wide ? tall_wide : tall_narrow, strided})
     programs.push_back(plan({dtype, kind}, arch));
   return programs;
 }
@@ -55,16 +56,17 @@ unsigned tag_of(const ProductCall& call, std::int64_t rows_left) {
 /// The rows that `exchange` names. With one rank in it, this is a plain product.
 void launch(const OpLauncher& launcher, const CommunicatorState& group, const ProductCall& call,
             const ExchangeArgs& exchange) {
-  const ExchangeSpec spec{call.x.dtype(), call.kind(true)};
+  const ExchangeSpec spec{call.x.dtype(), call.kind(ExchangeSpec::is_wide(call.x.dtype()))};
   const ProductTiling tiling = spec.tiling();
   // Ranks that share a GPU must all be resident, whichever kernels they run.
   const int room = launcher.device().multiprocessors;
   const int resident = group.ranks_on_gpu == 1 || exchange.ranks == 1
                            ? room * tiling.resident_blocks
                            : std::max(room / group.ranks_on_gpu, 1);
-  const std::int64_t tiles = divide_up(exchange.rows, tiling.rows) * call.row_tiles(tiling);
+  const LinearArgs args = call.arguments(tiling.even_columns(call.out_features, resident));
+  const std::int64_t tiles = divide_up(exchange.rows, tiling.rows) * args.row_tiles.value;
   launcher.launch(plan, spec, {divide_up(tiles, divide_up(tiles, resident)), tiling.threads()},
-                  call.arguments(call.row_tiles(tiling)), exchange);
+                  args, exchange);
 }
 
 void sum_over_peer_memory(const OpLauncher& launcher, const CommunicatorState& group,

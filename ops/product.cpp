@@ -6,23 +6,23 @@
 namespace fusejit {
 
 ProductTiling ProductTiling::of(ProductKind kind, DType dtype) {
-  static constexpr std::array<ProductTiling, 5> narrow_types{{{8, 8, 8, 4, 4},
-                                                              {8, 16, 8, 4, 3},
-                                                              {16, 8, 8, 4, 3},
-                                                              {16, 32, 8, 2, 2},
-                                                              {16, 16, 8, 1, 2, false}}};
-  static constexpr std::array<ProductTiling, 5> fp32{{{4, 8, 8, 2, 3},
-                                                      {4, 16, 8, 2, 2},
-                                                      {16, 8, 8, 1, 1},
-                                                      {16, 32, 8, 1, 1},
-                                                      {4, 16, 8, 1, 2, false}}};
-  return (dtype == DType::fp32 ? fp32 : narrow_types)[static_cast<std::size_t>(kind)];
+  // With equal warps and depths, a sum's terms meet in one order, whatever the rows and columns.
+  static constexpr std::array<ProductTiling, 5> for_16_bits{{{8, 16, 8, 4, 2},
+                                                             {8, 24, 8, 4, 2},
+                                                             {16, 16, 8, 4, 2},
+                                                             {16, 24, 8, 4, 2},
+                                                             {16, 16, 8, 1, 2, false}}};
+  static constexpr std::array<ProductTiling, 5> for_fp32{{{4, 8, 16, 4, 1},
+                                                          {4, 8, 8, 4, 2},
+                                                          {16, 8, 16, 1, 1},
+                                                          {16, 32, 8, 2, 1},
+                                                          {4, 16, 8, 1, 2, false}}};
+  return (dtype == DType::fp32 ? for_fp32 : for_16_bits)[static_cast<std::size_t>(kind)];
 }
 
 Params ProductTiling::constants() const {
-  return {{"rows", rows},          {"columns", columns}, {"warps", warps},
-          {"depth", depth},        {"aligned", aligned}, {"resident_blocks", resident_blocks},
-          {"prefetch_bytes", 2048}};
+  return {{"rows", rows},   {"columns", columns}, {"warps", warps},
+          {"depth", depth}, {"aligned", aligned}, {"resident_blocks", resident_blocks}};
 }
 
 ProductCall::ProductCall(const char* op, const Tensor& output, const LinearInputs& inputs)
@@ -62,7 +62,7 @@ ProductKind ProductCall::kind(bool wide) const {
   return wide ? tall_wide : tall_narrow;
 }
 
-LinearArgs ProductCall::arguments(std::int64_t row_tiles) const {
+LinearArgs ProductCall::arguments(std::int64_t tile_columns) const {
   const auto line = [](const Operand& operand) -> LinearArgs::Line {
     if (operand.empty()) return {};
     return {const_cast<void*>(operand.data()), operand.last_stride()};
@@ -75,7 +75,8 @@ LinearArgs ProductCall::arguments(std::int64_t row_tiles) const {
           weight.stride(0),
           static_cast<int>(in_features),
           static_cast<int>(out_features),
-          divisor(row_tiles),
+          static_cast<int>(tile_columns),
+          divisor(divide_up(out_features, tile_columns)),
           map_rows(out, x, residual.present() ? residual : out)};
 }
 

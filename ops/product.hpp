@@ -12,7 +12,7 @@ namespace fusejit {
 /// The most rows for which the weights' bandwidth is the limit, and our own kernels run.
 inline constexpr int few_rows = 16;
 
-/// Narrow tiles make enough blocks of few outputs. Wide ones read x fewer times.
+/// Short tiles are for the fewest rows. In a wave of wide ones, the GPU takes more outputs at once.
 enum class ProductKind : std::uint8_t { short_narrow, short_wide, tall_narrow, tall_wide, strided };
 
 /// The constants that product.cuh reads from a Spec.
@@ -21,6 +21,17 @@ struct ProductTiling {
 
   Params constants() const;
   int threads() const { return 32 * warps; }
+
+  /// How many times `blocks` at once must run, to cover this many outputs.
+  std::int64_t waves(std::int64_t outputs, std::int64_t blocks) const {
+    return divide_up(outputs, blocks * columns);
+  }
+
+  /// The tiles' width that makes the last wave as full as the others. A few blocks on their own
+  /// would leave most of the bandwidth idle.
+  std::int64_t even_columns(std::int64_t outputs, std::int64_t blocks) const {
+    return std::max<std::int64_t>(divide_up(outputs, blocks * waves(outputs, blocks)), 4);
+  }
 
   int rows, columns, warps, depth, resident_blocks;
   bool aligned = true;
@@ -34,10 +45,7 @@ struct ProductCall {
   void expect_room(const Workspace& workspace, std::size_t bytes) const;
 
   ProductKind kind(bool wide) const;
-  std::int64_t row_tiles(const ProductTiling& tiling) const {
-    return divide_up(out_features, tiling.columns);
-  }
-  LinearArgs arguments(std::int64_t row_tiles) const;
+  LinearArgs arguments(std::int64_t tile_columns) const;
 
   /// Runs the product by cuBLASLt, or else warns once and returns false.
   bool multiply_by_library(const OpLauncher& launcher, const std::optional<MatrixProduct>& product,

@@ -7,10 +7,10 @@ namespace fusejit {
 // A block computes one tile.
 template <class Spec, class T = typename Spec::dtype>
 __global__ void __launch_bounds__(Spec::warps* warp_size, Spec::resident_blocks)
-    linear(const __grid_constant__ LinearArgs args) {
+    linear(const __grid_constant__ LinearArgs args, const HeadStart head_start) {
   __shared__ typename ProductTile<Spec>::Shared shared;
   const ProductTile<Spec> tile(args, shared, blockIdx.x, 0, args.map.rows);
-  tile.prefetch();
+  if (blockIdx.x < head_start.blocks) tile.prefetch(head_start.bytes);
   wait_for_previous_kernel();
   release_next_kernel();
   tile.template compute<typename Spec::activation>(
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(Spec::warps* warp_size, Spec::resident_blocks)
 }
 
 // `sums` is x W^T, contiguous. A block takes a run of Spec::threads * Spec::depth elements, which
-// may span rows. Here args.row_tiles is the width.
+// may span rows. Here a tile is one column.
 template <class Spec, class T = typename Spec::dtype>
 __global__ void __launch_bounds__(Spec::threads)
     finish_linear(const __grid_constant__ LinearArgs args, const float* sums) {

@@ -16,8 +16,16 @@ struct LinearArgs {
   Line out, x, residual, bias, weight;
   long long weight_spacing;  // From one output's weights to the next's.
   int in_features, out_features;
+  int tile_columns;
   Divisor row_tiles;  // How many tiles lie side by side.
   RowMap<3> map;      // Of out, x and the residual.
+};
+
+// Blocks that start while the previous kernel ends ask for the first bytes of each weight row. In
+// later ones the requests would only race the loads.
+struct HeadStart {
+  unsigned blocks;
+  int bytes;
 };
 
 // A rank's own record, in device memory so that a replayed graph advances it too.

@@ -134,7 +134,8 @@ class ProductTile {
         shared_(shared),
         first_row_(first_row + int64{index / args.row_tiles} * Spec::rows),
         rows_(min(end_row - first_row_, int64{Spec::rows})),
-        first_column_(index % args.row_tiles * Spec::columns) {
+        first_column_(index % args.row_tiles * args.tile_columns),
+        columns_(min(args.out_features - first_column_, args.tile_columns)) {
     // Rows and columns past the end repeat the last one, so that their loads need no test.
     if (threadIdx.x < Spec::rows)
       shared.rows[threadIdx.x] = {args, first_row_ + min(int(threadIdx.x), rows_ - 1)};
@@ -143,10 +144,10 @@ class ProductTile {
 
   // Asks the L2 for the first weights. Any later write reaches it too, so this need not wait for
   // the previous kernel.
-  FUSEJIT_DEVICE void prefetch() const {
+  FUSEJIT_DEVICE void prefetch(int most_bytes) const {
 #if __CUDA_ARCH__ >= 900
-    const unsigned bytes = min(args_.in_features * int(sizeof(T)), Spec::prefetch_bytes);
-    if (Spec::aligned && threadIdx.x < Spec::columns && bytes > 0) {
+    const unsigned bytes = min(args_.in_features * int(sizeof(T)), most_bytes);
+    if (Spec::aligned && threadIdx.x < columns_ && bytes > 0) {
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights_of(threadIdx.x)),
                    "r"(bytes));
     }
@@ -184,13 +185,13 @@ class ProductTile {
 #pragma unroll
     for (int i = 0; i < thread_outputs; ++i) {
       const int row = (threadIdx.x + i * threads) / Spec::columns;
-      const int column = threadIdx.x % Spec::columns;
-      if (row < rows_ && first_column_ + column < args_.out_features) visit(i, row, column);
+      const int column = (threadIdx.x + i * threads) % Spec::columns;
+      if (row < rows_ && column < columns_) visit(i, row, column);
     }
   }
 
   FUSEJIT_DEVICE const T* weights_of(int column) const {
-    const int real = min(first_column_ + column, args_.out_features - 1);
+    const int real = first_column_ + min(column, columns_ - 1);
     return static_cast<const T*>(args_.weight.data) + real * args_.weight_spacing;
   }
 
@@ -221,8 +222,10 @@ class ProductTile {
 #pragma unroll
       for (int d = 0; d < Spec::depth; ++d) {
 #pragma unroll
-        for (int g = 0; g < groups; ++g)
-          w[d][g] = load<true>(weights[g], args_.weight.stride, first + d * step);
+        for (int g = 0; g < groups; ++g) {
+          if (g == 0 || 8 * g < columns_)
+            w[d][g] = load<true>(weights[g], args_.weight.stride, first + d * step);
+        }
       }
 #pragma unroll
       for (int d = 0; d < Spec::depth; ++d) {
@@ -249,7 +252,7 @@ class ProductTile {
   const LinearArgs& args_;
   Shared& shared_;
   int64 first_row_;
-  int rows_, first_column_;
+  int rows_, first_column_, columns_;
 };
 
 }  // namespace fusejit

@@ -26,11 +26,10 @@ Communicator communicator_of(std::int64_t number) {
 
 /// Makes the output, and copies the factors that cuBLASLt could not read where they lie.
 void prepare(Call& call, Array& x, Array& weight, MaybeArray& out) {
-  Dims shape = x.shape;
-  const bool has_shapes = !shape.empty() && !weight.shape.empty();
-  if (has_shapes) shape[shape.size() - 1] = weight.shape[0];
+  Dims shape = Operand("linear", "x", x).shape();
+  shape[shape.size() - 1] = Operand("linear", "weight", weight).shape()[0];
   call.output(out, x, shape, x.dtype);
-  if (!has_shapes || out->empty || count_rows("linear", shape) <= few_rows) return;
+  if (count_rows("linear", shape) <= few_rows) return;
   for (Array* factor : {&x, &weight}) {
     if (!factor->empty && !Matrix::of(*factor)) call.make_contiguous(*factor);
   }

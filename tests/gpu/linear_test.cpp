@@ -71,10 +71,28 @@ TEST_CASE("linear matches fp64 with each of its kernels") {
   for (const DType dtype : storage_types) {
     for (const std::int64_t rows : {1, 4, 5, 8, 9, 16}) {
       Product{{rows}, 37, 4104, dtype}.run();
-      Product{{rows}, 7001, 72, dtype}.run();
+      Product{{rows}, 5003, 40, dtype}.run();
+      Product{{rows}, 9001, 8, dtype}.run();
       Product{{rows}, 19, 1111, dtype}.run();
     }
   }
+}
+
+TEST_CASE("up to 16 rows the bits of a 16-bit row depend on neither the other rows nor the width") {
+  Arrays arrays(0);
+  const Tensor x = arrays.input("x", DType::bf16, {16, 1024});
+  const Tensor weight = arrays.input("weight", DType::bf16, {5000, 1024});
+  const auto start = [&](std::int64_t rows, std::int64_t outputs) {
+    linear(engine(), nullptr, arrays.output("out", DType::bf16, {rows, outputs}),
+           {{x.data, x.dtype, {rows, 1024}}, {weight.data, weight.dtype, {outputs, 1024}}});
+    Values out = arrays["out"];
+    out.resize(1000);
+    return out;
+  };
+  const Values alone = start(1, 1000);
+  CHECK(start(16, 1000) == alone);
+  CHECK(start(8, 5000) == alone);
+  CHECK(start(9, 5000) == alone);
 }
 
 TEST_CASE("K2 K4: linear matches fp64 on random shapes and layouts") {
@@ -103,13 +121,18 @@ TEST_CASE("cuBLASLt takes many rows by row or by column and rounds once") {
   const Engine fresh({.cache_size = 0, .nvrtc = engine().config().nvrtc});
   for (const DType dtype : storage_types) {
     for (const bool by_column : {false, true}) {
-      Product{{17}, 8, 16384, dtype}.run(fresh, by_column);
-      Product{{300}, 264, 512, dtype}.run(fresh, by_column);
+      Product{{17}, 8, 4096, dtype}.run(fresh, by_column);
+      Product{{300}, 264, 64, dtype}.run(fresh, by_column);
+      Product{{24}, 8, 16384, dtype}.run(fresh, by_column);
+      Product{{512}, 256, 8, dtype}.run(fresh, by_column);
+      Product{{32}, 64, 1024, dtype, none, true, false}.run(fresh, by_column);
+      Product{{40}, 72, 1000, dtype, none, false, true}.run(fresh, by_column);
       Product{{33}, 111, 77, dtype}.run(fresh, by_column);
+      Product{{17}, 11, 7777, dtype, none, false, false}.run(fresh, by_column);
       Product{{64}, 1, 1, dtype, none, false, false}.run(fresh, by_column);
     }
   }
-  CHECK_EQ(fresh.counters().compiles, 0);
+  CHECK_EQ(fresh.counters().compiles, 2);  // The kernels that finish in fp16 and in bf16.
 }
 
 TEST_CASE("without cuBLASLt linear goes by tiles of rows and warns once") {

@@ -69,11 +69,12 @@ TEST_CASE("linear needs room for fp32 sums only where cuBLASLt cannot finish") {
   const auto bytes = [](std::int64_t rows, Activation activation, const Dims& residual_strides) {
     return linear_workspace(
         at(1, {rows, 8}),
-        {at(2, {rows, 4}), at(3, {8, 4}), none, at(4, {rows, 8}, residual_strides)}, {activation});
+        {at(2, {rows, 8}), at(3, {8, 8}), none, at(4, {rows, 8}, residual_strides)}, {activation});
   };
   CHECK_EQ(bytes(16, Activation::silu, {}), 0);
   CHECK_EQ(bytes(17, Activation::none, {}), 32 << 20);
   CHECK_EQ(bytes(17, Activation::gelu, {}), (32 << 20) + 17 * 8 * 4);
+  CHECK_EQ(bytes(17, Activation::none, {9, 1}), (32 << 20) + 17 * 8 * 4);
   CHECK_EQ(bytes(17, Activation::none, {0, 1}), (32 << 20) + 17 * 8 * 4);
 }
 
