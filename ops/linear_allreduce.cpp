@@ -46,6 +46,8 @@ constexpr std::array<OpParam, 1> parameters{{
 
 constexpr std::array<std::string_view, 1> samples{"dtype=fp16,fp32"};
 
+constexpr unsigned empty_tag = 3;
+
 /// Never 0. Calls that differ have different tags, at the latest when their last rows go.
 unsigned tag_of(const ProductCall& call, std::int64_t rows_left) {
   static_assert(capacity < 1 << 18);
@@ -80,6 +82,15 @@ void sum_over_peer_memory(const OpLauncher& launcher, const CommunicatorState& g
   }
 }
 
+/// An empty call takes its turn too, or the ranks could fall out of step unnoticed.
+void meet_over_peer_memory(const OpLauncher& launcher, const CommunicatorState& group,
+                           DType dtype) {
+  ExchangeArgs exchange = group.exchange;
+  exchange.tag = empty_tag;
+  const ExchangeSpec spec{dtype, ProductKind::strided};
+  launcher.launch(plan, spec, {1, spec.tiling().threads()}, LinearArgs{}, exchange);
+}
+
 void sum_by_nccl(const OpLauncher& launcher, const CommunicatorState& group,
                  const ProductCall& call) {
   const DType dtype = call.out.dtype();
@@ -94,7 +105,9 @@ void sum_by_nccl(const OpLauncher& launcher, const CommunicatorState& group,
       {{guard.state->shape, std::size(guard.state->shape), nccl::uint64, nccl::maximum},
        {guard.out, guard.count, type, nccl::sum}}};
   launcher.launch(plan_guard<false>, dtype, {1, 1}, guard);
-  within(name, [&] { group.nccl->all_reduce(launcher.stream(), reductions); });
+  within(name, [&] {
+    group.nccl->all_reduce(launcher.stream(), std::span(reductions).first(guard.count > 0 ? 2 : 1));
+  });
   launcher.launch(plan_guard<true>, dtype, {1, 256}, guard);
 }
 
@@ -131,21 +144,28 @@ void linear_allreduce(const Communicator& communicator, Stream stream, const Ten
   const LinearInputs local{inputs.x, inputs.weight, inputs.bias};
   const ProductCall call(name, out, local);
   check_against(group, call);
-  if (call.out.empty()) return;
   call.expect_room(workspace, linear_allreduce_workspace(inputs));
 
   const OpLauncher launcher(group.engine, stream, group.device);
-  const bool is_small = call.rows <= few_rows && call.rows * call.out_features <= capacity;
+  const bool is_small =
+      call.out.empty() || (call.rows <= few_rows && call.rows * call.out_features <= capacity);
   if (!group.nccl || (is_small && group.no_peer_memory.empty())) {
     static constinit std::atomic_flag warned;
-    if (call.rows > few_rows && !warned.test_and_set())
+    if (call.rows > few_rows && !is_small && !warned.test_and_set())
       log::warn("{}: over {} rows will be slow without NCCL: {}", name, few_rows, group.no_nccl);
-    sum_over_peer_memory(launcher, group, call);
+    call.out.empty() ? meet_over_peer_memory(launcher, group, out.dtype)
+                     : sum_over_peer_memory(launcher, group, call);
     return;
   }
-  if (call.rows <= few_rows ||
-      !call.multiply_by_library(launcher, as_matrix_product(out, local, options.allow_tf32),
-                                workspace.data)) {
+  // NCCL launches from a thread of its own, where that name means another stream.
+  if (stream == CU_STREAM_PER_THREAD)
+    reject("{}: this call needs NCCL, which cannot take the per-thread default stream", name);
+  const bool has_product =
+      call.out.empty() ||
+      (call.rows > few_rows &&
+       call.multiply_by_library(launcher, as_matrix_product(out, local, options.allow_tf32),
+                                workspace.data));
+  if (!has_product) {
     ExchangeArgs alone = group.exchange;
     alone.ranks = 1;
     alone.rows = call.rows;

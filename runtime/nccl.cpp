@@ -1,7 +1,6 @@
 #include "runtime/nccl.hpp"
 
 #include <atomic>
-#include <condition_variable>
 #include <mutex>
 #include <thread>
 
@@ -17,9 +16,12 @@ using namespace std::chrono_literals;
 /// The watchdog has a share in this, since NCCL keeps it waiting for as long as a graph holds one
 /// of the communicator's calls.
 struct Nccl::Shared {
+  static bool is_sound(int result) { return result == success || result == in_progress; }
+
   /// The communicator does not block, so a call may go on in the background. This waits for it.
   int settled(int result, std::chrono::milliseconds limit) const {
-    for (const Stopwatch watch; result == in_progress && watch.elapsed() < limit;) {
+    for (const Stopwatch watch;
+         result == in_progress && watch.elapsed() < limit && !has_failed();) {
       if (const int asking = get_state(handle, &result); asking != success) return asking;
       std::this_thread::yield();
     }
@@ -37,23 +39,33 @@ struct Nccl::Shared {
     std::atomic_ref(report->failure).compare_exchange_strong(expected, failure);
   }
 
-  void watch() {
-    std::unique_lock lock(mutex);
-    unsigned watched = 0;
-    Stopwatch running;
-    while (!has_failed() && !wake.wait_for(lock, 20ms, [&] { return is_closing; })) {
-      const unsigned round = std::atomic_ref(report->nccl_round);
-      if (round != std::exchange(watched, round)) running = {};
-      if (round != 0 && running.elapsed() > timeout) record(RankReport::timed_out);
-      if (int state = success;
-          get_state(handle, &state) != success || (state != success && state != in_progress)) {
-        log::warn("NCCL failed: {}", explain(state));
-        record(RankReport::nccl_failed);
-      }
+  /// Records any failure. While a call holds the handle, it reports none but a time-out.
+  int poll() {
+    const unsigned round = std::atomic_ref(report->nccl_round);
+    if (round != std::exchange(watched_round, round)) running = {};
+    if (round != 0 && running.elapsed() > timeout) record(RankReport::timed_out);
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    int state = in_progress;
+    if (lock && (get_state(handle, &state) != success || !is_sound(state))) {
+      log::warn("NCCL failed: {}", explain(state));
+      record(RankReport::nccl_failed);
     }
-    lock.unlock();
-    const bool is_clean = !has_failed() && settled(finalize(handle), timeout) == success;
-    (is_clean ? destroy : abort)(handle);
+    return state;
+  }
+
+  void watch() {
+    const auto waits = [&] {
+      std::this_thread::sleep_for(10ms);
+      return !has_failed();
+    };
+    while (!is_closing && waits()) poll();
+    // This stays in progress while a graph holds a call, and its replays still need watching.
+    if (!has_failed() && !is_sound(finalize(handle))) record(RankReport::nccl_failed);
+    while (!has_failed() && poll() != success && waits()) {
+    }
+    // Before NCCL 2.23, a call can be stuck with the lock until the abort frees it.
+    const std::unique_lock lock(mutex, 1s);
+    (has_failed() ? abort : destroy)(handle);
   }
 
   SharedLibrary library;
@@ -71,9 +83,10 @@ struct Nccl::Shared {
   Handle handle = nullptr;
   RankReport* report = nullptr;
   std::chrono::milliseconds timeout = {};
-  std::mutex mutex = {};  ///< Held while the handle is used. After a failure, nobody may use it.
-  std::condition_variable wake = {};
-  bool is_closing = false;
+  std::timed_mutex mutex = {};  ///< Held while the handle is used. After a failure, nobody may.
+  std::atomic<bool> is_closing = false;
+  unsigned watched_round = 0;
+  Stopwatch running = {};
 };
 
 Nccl::Nccl(const fs::path& setting)
@@ -83,12 +96,8 @@ Nccl::Nccl(const fs::path& setting)
 
 Nccl::~Nccl() {
   if (!watchdog_ended_.valid()) return;
-  {
-    const std::scoped_lock lock(shared_->mutex);
-    shared_->is_closing = true;
-  }
-  shared_->wake.notify_one();
-  watchdog_ended_.wait_for(3s);
+  shared_->is_closing = true;
+  watchdog_ended_.wait_for(2s);
 }
 
 std::string Nccl::new_id() const {
@@ -123,13 +132,12 @@ void Nccl::all_reduce(Stream stream, std::span<const Reduction> reductions) cons
   const std::scoped_lock lock(shared.mutex);
   if (shared.has_failed()) fail(ErrorKind::communication, "an earlier call has failed");
   int result = shared.start_group();
-  const auto is_sound = [&] { return result == success || result == in_progress; };
   for (const auto& [data, count, type, operation] : reductions) {
-    if (is_sound())
+    if (Shared::is_sound(result))
       result = shared.all_reduce(data, data, count, type, operation, shared.handle, stream);
   }
   const int ending = shared.end_group();
-  if (is_sound()) result = shared.settled(ending, shared.timeout);
+  if (Shared::is_sound(result)) result = shared.settled(ending, shared.timeout);
   if (result == success) return;
   shared.record(result == in_progress ? RankReport::timed_out : RankReport::nccl_failed);
   fail(ErrorKind::communication, "NCCL's all-reduce failed: {}", shared.describe(result));

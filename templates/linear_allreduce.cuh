@@ -131,6 +131,10 @@ __global__ void __launch_bounds__(Spec::warps* warp_size, Spec::resident_blocks)
        element < peers.rows * args.out_features; element += gridDim.x * blockDim.x) {
     store_one(out + element, exchange.collect(element, deadline));
   }
+  if (peers.rows == 0 && threadIdx.x == 0) {  // An empty call exchanges one letter.
+    exchange.post(0, 0.0f);
+    exchange.collect(0, deadline);
+  }
   exchange.leave();
 }
 

@@ -12,7 +12,13 @@ struct Place {
     return shift + row * row_pitch + step * step_pitch;
   }
 
+  // Unpacking shorts costs the scan up to a tenth of its time, but on sm_100 ints would spill.
+#if __CUDA_ARCH__ / 100 == 10
+  alignas(8) unsigned short shift;
+  unsigned short row_pitch, step_pitch, has_aligned_quads;
+#else
   int shift, row_pitch, step_pitch, has_aligned_quads;
+#endif
 };
 
 // A window on a tensor, which it holds as it lies in global memory: in lines along whichever axis

@@ -47,7 +47,8 @@ if(TARGET fusejit_dep_cudart)
   file(GLOB sources CONFIGURE_DEPENDS gpu/*.cpp)
   add_executable(gpu_tests ${sources})
   target_link_libraries(gpu_tests PRIVATE test_helpers fusejit_dep_cudart)
-  set_source_files_properties(gpu/harness.cpp gpu/linear_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
+  set_source_files_properties(gpu/harness.cpp gpu/linear_test.cpp gpu/selective_scan_test.cpp
+    PROPERTIES COMPILE_OPTIONS -O2)
   doctest_discover_tests(gpu_tests TEST_PREFIX "gpu: " ADD_LABELS 0
     PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600 LABELS gpu RESOURCE_LOCK gpu)
 endif()

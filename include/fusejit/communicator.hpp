@@ -40,7 +40,7 @@ class FUSEJIT_API Communicator {
 
   /// All ranks construct theirs at the same time, in processes or in threads. `all_gather` is
   /// called a few times and is not kept; a time limit on it is the caller's affair. If one rank
-  /// cannot get ready, all of them throw.
+  /// cannot get its GPU or its kernels ready, all of them throw.
   Communicator(const Engine& engine, int rank, int size, const AllGather& all_gather,
                const CommunicatorOptions& options = {});
 

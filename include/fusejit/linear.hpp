@@ -52,7 +52,7 @@ struct LinearAllreduceOptions {
 /// contiguous.
 ///
 /// All ranks make the same calls in the same order, and a rank's calls must not overlap on its GPU.
-/// If a rank is missing or its call differs, `out` is filled with NaN, and the communicator fails.
+/// If a rank is missing or its call differs, unfinished sums become NaN and the communicator fails.
 FUSEJIT_API void linear_allreduce(const Communicator& communicator, Stream stream,
                                   const Tensor& out, const LinearAllreduceInputs& inputs,
                                   Workspace workspace = {},

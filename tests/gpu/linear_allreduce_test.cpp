@@ -143,10 +143,10 @@ TEST_CASE("linear_allreduce matches fp64 through changing sizes and types") {
   for (const int size : {2, 3, 4, 8}) {
     const Ranks ranks(size);
     const std::array sums{
-        Sum(ranks, DType::bf16, 1, 4096, 64),    Sum(ranks, DType::fp32, 16, 111, 256),
-        Sum(ranks, DType::fp16, 16, 8192, 8),    Sum(ranks, DType::bf16, 3, 1, 100, 3),
-        Sum(ranks, DType::fp32, 2, 1000, 0, 4),  Sum(ranks, DType::bf16, 9, 20000, 8, 0),
-        Sum(ranks, DType::fp16, 100, 2000, 8, 0)};
+        Sum(ranks, DType::bf16, 1, 4096, 64),   Sum(ranks, DType::fp32, 16, 111, 256),
+        Sum(ranks, DType::fp16, 16, 8192, 8),   Sum(ranks, DType::bf16, 3, 1, 100, 3),
+        Sum(ranks, DType::fp32, 2, 1000, 0, 4), Sum(ranks, DType::bf16, 9, 20000, 8, 0),
+        Sum(ranks, DType::bf16, 0, 8, 8),       Sum(ranks, DType::fp16, 100, 2000, 8, 0)};
     const auto compiles = engine().counters().compiles;
     for (int round = 0; round < 3; ++round) {
       for (const Sum& sum : sums) sum.call_all();
@@ -249,7 +249,8 @@ TEST_CASE("ranks whose calls differ all fail") {
     std::int64_t rows, outputs;
   };
   for (const auto& [dtype, rows, outputs] :
-       {Other{DType::bf16, 5, 4096}, Other{DType::bf16, 8, 2048}, Other{DType::fp16, 4, 4096}}) {
+       {Other{DType::bf16, 5, 4096}, Other{DType::bf16, 8, 2048}, Other{DType::fp16, 4, 4096},
+        Other{DType::bf16, 0, 4096}}) {
     const Ranks ranks(4);
     const Sum usual(ranks, DType::bf16, 4, 4096, 32), other(ranks, dtype, rows, outputs, 32);
     ranks.each([&](std::size_t rank) { (rank == 2 ? other : usual).call(rank); });
@@ -268,7 +269,7 @@ TEST_CASE("one rank runs either route with the real NCCL") {
     const Ranks ranks(1, {.peer_memory = peer_memory});
     REQUIRE(ranks.all[0].has_nccl());
     for (const DType dtype : storage_types) {
-      for (const std::int64_t rows : {1, 16, 17}) {
+      for (const std::int64_t rows : {0, 1, 16, 17}) {
         const Sum sum(ranks, dtype, rows, 520, 72);
         sum.call_all();
         sum.check_result();

@@ -98,6 +98,14 @@ def check_training(rank, device):
         dy = y.detach().cos()
         expected = dy @ layer.weight, dy.T @ layer.x
         torch.testing.assert_close(torch.autograd.grad(y, leaves, dy), expected)
+
+    def used_on_one_rank(x):
+        y = fusejit.linear_allreduce(x * 3, layer.weight, communicator=communicator)
+        return y if rank == 0 else x
+
+    # If the compiler dropped the unused call, the next one would meet the wrong partner.
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    torch.compile(used_on_one_rank, fullgraph=True, backend=backend)(layer.x)
     layer.check(compat.linear_allreduce(layer.x, layer.weight, layer.bias))
 
 
@@ -180,6 +188,8 @@ def test_routes_types_and_counts_with_nccl(rank):
     apart = fusejit.Communicator(rank=rank, size=2, all_gather=as_two_machines)
     assert (apart.has_peer_memory, apart.has_nccl) == (False, True)
     assert uses_nccl(apart, 1, 64)
+    assert Layer(rank, 0, 64)(apart).shape == (0, 64)
+    assert uses_nccl(apart, 2, 64)
 
     layer, graph = Layer(rank, 20, 64), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops import effects
 from torch.nn import functional
 
 from fusejit._communicator import CPU_GROUPS
@@ -105,3 +106,9 @@ class LinearAllreduce(Op):
         self, saved: Sequence[Any], needed: Sequence[bool], grads: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
         return factor_gradients(grads[0], saved[0], saved[1], needed)
+
+
+# Otherwise a rank that does not use the result would have its call compiled away.
+effects._register_effectful_op(
+    torch.ops.fusejit.linear_allreduce.default, effects._EffectType.ORDERED
+)
