@@ -2,16 +2,32 @@
 
 #include "cli/progress.hpp"
 #include "cli/workers.hpp"
+#include "deploy/model.hpp"
 #include "support/error.hpp"
+#include "support/value.hpp"
 
 namespace fusejit::cli {
 
 Inputs read_inputs(const BuildOptions& options) {
   if (options.files.empty() && options.ops.empty()) {
-    reject("name what to build: a manifest, a bundle, or --op 'rms_norm hidden=4096 dtype=bf16'");
+    reject(
+        "name what to build: a manifest, a bundle, a model's config.json, or --op 'rms_norm "
+        "hidden=4096 dtype=bf16'");
+  }
+  ModelOptions model{.tensor_parallel = options.tensor_parallel, .training = options.training};
+  if (!options.dtype.empty())
+    model.dtype = within("--dtype", [&] { return parse_dtype(options.dtype); });
+  const auto is_model = [](const std::string& file) { return !model_config_at(file).empty(); };
+  if ((model.dtype || model.tensor_parallel != 1 || model.training) &&
+      std::ranges::none_of(options.files, is_model)) {
+    reject("--dtype, --tp and --training describe a model, but no file is a model's config");
   }
   Inputs inputs;
   for (const std::string& file : options.files) {
+    if (is_model(file)) {
+      inputs.manifest.add(as_input([&] { return Manifest::from_model(file, model); }));
+      continue;
+    }
     const Manifest manifest = as_input([&] { return Manifest::from_file(file); });
     within(file, [&] { inputs.manifest.add(manifest); });
     if (!Bundle::is_bundle(file)) continue;

@@ -33,6 +33,9 @@ struct BuildOptions {
   std::vector<std::string> files;
   std::vector<std::string> ops;
   std::vector<std::string> archs;
+  std::string dtype;
+  int tensor_parallel = 1;
+  bool training = false;
   unsigned jobs = 0;
   bool check = false;
   std::string output;

@@ -69,7 +69,14 @@ class CommandLine {
   }
 
   void add_build_options(CLI::App& app) {
-    app.add_option("files", build_.files, "Manifests or bundles")->type_name("FILE");
+    app.add_option("files", build_.files,
+                   "Manifests, bundles, or models' config.json files or folders")
+        ->type_name("FILE");
+    app.add_option("--dtype", build_.dtype, "The models' type (default: their configs')")
+        ->type_name("TYPE");
+    app.add_option("--tp", build_.tensor_parallel, "The ranks that share each of the models' MLPs")
+        ->check(CLI::Range(1, 1024));
+    app.add_flag("--training", build_.training, "Add the models' backward passes");
     add_repeated(app, "--op", build_.ops, "OP", "Such as 'rms_norm hidden=4096,8192 dtype=bf16'");
     add_repeated(app, "--arch", build_.archs, "ARCHS",
                  "Such as sm_90,sm_100 (default: the manifests', or else this machine's)");

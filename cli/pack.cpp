@@ -3,6 +3,7 @@
 #include <set>
 
 #include "cli/build.hpp"
+#include "deploy/model.hpp"
 #include "runtime/engine_state.hpp"
 #include "support/text.hpp"
 
@@ -61,7 +62,8 @@ void write_depfile(const BuildOptions& options, const Manifest& manifest) {
         replace_all(replace_all(fs::absolute(path).string(), " ", "\\ "), "#", "\\#"), "$", "$$");
   };
   std::set<std::string> files;
-  for (const std::string& file : options.files) files.insert(escaped(file));
+  for (const std::string& file : options.files)
+    files.insert(escaped(is_folder(file) ? model_config_at(file) : fs::path(file)));
   for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
     if (item->op != nullptr) continue;
     for (const SourceFile& file : *item->program.files) {

@@ -66,6 +66,7 @@ class JsonFile {
   JsonFile(std::string bytes, std::string name);
 
   Node root() const { return {*this, json_, ""}; }
+  const std::string& name() const { return name_; }
 
  private:
   std::string name_;

@@ -3,6 +3,7 @@
 
 #include "deploy/json_file.hpp"
 #include "deploy/manifest_item.hpp"
+#include "deploy/model.hpp"
 #include "support/file.hpp"
 #include "support/text.hpp"
 #include "support/value.hpp"
@@ -194,6 +195,7 @@ Manifest Manifest::from_json(std::string_view text) {
 
 Manifest Manifest::from_file(const fs::path& path) {
   if (Bundle::is_bundle(path) || path.extension() == ".fjb") return manifest_of(Bundle(path));
+  if (!model_config_at(path).empty()) return from_model(path);
   return parse_manifest(read_file(path, max_manifest_bytes), path, path.parent_path());
 }
 

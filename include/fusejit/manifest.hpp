@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -15,12 +16,21 @@ namespace fusejit {
 
 struct ManifestItem;
 
+struct ModelOptions {
+  std::optional<DType> dtype = {};  ///< By default the config's.
+  int tensor_parallel = 1;          ///< The ranks that share each MLP.
+  bool training = false;            ///< Add the backward passes.
+};
+
 /// The kernels that a workload needs: built-in ops with their parameters, and users' own kernels.
 /// An op covers every batch size, sequence length, stride and alignment.
 class FUSEJIT_API Manifest {
  public:
-  /// Reads a manifest file, or the manifest that a bundle carries.
+  /// Reads a manifest file, the manifest that a bundle carries, or a model as from_model() does.
   static Manifest from_file(const std::filesystem::path& path);
+
+  /// The ops of a model, from its Hugging Face config.json or the folder that holds that.
+  static Manifest from_model(const std::filesystem::path& path, const ModelOptions& options = {});
 
   /// Paths in `text` are relative to the working directory.
   static Manifest from_json(std::string_view text);

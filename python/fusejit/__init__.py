@@ -31,6 +31,7 @@ from fusejit._mamba_ops import (
 )
 from fusejit._ops import act_and_mul, fused_add_rms_norm, rms_norm, rms_norm_split_rope
 from fusejit._params import DType
+from fusejit._patch import PatchReport, patch
 from fusejit._settings import Counters, add_bundle, configure, counters, record, settings
 
 __version__: str = _native.version
@@ -52,6 +53,7 @@ __all__ = [
     "Manifest",
     "NoCompilerError",
     "NotCachedError",
+    "PatchReport",
     "WarmReport",
     "act_and_mul",
     "add_bundle",
@@ -63,6 +65,7 @@ __all__ = [
     "linear",
     "linear_allreduce",
     "pack",
+    "patch",
     "preload",
     "record",
     "rms_norm",

@@ -25,9 +25,22 @@ class Manifest:
 
     @classmethod
     def from_file(cls, path: StrPath) -> Manifest:
-        """Reads a manifest file, or the manifest that a bundle carries."""
+        """Reads a manifest file, the manifest that a bundle carries, or a model."""
         manifest = cls()
         manifest._native = _native.Manifest.from_file(path)
+        return manifest
+
+    @classmethod
+    def from_model(
+        cls, path: StrPath, *, dtype: Any = None, tensor_parallel: int = 1, training: bool = False
+    ) -> Manifest:
+        """The ops of a patched model, from its config.json or the folder that holds that.
+
+        `dtype` is by default the config's. `training` adds the backward passes.
+        """
+        name = "" if dtype is None else str(to_param("dtype", dtype)[1])
+        manifest = cls()
+        manifest._native = _native.Manifest.from_model(path, name, tensor_parallel, training)
         return manifest
 
     @classmethod

@@ -7,6 +7,7 @@
 
 #include "deploy/pack.hpp"
 #include "native/kernel.hpp"
+#include "support/value.hpp"
 
 namespace fusejit::python {
 namespace {
@@ -28,6 +29,12 @@ void bind_deploy(nb::module_& module) {
   nb::class_<Manifest>(module, "Manifest")
       .def(nb::init<>())
       .def_static("from_file", &Manifest::from_file)
+      .def_static("from_model",
+                  [](const fs::path& path, std::string_view dtype, int ranks, bool training) {
+                    ModelOptions options{.tensor_parallel = ranks, .training = training};
+                    if (!dtype.empty()) options.dtype = parse_dtype(dtype);
+                    return Manifest::from_model(path, options);
+                  })
       .def_static("from_json", &Manifest::from_json)
       .def("to_json", &Manifest::to_json)
       .def("size", &Manifest::size)

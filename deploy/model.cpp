@@ -1,0 +1,241 @@
+// Derives a manifest from a Hugging Face config.json.
+#include "deploy/model.hpp"
+
+#include <cmath>
+#include <optional>
+
+#include "cache/bundle.hpp"
+#include "deploy/families.hpp"
+#include "deploy/json_file.hpp"
+#include "deploy/manifest_item.hpp"
+#include "ops/operand.hpp"
+#include "support/log.hpp"
+#include "support/text.hpp"
+#include "support/value.hpp"
+
+namespace fusejit {
+namespace {
+
+using Node = JsonFile::Node;
+
+constexpr const char* advice =
+    "To list any model's kernels, run it once with FUSEJIT_RECORD=kernels.json, and give that file";
+
+/// Python writes Infinity and NaN, as in Mamba-2's time_step_limit, though JSON has neither.
+JsonFile read_config(const fs::path& path) {
+  std::string text = decode_text(read_file(path, max_manifest_bytes));
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (in_string && text[i] == '\\') {
+      ++i;
+    } else if (text[i] == '"') {
+      in_string = !in_string;
+    }
+    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
+      if (!in_string && text.compare(std::min(i, text.size()), word.size(), word) == 0)
+        text.replace(i, word.size(), "null");
+    }
+  }
+  return {std::move(text), path};
+}
+
+/// A member, unless it is absent or null.
+std::optional<Node> member(const std::optional<Node>& node, const std::string& key) {
+  if (!node || !node->has(key) || (*node)[key].json().is_null()) return std::nullopt;
+  return (*node)[key];
+}
+
+/// One config's values, as an op's parameters. Nothing but numbers and known names comes out.
+class Fields {
+ public:
+  Fields(const Family& family, std::optional<Node> config, DType dtype, int ranks)
+      : family_(family), config_(std::move(config)), dtype_(dtype), ranks_(ranks) {}
+
+  /// Fills in the braces of one of the family's ops. Empty if it has an activation that we lack.
+  std::string fill(std::string_view op) const {
+    std::string text;
+    for (auto open = op.find('{'); open != std::string_view::npos; open = op.find('{')) {
+      const auto close = op.find('}', open);
+      const std::string filled = value(std::string(op.substr(open + 1, close - open - 1)));
+      if (filled.empty()) return {};
+      text.append(op.substr(0, open)).append(filled);
+      op.remove_prefix(close + 1);
+    }
+    text += op;
+    return contains(text, " dtype=") ? text : formatted("{} dtype={}", text, name_of(dtype_));
+  }
+
+ private:
+  std::string value(const std::string& name) const {
+    if (name == "dtype") return std::string(name_of(dtype_));
+    if (name.starts_with("hidden_act")) return activation(name);
+    if (contains(name, "eps")) return formatted("{}", number(name));
+    return std::to_string(size(name));
+  }
+
+  std::string text(const std::string& name) const {
+    const auto given = member(config_, name);
+    return given ? given->scalar() : std::string(family_.defaults.at(name));
+  }
+
+  [[noreturn]] void refuse(const std::string& name, std::string_view wanted) const {
+    member(config_, name).value().refuse(formatted("'{}' is not {}", text(name), wanted));
+  }
+
+  double number(const std::string& name) const {
+    const double found = parse_number<double>(text(name)).value_or(-1);
+    if (!(found >= 0 && found <= 1 << 30)) refuse(name, "a number from 0 to 2^30");
+    return found;
+  }
+
+  std::int64_t whole(const std::string& name) const {
+    if (name.ends_with("_rank") && text(name) == "auto") return (whole("hidden_size") + 15) / 16;
+    const double found = number(name);
+    if (found < 1 || std::trunc(found) != found) refuse(name, "a positive whole number");
+    return static_cast<std::int64_t>(found);
+  }
+
+  std::int64_t size(const std::string& name) const {
+    if (name == "mlp_shard") return shard(whole("intermediate_size"));
+    if (name == "inner_size") return scaled(whole("hidden_size"), "expand");
+    if (name == "inner_shard") return shard(size("inner_size"));
+    if (name == "adjusted_mlp_size") return adjusted_mlp_size();
+    if (name == "adjusted_mlp_shard") return shard(adjusted_mlp_size());
+    if (name == "head_size" && !member(config_, "head_dim"))
+      return whole("hidden_size") / whole("num_attention_heads");
+    return whole(name == "head_size" ? "head_dim" : name);
+  }
+
+  std::int64_t scaled(std::int64_t size, const std::string& factor) const {
+    return static_cast<std::int64_t>(static_cast<double>(size) * number(factor));
+  }
+
+  std::int64_t shard(std::int64_t width) const {
+    if (width % ranks_ != 0)
+      reject("a width of {} cannot be divided among {} ranks", width, ranks_);
+    return width / ranks_;
+  }
+
+  /// LFM2's.
+  std::int64_t adjusted_mlp_size() const {
+    const std::int64_t given =
+        whole(member(config_, "block_ff_dim") ? "block_ff_dim" : "intermediate_size");
+    if (!parse_bool(text("block_auto_adjust_ff_dim"))) return given;
+    const std::int64_t step = whole("block_multiple_of");
+    return (scaled(2 * given / 3, "block_ffn_dim_multiplier") + step - 1) / step * step;
+  }
+
+  std::string activation(const std::string& name) const {
+    static const std::map<std::string, std::string> ours{
+        {"silu", "silu"},           {"swish", "silu"},
+        {"relu", "relu"},           {"gelu", "gelu"},
+        {"gelu_python", "gelu"},    {"gelu_pytorch_tanh", "gelu_tanh"},
+        {"gelu_new", "gelu_tanh"},  {"gelu_python_tanh", "gelu_tanh"},
+        {"gelu_fast", "gelu_tanh"}, {"gelu_accurate", "gelu_tanh"}};
+    const auto found = ours.find(text(name));
+    if (found != ours.end()) return found->second;
+    log::warn("fusejit has no activation '{}', so its layers are left out", text(name));
+    return {};
+  }
+
+  const Family& family_;
+  std::optional<Node> config_;
+  DType dtype_;
+  int ranks_;
+};
+
+/// The backward pass of a line of Family::ops, for a weight that is trained or frozen. Empty for an
+/// update, which has none.
+std::string backward_of(const std::string& line) {
+  std::vector<std::string> words = split(line, " ");
+  if (words[0].ends_with("_update")) return {};
+  if (words[0] == "rms_norm" && !contains(line, "weight=false"))
+    words.emplace_back("weight_grad=true,false");
+  words[0] += "_backward";
+  std::erase(words, "round_before_weight=true");
+  return join(words, " ");
+}
+
+void add_family(Manifest& manifest, const Family& family, const std::optional<Node>& config,
+                DType dtype, const ModelOptions& options) {
+  const Fields fields(family, config, dtype, options.tensor_parallel);
+  for (const std::string_view op : family.ops) {
+    const std::string forward = fields.fill(op);
+    if (forward.empty()) continue;
+    try {
+      manifest.add_op(forward);
+      if (const std::string backward = backward_of(forward); options.training && !backward.empty())
+        manifest.add_op(backward);
+    } catch (const Error& error) {
+      log::warn("a layer is left out, as fusejit.patch() would leave it: {}", error.what());
+    }
+  }
+}
+
+const Family& find_family(const Node& root, const std::string& model_type) {
+  std::vector<std::string> known;
+  for (const Family& family : all_families()) {
+    if (family.model_type == model_type) return family;
+    known.emplace_back(family.model_type);
+  }
+  root.refuse(
+      formatted("the model type '{}' is not one of {}. {}", model_type, join(known, ", "), advice));
+}
+
+DType dtype_of(const Node& root, const std::optional<Node>& text) {
+  for (const auto& config : {std::optional(root), text}) {
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (const auto given = member(config, key))
+        return given->check([&] { return parse_dtype(given->scalar()); });
+    }
+  }
+  log::warn("the config names no dtype, so it is taken to be fp32; --dtype gives another");
+  return DType::fp32;
+}
+
+}  // namespace
+
+fs::path model_config_at(const fs::path& path) {
+  if (is_folder(path)) return path / "config.json";
+  if (!is_file(path) || Bundle::is_bundle(path)) return {};
+  try {
+    const JsonFile file = read_config(path);
+    const bool is_manifest = file.root().has("ops") || file.root().has("kernels");
+    if (!is_manifest && (file.root().has("model_type") || path.filename() == "config.json"))
+      return path;
+  } catch (const Error&) {
+    return {};  // The manifest's reader will say what is wrong with it.
+  }
+  return {};
+}
+
+Manifest Manifest::from_model(const fs::path& path, const ModelOptions& options) {
+  if (options.tensor_parallel < 1)
+    reject("tensor_parallel is {}; it must be at least 1", options.tensor_parallel);
+  const JsonFile file = read_config(is_folder(path) ? path / "config.json" : path);
+  const Node root = file.root();
+  if (!member(root, "model_type"))
+    root.refuse(formatted("a model's config must have a model_type. {}", advice));
+
+  std::string model_type = root["model_type"].scalar();
+  const bool is_gemma3 = model_type == "gemma3";
+  std::optional<Node> text = member(root, "text_config");
+  if (is_gemma3) {
+    model_type = "gemma3_text";
+  } else if (const auto inner = member(text, "model_type")) {
+    model_type = inner->scalar();
+  } else {
+    text = root;
+  }
+  const Family& family = find_family(root, model_type);
+  const DType dtype = options.dtype ? *options.dtype : dtype_of(root, text);
+  check_storage_type(file.name().c_str(), "the dtype", dtype);
+
+  Manifest manifest;
+  add_family(manifest, family, text, dtype, options);
+  if (is_gemma3)
+    add_family(manifest, gemma3_vision(), member(root, "vision_config"), dtype, options);
+  return manifest;
+}
+
+}  // namespace fusejit

@@ -1,0 +1,110 @@
+"""The norms and the gated MLPs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusejit
+from fusejit.compat import fused_rmsnorm
+
+# By the names of transformers' classes. deploy/model.cpp has the same by their names in configs.
+_ACTIVATIONS: dict[str, Any] = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "ReLU": "relu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "AccurateGELUActivation": "gelu_tanh",
+}
+
+
+class UnfitError(Exception):
+    """A module has to stay as it is. The message says why."""
+
+
+class Replacement:
+    """Another forward() for a class of modules."""
+
+    def forward(self, original: Any) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    def ops(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def check(self, module: Any) -> None:
+        """Raises UnfitError if this module cannot take it."""
+
+    def kept(self) -> str:
+        """The part of the work that it leaves alone, if any, and why."""
+        return ""
+
+
+class Layer(Replacement):
+    """One that is written out here, and reads these attributes."""
+
+    def __init__(self, function: Callable[..., Tensor], ops: str, attributes: str) -> None:
+        self._function, self._ops, self._attributes = function, ops.split(), attributes.split()
+
+    def forward(self, original: Any) -> Callable[..., Any]:
+        if not original.forward.__module__.startswith("transformers."):
+            raise UnfitError("something else has replaced its class's forward()")
+        return self._function
+
+    def ops(self) -> Sequence[str]:
+        return self._ops
+
+    def check(self, module: Any) -> None:
+        for name in self._attributes:
+            if not hasattr(module, name):
+                raise UnfitError(f"in this version of transformers it has no {name}")
+        if "act_fn" in self._attributes and type(module.act_fn).__name__ not in _ACTIVATIONS:
+            raise UnfitError(f"fusejit has no activation {type(module.act_fn).__name__}")
+
+
+def _norm(self: Any, hidden_states: Tensor) -> Tensor:
+    return fused_rmsnorm(hidden_states, self.weight, self.variance_epsilon)
+
+
+def _gemma_norm(self: Any, x: Tensor) -> Tensor:
+    return fusejit.rms_norm(x, self.weight, self.eps, weight_offset=1.0)
+
+
+def _weightless_norm(self: Any, x: Tensor) -> Tensor:
+    return fusejit.rms_norm(x, None, self.eps)
+
+
+def _gated_norm(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+    """As in the original, the product stays in fp32."""
+    wide = hidden_states.float()
+    if gate is not None:
+        wide = fusejit.act_and_mul(gate.float(), wide)
+    y = fusejit.rms_norm(wide, self.weight, self.variance_epsilon)
+    return y.to(torch.promote_types(hidden_states.dtype, self.weight.dtype))
+
+
+def _gated(gate: Tensor, up: Tensor, activation: Any) -> Tensor:
+    if gate.dtype != up.dtype:
+        dtype = torch.promote_types(gate.dtype, up.dtype)
+        gate, up = gate.to(dtype), up.to(dtype)
+    return fusejit.act_and_mul(gate, up, activation=activation)
+
+
+def _mlp(self: Any, x: Tensor) -> Any:
+    activation = _ACTIVATIONS[type(self.act_fn).__name__]
+    return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x), activation))
+
+
+def _lfm2_mlp(self: Any, x: Tensor) -> Any:
+    return self.w2(_gated(self.w1(x), self.w3(x), "silu"))
+
+
+norm = Layer(_norm, "rms_norm", "weight variance_epsilon")
+gemma_norm = Layer(_gemma_norm, "rms_norm", "weight eps")
+weightless_norm = Layer(_weightless_norm, "rms_norm", "eps")
+gated_norm = Layer(_gated_norm, "act_and_mul rms_norm", "weight variance_epsilon")
+mlp = Layer(_mlp, "act_and_mul", "gate_proj up_proj down_proj act_fn")
+lfm2_mlp = Layer(_lfm2_mlp, "act_and_mul", "w1 w2 w3")

@@ -1,0 +1,169 @@
+"""The mixers. Each keeps transformers' own forward(), with its handling of caches and masks, but
+that finds our functions under the names of the convolution and the scan."""
+
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import fusejit
+from fusejit import compat
+from fusejit._models._layers import Replacement, UnfitError
+from fusejit._watchers import needs_gradient
+
+Function = Callable[..., Any]
+
+
+def _conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **_: Any
+) -> Any:
+    return compat.causal_conv1d_fn(x, weight, bias, activation=activation)
+
+
+def _conv_update(
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    return compat.causal_conv1d_update(x, state, weight, bias, activation)
+
+
+def _scan(
+    u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *,
+    D: Tensor, z: Tensor, delta_bias: Tensor | None, delta_softplus: bool, return_last_state: bool,
+    **_: Any,
+) -> Any:  # fmt: skip
+    if not u.dtype == dt.dtype == z.dtype:
+        u, dt, z = u.float(), dt.float(), z.float()
+    return compat.selective_scan_fn(
+        u, dt, A, B, C, D, z, delta_bias, delta_softplus, return_last_state
+    )
+
+
+def _scan_update(
+    *tensors: Tensor, z: Tensor | None, dt_bias: Tensor | None, dt_softplus: bool, **_: Any
+) -> Tensor:
+    state, x, dt, A, B, C, D = tensors
+    return compat.selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus)
+
+
+def _scan_with_heads(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *,
+    D: Tensor, dt_bias: Tensor, dt_softplus: bool, dt_limit: Sequence[float],
+    initial_states: Tensor | None, return_final_states: bool, **_: Any,
+) -> Any:  # fmt: skip
+    """Mamba-2's, in fp32 as the original is. A head's channels each get a copy of what they share."""
+    heads, width = x.shape[2:]
+    dt = dt.float() + dt_bias
+    dt = (functional.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
+    dt, A, D = (each[..., None].expand(*each.shape, width).flatten(-2) for each in (dt, A, D))
+    y, last = fusejit.selective_scan(
+        x.float().flatten(2).mT,
+        dt.mT,
+        A[:, None].expand(-1, B.shape[3]),
+        B.float().permute(0, 2, 3, 1),
+        C.float().permute(0, 2, 3, 1),
+        D,
+        initial_state=None if initial_states is None else initial_states.flatten(1, 2),
+        return_last_state=True,
+    )
+    y = y.mT.unflatten(2, (heads, width))
+    return (y, last.unflatten(1, (heads, width))) if return_final_states else y
+
+
+def _unless_unfit(ours: Function, original: Function, is_update: bool) -> Function:
+    """Calls that ours cannot serve go to the original, with a warning."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        if options.get("seq_idx") is not None:
+            reason = "a seq_idx"
+        elif is_update and needs_gradient(*arguments):
+            reason = "gradients on"
+        else:
+            return ours(*arguments, **options)
+        if not torch.compiler.is_compiling():
+            warnings.warn(f"with {reason}, {original.__name__} runs without fusejit", stacklevel=1)
+        return original(*arguments, **options)
+
+    return call
+
+
+def _with_globals(function: Any, changes: dict[str, Function]) -> FunctionType:
+    """A copy of a function, decorators and all, that sees these global names changed."""
+    scope, cells = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        if not any(cell.cell_contents is inner for cell in cells or ()):
+            raise UnfitError("its forward() has a decorator that fusejit cannot see through")
+        copy = CellType(_with_globals(inner, changes))
+        cells = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        # Given a module's name, torch.compile would look the others up in that module.
+        scope = {name: value for name, value in scope.items() if name != "__name__"} | changes
+    made = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    made.__kwdefaults__ = function.__kwdefaults__
+    return functools.wraps(function)(made)
+
+
+class Mixer(Replacement):
+    """`functions` has the op and the function that take the place of each of transformers'."""
+
+    def __init__(self, functions: dict[str, tuple[str, Function]]) -> None:
+        self._functions = {
+            "causal_conv1d_fn": ("causal_conv1d", _conv),
+            "causal_conv1d_update": ("causal_conv1d_update", _conv_update),
+        } | functions
+
+    def functions(self) -> dict[str, tuple[str, Function]]:
+        return self._functions
+
+    def forward(self, original: Any) -> Function:
+        inner = inspect.unwrap(original.forward)
+        # mamba_ssm's fused layer would take the work away from us, and None declines it.
+        changes: dict[str, Function] = {"mamba_inner_fn": lambda *_, **__: None}
+        for name, (op, ours) in self.functions().items():
+            if name not in inner.__code__.co_names or name not in inner.__globals__:
+                raise UnfitError(f"in this version of transformers it does not call {name}")
+            changes[name] = _unless_unfit(ours, inner.__globals__[name], op.endswith("_update"))
+        return _with_globals(original.forward, changes)
+
+    def ops(self) -> Sequence[str]:
+        return [op for op, _ in self.functions().values()]
+
+    def check(self, module: Any) -> None:
+        if not 2 <= getattr(module, "conv_kernel_size", 2) <= 8:
+            raise UnfitError("the convolution's width is not 2 to 8")
+        if getattr(module, "activation", "silu") not in ("silu", "swish"):
+            raise UnfitError("the convolution's activation is not silu")
+        if getattr(module, "ssm_state_size", 0) > 256:
+            raise UnfitError("the state size is over 256")
+
+
+class Mamba2Mixer(Mixer):
+    def kept(self) -> str:
+        if "mamba_ssm.ops.triton.ssd_combined" not in sys.modules:
+            return ""
+        return "prefill and training keep mamba_ssm's chunked scan, which uses the tensor cores"
+
+    def functions(self) -> dict[str, tuple[str, Function]]:
+        if self.kept():
+            return self._functions
+        return self._functions | {"mamba2_chunk_scan": ("selective_scan", _scan_with_heads)}
+
+
+short_conv = Mixer({})
+mamba = Mixer(
+    {
+        "mamba_selective_scan": ("selective_scan", _scan),
+        "mamba_selective_state_update": ("selective_state_update", _scan_update),
+    }
+)
+mamba2 = Mamba2Mixer({"mamba2_selective_state_update": ("selective_state_update", _scan_update)})

@@ -1,0 +1,65 @@
+"""A small, randomly initialised model of each family."""
+
+import torch
+import transformers
+
+SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "pad_token_id": 0}
+ATTENTION = {"intermediate_size": 136, "num_attention_heads": 4, "num_key_value_heads": 2}
+HEADS = ATTENTION | {"head_dim": 24}
+
+NORM, GATE = "rms_norm", "act_and_mul"
+CONV = "causal_conv1d, causal_conv1d_update"
+MIXER = f"{CONV}, selective_scan, selective_state_update"
+
+# Each family's config, and how many modules patch() should move onto which ops.
+FAMILIES = {
+    "llama": (ATTENTION, {NORM: 5, GATE: 2}),
+    "mistral": (ATTENTION | {"hidden_act": "gelu"}, {NORM: 5, GATE: 2}),
+    "qwen2": (ATTENTION, {NORM: 5, GATE: 2}),
+    "qwen3": (HEADS, {NORM: 9, GATE: 2}),
+    "gemma": (HEADS, {NORM: 5, GATE: 2}),
+    "gemma2": (HEADS, {NORM: 9, GATE: 2}),
+    "gemma3_text": (HEADS, {NORM: 13, GATE: 2}),
+    "mamba": ({}, {NORM: 3, MIXER: 2}),
+    "falcon_mamba": ({}, {NORM: 9, MIXER: 2}),
+    "mamba2": (
+        {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 8},
+        {NORM: 3, f"{GATE}, {NORM}": 2, f"{CONV}, selective_state_update, selective_scan": 2},
+    ),
+    "jamba": (
+        ATTENTION | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
+        {NORM: 8, GATE: 1, MIXER: 1},
+    ),
+    "lfm2": (
+        ATTENTION | {"full_attn_idxs": [1], "block_multiple_of": 16},
+        {NORM: 7, GATE: 2, CONV: 1},
+    ),
+}
+
+
+def small_config(family, **changes):
+    return transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family][0] | changes)
+
+
+def model_of(config, device, dtype=torch.float32):
+    """Its norms' weights vary, and all parameters are exact in bf16."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter += torch.randn_like(parameter) / 4
+            parameter.copy_(parameter.bfloat16())
+    return model.to(dtype).eval()
+
+
+def tokens(model, batch, length):
+    generator = torch.Generator().manual_seed(length)
+    drawn = torch.randint(1, model.config.vocab_size, (batch, length), generator=generator)
+    return drawn.to(model.device)
+
+
+def generate(model, prompt, count, **options):
+    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False} | options
+    return model.generate(prompt, min_new_tokens=count, max_new_tokens=count, **options)

@@ -1,0 +1,73 @@
+"""Manifests derived from configs, against the modules that transformers builds from them."""
+
+import json
+
+import pytest
+import torch
+
+import fusejit
+
+transformers = pytest.importorskip("transformers")
+
+from small_models import FAMILIES, small_config  # noqa: E402
+
+
+def derived(folder, config, **options):
+    (folder / "config.json").write_text(json.dumps(config))
+    return json.loads(fusejit.Manifest.from_model(folder, **options).to_json())["ops"]
+
+
+def check_against_modules(ops, config):
+    if config.model_type == "lfm2":
+        config.layer_types[0] = "conv"  # By default it has none.
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    built = set()
+    for name in fusejit.patch(model).replaced:
+        module = model.get_submodule(name)
+        if "Weightless" in type(module).__name__:
+            continue  # Its buffer does not have the width of its input.
+        if "Norm" in type(module).__name__:
+            eps = getattr(module, "eps", None) or module.variance_epsilon
+            built.add(("rms_norm", len(module.weight), f"{eps:.3g}"))
+        if "Gated" in type(module).__name__:
+            built.add(("act_and_mul", len(module.weight)))
+        if "MLP" in type(module).__name__:
+            built.add(("act_and_mul", next(module.children()).out_features))
+        if hasattr(module, "conv_kernel_size"):
+            built.add(("causal_conv1d", module.conv_kernel_size))
+        if hasattr(module, "ssm_state_size"):
+            built.add(("selective_scan", module.ssm_state_size))
+    assert built == {
+        (op["op"], op["hidden"], f"{op['eps']:.3g}")
+        if op["op"] == "rms_norm"
+        else (op["op"], op.get("width") or op["state_size"])
+        for op in ops
+        if not op["op"].endswith("_update") and op.get("weight", True)
+    }
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
+def test_absent_fields_have_transformers_defaults(family, tmp_path):
+    ops = derived(tmp_path, {"model_type": family}, dtype=torch.bfloat16)
+    check_against_modules(ops, transformers.AutoConfig.for_model(family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_saved_config(family, tmp_path):
+    small_config(family, dtype="float16").save_pretrained(tmp_path)
+    ops = json.loads(fusejit.Manifest.from_file(tmp_path / "config.json").to_json())["ops"]
+    check_against_modules(ops, small_config(family))
+    assert {op["dtype"] for op in ops} == ({"fp16", "fp32"} if family == "mamba2" else {"fp16"})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"block_ff_dim": 6656, "block_ffn_dim_multiplier": 1.3},
+        {"intermediate_size": 1000, "block_auto_adjust_ff_dim": False, "head_dim": 48},
+    ],
+)
+def test_lfm2s_widths(fields, tmp_path):
+    ops = derived(tmp_path, {"model_type": "lfm2", "dtype": "bfloat16"} | fields)
+    check_against_modules(ops, transformers.AutoConfig.for_model("lfm2", **fields))
