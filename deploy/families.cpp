@@ -13,6 +13,10 @@ constexpr auto gemma_gate = "act_and_mul width={mlp_shard} activation={hidden_ac
 
 constexpr auto mamba_norm =
     "rms_norm hidden={hidden_size} eps={layer_norm_epsilon} round_before_weight=true";
+// The last norm gets the residual stream, which these models keep in fp32.
+constexpr auto mamba_last_norm =
+    "rms_norm hidden={hidden_size} eps={layer_norm_epsilon} round_before_weight=true dtype=fp32 "
+    "weight_dtype={dtype}";
 constexpr auto conv = "causal_conv1d width={conv_kernel} activation={hidden_act}";
 constexpr auto conv_update = "causal_conv1d_update width={conv_kernel} activation={hidden_act}";
 constexpr auto scan = "selective_scan state_size={state_size} delta_softplus=true";
@@ -43,7 +47,7 @@ Family like_mamba(std::string_view model_type) {
            {"conv_kernel", "4"},
            {"hidden_act", "silu"},
            {"layer_norm_epsilon", "1e-5"}},
-          {mamba_norm, conv, conv_update, scan, scan_update}};
+          {mamba_norm, mamba_last_norm, conv, conv_update, scan, scan_update}};
 }
 
 Family extended(Family family, const Family& more) {
@@ -82,7 +86,8 @@ std::span<const Family> all_families() {
         {"conv_kernel", "4"},
         {"hidden_act", "silu"},
         {"layer_norm_epsilon", "1e-5"}},
-       {mamba_norm, conv, conv_update, "selective_scan state_size={state_size} dtype=fp32 z=false",
+       {mamba_norm, mamba_last_norm, conv, conv_update,
+        "selective_scan state_size={state_size} dtype=fp32 z=false",
         "selective_state_update state_size={state_size} z=false dt_softplus=true",
         "act_and_mul width={inner_size},{inner_shard} dtype=fp32",
         "rms_norm hidden={inner_size} eps={layer_norm_epsilon} dtype=fp32 weight_dtype={dtype}"}},

@@ -23,17 +23,19 @@ struct ScanBlock {
         sequence(index / args.group_blocks / args.groups),
         batch(sequence),
         first(group * args.group_channels + slab * Spec::channels),
-        channels(min(Spec::channels, args.group_channels - slab * Spec::channels)) {}
+        channels(min(Spec::channels, args.group_channels - slab * Spec::channels)),
+        length(args.length) {}
 
   template <class Tile>
   FUSEJIT_DEVICE void aim_by_channel(Tile& tile, const View& view) const {
-    tile.aim(address<typename Tile::Type>(view, batch, first), view.stride[1], view.stride[2]);
+    tile.aim(address<typename Tile::Type>(view, batch, first), view.stride[1], view.stride[2],
+             {0, channels, 0, length});
   }
 
   template <class Tile>
   FUSEJIT_DEVICE void aim_by_state(Tile& tile, const View& view, bool is_constant) const {
     auto* origin = is_constant ? nullptr : address<typename Tile::Type>(view, batch, group);
-    tile.aim(origin, view.stride[2], view.stride[3]);
+    tile.aim(origin, view.stride[2], view.stride[3], {0, Spec::state_size, 0, length});
   }
 
   // How many of a lane's states n, n + spacing, ... exist.
@@ -74,6 +76,7 @@ struct ScanBlock {
   unsigned sequence;
   int batch;
   int first, channels;  // Its first channel, and how many it has.
+  int length;
 };
 
 // dt for a thread's share of a tile. It is 0 past the end, so the state stays as it is there.

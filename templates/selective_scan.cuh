@@ -41,10 +41,10 @@ struct ScanShared {
   float skip_weight[Spec::channels], bias[Spec::channels];
 };
 
-// Unlike __syncthreads(), the threads may reach it from different places.
+// Unlike __syncthreads(), whole warps may reach it from different places.
 template <int barrier, int threads>
 FUSEJIT_DEVICE void meet() {
-  asm volatile("barrier.sync %0, %1;" ::"n"(barrier), "n"(threads) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(threads) : "memory");
 }
 
 template <class Spec>
@@ -199,6 +199,9 @@ class Feeder {
         dt.put(sheets.dt());
         Values::from([&](int q, int i) { return dt[q][i] * u_[q][i]; }).put(sheets.dt_u());
       }
+      // The block's next meeting orders those writes too, but compute-sanitizer loses track of
+      // that.
+      meet<2, Spec::feeders>();
     }
   }
 

@@ -35,7 +35,10 @@ class Tile {
   using Values = Share<rows, steps, threads>;
 
   // One thread calls this, and then the block synchronises. With a null origin nothing is copied.
-  FUSEJIT_DEVICE void aim(T* origin, int64 row_stride, int64 step_stride) {
+  // `whole` is all that the window will ever cover.
+  FUSEJIT_DEVICE void aim(T* origin, int64 row_stride, int64 step_stride, Extent whole) {
+    const T* last = origin + max((whole.real_rows - 1) * row_stride, 0LL) +
+                    max((whole.real_steps - 1) * step_stride, 0LL);
     const bool by_row = step_stride == 1 || row_stride != 1;
     const int shift = reinterpret_cast<unsigned long long>(origin) / sizeof(T) % piece;
     const int skew = (by_row ? row_stride : step_stride) & (piece - 1);
@@ -45,8 +48,12 @@ class Tile {
     place_.row_pitch = by_row ? pitch : 1;
     place_.step_pitch = by_row ? 1 : pitch;
     place_.has_aligned_quads = by_row && (shift | skew) % 4 == 0;
-    source_ = {origin, row_stride, step_stride, step_stride == 1 || row_stride == 1,
-               (shift | skew) != 0};
+    source_ = {origin,
+               row_stride,
+               step_stride,
+               step_stride == 1 || row_stride == 1,
+               (shift | skew) != 0,
+               piece_of(last)};
   }
 
   // One warp calls each of the next four.
@@ -59,12 +66,11 @@ class Tile {
       if (!window.is_skewed) return;
       window.for_lines([&](T* shared, T* global) {
         if (const int skew = skew_of(global); skew > 0)
-          copy_to_shared(shared + window.length - skew, global + window.length - skew,
-                         skew * sizeof(T));
+          window.fetch_start(shared + window.length - skew, global + window.length - skew, skew);
       });
     } else if (window.has_lines) {
-      window.for_pieces([](T* shared, T* global, int /*begin*/, int end) {
-        copy_to_shared(shared, global, min(end, piece) * sizeof(T));
+      window.for_pieces([&](T* shared, T* global, int /*begin*/, int end) {
+        window.fetch_start(shared, global, min(end, piece));
       });
     } else {
       window.for_elements([](T* shared, T* global) { *shared = *global; });
@@ -160,7 +166,13 @@ class Tile {
     int64 row_stride, step_stride;
     bool has_lines;
     bool is_skewed;  // Some lines start within a piece, and so end in one more.
+    unsigned last_piece;
   };
+
+  // The low bits of the number of an address's piece.
+  static FUSEJIT_DEVICE unsigned piece_of(const T* global) {
+    return reinterpret_cast<unsigned long long>(global) / max_access_bytes;
+  }
 
   // The elements of its piece that lie before an address.
   static FUSEJIT_DEVICE int skew_of(const T* global) {
@@ -181,6 +193,7 @@ class Tile {
       by_row = place.step_pitch == 1;
       has_lines = source.has_lines;
       is_skewed = source.is_skewed;
+      last_piece = source.last_piece;
       is_whole = has_lines && extent.real_rows == rows && extent.real_steps == steps &&
                  longest <= warp_size * piece;
       shared = tile.data_ + place.shift;
@@ -243,6 +256,18 @@ class Tile {
       }
     }
 
+    // The first `count` elements of a piece. The tensor's memory may end within its last piece, and
+    // compute-sanitizer counts a background copy as a read of all 16 bytes.
+    FUSEJIT_DEVICE void fetch_start(T* shared, const T* global, int count) const {
+      if (count < piece && piece_of(global) == last_piece) {
+        Pack<T, piece> pack;
+        pack.load(global, 1, 0, count);
+        pack.store(shared);
+      } else {
+        copy_to_shared(shared, global, count * sizeof(T));
+      }
+    }
+
     static FUSEJIT_DEVICE unsigned lane() { return threadIdx.x % warp_size; }
     FUSEJIT_DEVICE int pieces() const { return by_row ? steps / piece : rows / piece; }
     FUSEJIT_DEVICE int line_of(unsigned index, unsigned spare) const {
@@ -251,6 +276,7 @@ class Tile {
 
     T *shared, *global;
     int lines, length, pitch;
+    unsigned last_piece;
     int64 stride, step_stride;
     bool by_row, has_lines, is_skewed, is_whole;
   };

@@ -26,7 +26,7 @@ struct Call {
 struct Room {
   explicit Room(std::int64_t rows)
       : zeros(static_cast<std::size_t>(rows) * 512),
-        bytes(static_cast<std::size_t>(rows) * row_bytes + library_bytes),
+        bytes(static_cast<std::size_t>(rows) * 2 * row_bytes + library_bytes),
         scratch(bytes) {
     zeros.clear();
   }

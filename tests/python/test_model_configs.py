@@ -58,7 +58,7 @@ def test_a_saved_config(family, tmp_path):
     small_config(family, dtype="float16").save_pretrained(tmp_path)
     ops = json.loads(fusejit.Manifest.from_file(tmp_path / "config.json").to_json())["ops"]
     check_against_modules(ops, small_config(family))
-    assert {op["dtype"] for op in ops} == ({"fp16", "fp32"} if family == "mamba2" else {"fp16"})
+    assert {op["dtype"] for op in ops} == ({"fp16", "fp32"} if "mamba" in family else {"fp16"})
 
 
 @pytest.mark.parametrize(

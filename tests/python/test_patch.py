@@ -24,11 +24,14 @@ class Watch(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.seen = set()
+        self.seen, self.typed = set(), set()
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         if operator.namespace == "fusejit":
-            self.seen.add(operator.name().removeprefix("fusejit::"))
+            self.seen.add(name := operator.name().removeprefix("fusejit::"))
+            x = arguments[name == "selective_state_update"]
+            width = x.shape[-1] if name.startswith(("rms_norm", "act_and_mul")) else None
+            self.typed.add((name, "fp32" if x.dtype == torch.float32 else "bf16", width))
         return operator(*arguments, **options or {})
 
 
@@ -77,7 +80,7 @@ def test_in_fp32_it_agrees_with_the_original(device, family):
 
 
 def check_no_further_from_fp32(config, device, batch, length):
-    """Both errors are sums of roundings. Their ratio varies by up to 5% from one prompt to the next,
+    """Both errors are sums of roundings. Their ratio varies by up to 5% between prompts,
     and so by under 2% over eight."""
     exact, squares = model_of(config, device), torch.zeros(2, 2)
     models = pair(config, device, torch.bfloat16)
@@ -132,6 +135,21 @@ def test_each_phase_calls_our_ops(device, family, tmp_path):
         assert decode == ops - {"causal_conv1d", "selective_scan"}
     loss = model.train()(prompt, labels=prompt, use_cache=False).loss
     assert used(loss.backward) == {f"{op}_backward" for op in forward}
+
+
+@each_family
+def test_the_config_names_just_the_ops_that_are_called(family, tmp_path):
+    model = model_of(small_config(family), "cpu", torch.bfloat16)
+    model.config.save_pretrained(tmp_path)
+    fusejit.patch(model)
+    with Watch() as watch:
+        generate(model, tokens(model, 1, 3), 2)
+        logits_and_gradients(model, tokens(model, 1, 3))
+    manifest = fusejit.Manifest.from_model(tmp_path, dtype=torch.bfloat16, training=True)
+    assert watch.typed == {
+        (op["op"], op["dtype"], op["width"] if "mul" in op["op"] else op.get("hidden"))
+        for op in json.loads(manifest.to_json())["ops"]
+    }
 
 
 @pytest.mark.gpu

@@ -61,7 +61,7 @@ def _scan_with_heads(
     D: Tensor, dt_bias: Tensor, dt_softplus: bool, dt_limit: Sequence[float],
     initial_states: Tensor | None, return_final_states: bool, **_: Any,
 ) -> Any:  # fmt: skip
-    """Mamba-2's, in fp32 as the original is. A head's channels each get a copy of what they share."""
+    """Mamba-2's, in fp32 as the original is. Each channel gets a copy of its head's values."""
     heads, width = x.shape[2:]
     dt = dt.float() + dt_bias
     dt = (functional.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
@@ -97,7 +97,7 @@ def _unless_unfit(ours: Function, original: Function, is_update: bool) -> Functi
     return call
 
 
-def _with_globals(function: Any, changes: dict[str, Function]) -> FunctionType:
+def _with_globals(function: Any, changes: dict[str, Function]) -> Function:
     """A copy of a function, decorators and all, that sees these global names changed."""
     scope, cells = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
@@ -117,10 +117,11 @@ class Mixer(Replacement):
     """`functions` has the op and the function that take the place of each of transformers'."""
 
     def __init__(self, functions: dict[str, tuple[str, Function]]) -> None:
-        self._functions = {
+        self._functions: dict[str, tuple[str, Function]] = {
             "causal_conv1d_fn": ("causal_conv1d", _conv),
             "causal_conv1d_update": ("causal_conv1d_update", _conv_update),
-        } | functions
+            **functions,
+        }
 
     def functions(self) -> dict[str, tuple[str, Function]]:
         return self._functions
