@@ -18,10 +18,6 @@ Inputs read_inputs(const BuildOptions& options) {
   if (!options.dtype.empty())
     model.dtype = within("--dtype", [&] { return parse_dtype(options.dtype); });
   const auto is_model = [](const std::string& file) { return !model_config_at(file).empty(); };
-  if ((model.dtype || model.tensor_parallel != 1 || model.training) &&
-      std::ranges::none_of(options.files, is_model)) {
-    reject("--dtype, --tp and --training describe a model, but no file is a model's config");
-  }
   Inputs inputs;
   for (const std::string& file : options.files) {
     if (is_model(file)) {
@@ -33,6 +29,10 @@ Inputs read_inputs(const BuildOptions& options) {
     if (!Bundle::is_bundle(file)) continue;
     inputs.bundles.emplace_back(file);
     for (const Arch arch : ManifestAccess::archs(manifest)) inputs.bundle_archs.push_back(arch);
+  }
+  if ((model.dtype || model.tensor_parallel != 1 || model.training) &&
+      std::ranges::none_of(options.files, is_model)) {
+    reject("--dtype, --tp and --training describe a model, but no file is a model's config");
   }
   for (const std::string& op : options.ops) {
     within(formatted("--op '{}'", op.substr(0, 200)), [&] { inputs.manifest.add_op(op); });

@@ -74,6 +74,7 @@ TEST_CASE_FIXTURE(Models, "warm and pack take a model's folder or its config") {
   const Result unused = run_cli(scratch, {"warm", "m.fjb", "--training"});
   CHECK_EQ(unused.code, 2);
   CHECK_HAS(unused.err, "a model's config");
+  CHECK_HAS(run_cli(scratch, {"warm", "typo/config.json", "--training"}).err, "typo/config.json");
 }
 
 }  // namespace fusejit::test

@@ -242,3 +242,35 @@ def test_a_decoding_step_keeps_its_gradient():
             logits = model(tokens(model, 1, 1), cache_params=cache, use_cache=True).logits
             gradients.append(torch.autograd.grad(logits.sum(), model.backbone.layers[0].mixer.D))
     torch.testing.assert_close(*gradients)
+
+
+def test_hooks_on_an_activation_still_run():
+    logits = []
+    for model in pair(small_config("llama"), "cpu"):
+        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, x, y: y * 9)
+        logits.append(model(tokens(model, 1, 5)).logits)
+    torch.testing.assert_close(*logits)
+
+
+def test_mamba2_trains_on_from_a_cache():
+    gradients = []
+    for model in pair(small_config("mamba2"), "cpu"):
+        with torch.no_grad():
+            cache = model(tokens(model, 1, 5), use_cache=True).cache_params
+        logits = model(tokens(model, 1, 3), cache_params=cache, use_cache=True).logits
+        gradients.append(torch.autograd.grad(logits.sum(), model.backbone.layers[0].mixer.A_log))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_class_that_another_library_changes_later_is_left(monkeypatch):
+    plain, _ = pair(small_config("llama"), "cpu")
+    monkeypatch.setattr(type(plain.model.norm), "forward", lambda self, x: x)
+    assert "its class's forward()" in fusejit.patch(plain).left["model.norm"]
+
+
+def test_a_module_that_once_had_accelerates_hooks_can_be_pickled():
+    norm = model_of(small_config("llama"), "cpu").model.norm
+    norm.forward = norm.forward
+    fusejit.patch(norm)
+    x = torch.randn(2, 64)
+    assert torch.equal(pickle.loads(pickle.dumps(norm))(x), norm(x))

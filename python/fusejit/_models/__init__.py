@@ -77,11 +77,11 @@ def _replacement_of(kind: type) -> Replacement | None:
 def _subclass(original: Any) -> Any:
     replacement = _replacement_of(original)
     assert replacement is not None
-    return _make_subclass(original, replacement, replacement.kept())
+    return _make_subclass(original, replacement, original.forward, replacement.kept())
 
 
 @functools.cache
-def _make_subclass(original: Any, replacement: Replacement, kept: str) -> Any:
+def _make_subclass(original: Any, replacement: Replacement, *_depends_on: object) -> Any:
     """It has the original's name, by which transformers and FSDP find layers."""
     members = {
         "forward": replacement.forward(original),

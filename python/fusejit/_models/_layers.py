@@ -47,6 +47,7 @@ class Layer(Replacement):
     """One that is written out here, and reads these attributes."""
 
     def __init__(self, function: Callable[..., Tensor], ops: str, attributes: str) -> None:
+        function.__name__ = "forward"  # A bound method is pickled by its name.
         self._function, self._ops, self._attributes = function, ops.split(), attributes.split()
 
     def forward(self, original: Any) -> Callable[..., Any]:
@@ -93,8 +94,20 @@ def _gated(gate: Tensor, up: Tensor, activation: Any) -> Tensor:
     return fusejit.act_and_mul(gate, up, activation=activation)
 
 
+def _has_hooks(module: Any) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
 def _mlp(self: Any, x: Tensor) -> Any:
-    activation = _ACTIVATIONS[type(self.act_fn).__name__]
+    act = self.act_fn
+    activation = _ACTIVATIONS.get(type(act).__name__)
+    if activation is None or _has_hooks(act):  # It may have been swapped since, too.
+        return self.down_proj(act(self.gate_proj(x)) * self.up_proj(x))
     return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x), activation))
 
 

@@ -63,9 +63,10 @@ def _scan_with_heads(
 ) -> Any:  # fmt: skip
     """Mamba-2's, in fp32 as the original is. Each channel gets a copy of its head's values."""
     heads, width = x.shape[2:]
-    dt = dt.float() + dt_bias
+    dt = dt.float() + dt_bias.float()
     dt = (functional.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
     dt, A, D = (each[..., None].expand(*each.shape, width).flatten(-2) for each in (dt, A, D))
+    # The initial state is copied because the cache will overwrite it before any backward pass.
     y, last = fusejit.selective_scan(
         x.float().flatten(2).mT,
         dt.mT,
@@ -73,7 +74,7 @@ def _scan_with_heads(
         B.float().permute(0, 2, 3, 1),
         C.float().permute(0, 2, 3, 1),
         D,
-        initial_state=None if initial_states is None else initial_states.flatten(1, 2),
+        initial_state=None if initial_states is None else initial_states.flatten(1, 2).clone(),
         return_last_state=True,
     )
     y = y.mT.unflatten(2, (heads, width))
