@@ -17,10 +17,13 @@ SIGNATURES = {
     "fused_rmsnorm": "input weight eps",
     "fused_swiglu": "x y",
     "install": "replace",
+    "linear": "input weight bias",
+    "linear_allreduce": "input weight bias",
     "rms_norm": "output input weight eps",
     "rms_norm_split_rope": "x sin_freqs cos_freqs weights out_fp8",
     "selective_scan_fn": "u delta A B C D z delta_bias delta_softplus return_last_state",
     "selective_state_update": "state x dt A B C D z dt_bias dt_softplus state_batch_indices",
+    "set_communicator": "communicator",
     "silu_and_mul": "input",
 }
 

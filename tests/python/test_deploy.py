@@ -83,6 +83,8 @@ def test_settings_are_read_back_and_restored(tmp_path):
         "compile": "warn",
         "record": tmp_path / "b",
         "nvrtc": tmp_path / "c",
+        "cublaslt": tmp_path / "d",
+        "nccl": tmp_path / "e",
         "exact_compiler": True,
         "dependent_launch": False,
         "lock_timeout": 0.25,

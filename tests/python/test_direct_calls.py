@@ -57,6 +57,10 @@ def test_every_op_launches_directly_and_makes_the_outputs_that_its_operator_does
     from test_library import OPERATORS, maker
 
     pretend({1: 0})
+    fusejit.configure(cublaslt="/dev/null/absent.so")  # It would need the real driver.
+    alone = fusejit.Communicator(
+        device=1, dtypes=["fp32"], nccl=False, rank=0, size=1, all_gather=lambda mine: [mine]
+    )
     for name, make_arguments in OPERATORS:
         if name.endswith("_out"):
             continue
@@ -64,6 +68,8 @@ def test_every_op_launches_directly_and_makes_the_outputs_that_its_operator_does
         expected = getattr(torch.ops.fusejit, name)(*arguments)
         expected = expected if isinstance(expected, tuple) else (expected,)
         given = (None,) * len(expected) if hasattr(torch.ops.fusejit, f"{name}_out") else ()
+        if name == "linear_allreduce":
+            arguments = (*arguments[:3], alone._number, *arguments[4:])
         outputs = NATIVE_OPS[name](True, arguments + given)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         for output, model in zip(outputs, expected, strict=True):
