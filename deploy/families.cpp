@@ -21,6 +21,8 @@ constexpr auto conv = "causal_conv1d width={conv_kernel} activation={hidden_act}
 constexpr auto conv_update = "causal_conv1d_update width={conv_kernel} activation={hidden_act}";
 constexpr auto scan = "selective_scan state_size={state_size} delta_softplus=true";
 constexpr auto scan_update = "selective_state_update state_size={state_size} dt_softplus=true";
+constexpr auto jamba_small_norms =
+    "rms_norm hidden={mamba_dt_rank},{mamba_d_state} eps={rms_norm_eps} round_before_weight=true";
 
 Family like_llama(std::string_view model_type, std::string_view intermediate_size) {
   return {model_type,
@@ -94,9 +96,7 @@ std::span<const Family> all_families() {
       extended(like_llama("jamba", "14336"),
                {"",
                 {{"mamba_d_state", "16"}, {"mamba_d_conv", "4"}, {"mamba_dt_rank", "auto"}},
-                {"act_and_mul width={intermediate_size} activation={hidden_act}",
-                 "rms_norm hidden={mamba_dt_rank},{mamba_d_state} eps={rms_norm_eps} "
-                 "round_before_weight=true",
+                {"act_and_mul width={intermediate_size} activation={hidden_act}", jamba_small_norms,
                  "causal_conv1d width={mamba_d_conv} activation={hidden_act}",
                  "causal_conv1d_update width={mamba_d_conv} activation={hidden_act}",
                  "selective_scan state_size={mamba_d_state} delta_softplus=true",

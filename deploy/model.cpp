@@ -84,7 +84,7 @@ class Fields {
 
   double number(const std::string& name) const {
     const double found = parse_number<double>(text(name)).value_or(-1);
-    if (!(found >= 0 && found <= 1 << 30)) refuse(name, "a number from 0 to 2^30");
+    if (std::isnan(found) || found < 0 || found > 1 << 30) refuse(name, "a number from 0 to 2^30");
     return found;
   }
 

@@ -199,9 +199,9 @@ TEST_CASE("linear_allreduce carries zeros of either sign and infinities and NaN"
         Values x = sum.x(rank).values();
         std::fill_n(x.begin(), 8, -0.0);
         std::fill_n(x.begin() + 8, 8, rank == 0 ? 0.0 : -0.0);
-        if (rank == 1) x[16] = NAN;
-        if (rank == 0) x[24] = INFINITY;
-        x[32] = -INFINITY;
+        if (rank == 1) x[16] = std::nan("");
+        if (rank == 0) x[24] = HUGE_VAL;
+        x[32] = -HUGE_VAL;
         sum.x(rank).fill(x);
       });
       ranks.wait();

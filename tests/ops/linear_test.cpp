@@ -8,7 +8,6 @@ namespace fusejit::test {
 namespace {
 
 constexpr auto none = std::nullopt;
-const Workspace room{at(30, {}).data, std::size_t{1} << 39};
 
 struct Products {
   Config config() const {
@@ -19,6 +18,7 @@ struct Products {
 
   Scratch scratch;
   Engine engine{config()};
+  const Workspace room{at(30, {}).data, std::size_t{1} << 39};
 };
 
 CommunicatorOptions on(int device) { return {.device = device, .dtypes = {DType::bf16}}; }
@@ -80,8 +80,9 @@ TEST_CASE("linear needs room for fp32 sums only where cuBLASLt cannot finish") {
 
 TEST_CASE_FIXTURE(Products, "linear names the argument that is wrong") {
   const Tensor x = at(1, {20, 8}), weight = at(2, {8, 8}), out = at(3, {20, 8});
-  const auto call = [&](const Tensor& to, const LinearInputs& inputs, Workspace workspace = room) {
-    linear(engine, nullptr, to, inputs, workspace);
+  const auto call = [&](const Tensor& to, const LinearInputs& inputs,
+                        std::optional<Workspace> workspace = none) {
+    linear(engine, nullptr, to, inputs, workspace.value_or(room));
   };
   CHECK_ERROR(call(x, {x, weight}), invalid_argument, "out overlaps x");
   CHECK_ERROR(call(out, {x, at(2, {8, 9})}), invalid_argument, "weight has shape [8, 9]");
@@ -91,8 +92,9 @@ TEST_CASE_FIXTURE(Products, "linear names the argument that is wrong") {
   CHECK_ERROR(call(out, {x, weight, none, at(4, {8})}), invalid_argument, "residual has shape");
   CHECK_ERROR(call(out, {x, weight, none, at(3, {20, 8}, {}, 8)}), invalid_argument,
               "out overlaps residual");
-  CHECK_ERROR(call(out, {x, weight}, {}), invalid_argument, "the workspace is 0 bytes");
-  CHECK_ERROR(call(out, {x, weight}, {x.data, room.bytes}), invalid_argument, "overlaps x");
+  CHECK_ERROR(call(out, {x, weight}, Workspace{}), invalid_argument, "the workspace is 0 bytes");
+  CHECK_ERROR(call(out, {x, weight}, Workspace{x.data, room.bytes}), invalid_argument,
+              "overlaps x");
 }
 
 TEST_CASE_FIXTURE(Products, "ranks load every kernel first and keep their grids resident") {
