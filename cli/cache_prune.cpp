@@ -38,8 +38,8 @@ int remove_and_report(const DiskCache& cache, const std::vector<StoredFile>& fil
     }
   }
   if (options.json) {
-    print_json({{"removed", files.size()},
-                {"disk_bytes", bytes},
+    print_json({{"removed_count", files.size()},
+                {"freed_bytes", bytes},
                 {"dry_run", options.dry_run},
                 {"ids", std::move(ids)}});
   } else {
@@ -95,9 +95,13 @@ int cache_verify(bool repair, bool json) {
     if (!json) print_line(formatted("damaged: {}: {}", file.path.string(), problem));
   }
   if (repair) remove_all(cache, files);
+  const bool ok = damaged.empty() || repair;
   if (json) {
-    print_json(
-        {{"intact", intact}, {"damaged", list}, {"leftovers", litter}, {"repaired", repair}});
+    print_json({{"ok", ok},
+                {"intact_count", intact},
+                {"damaged", list},
+                {"leftover_count", litter},
+                {"repaired", repair}});
   } else {
     const char* outcome = damaged.empty() && litter == 0 ? ""
                           : repair                       ? "; removed"
@@ -105,7 +109,7 @@ int cache_verify(bool repair, bool json) {
     print_line(formatted("{} intact, {} damaged, {}{}", intact, damaged.size(),
                          counted(litter, "leftover file"), outcome));
   }
-  return damaged.empty() || repair ? exit_success : exit_failure;
+  return ok ? exit_success : exit_failure;
 }
 
 }  // namespace fusejit::cli

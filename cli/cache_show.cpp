@@ -71,8 +71,9 @@ Json details_json(const StoredFile& file, const Entry& entry, bool with_sources)
                {"cubin_bytes", entry.binary.cubin.size()},
                {"log", entry.binary.log},
                {"path", file.path}});
-  if (entry.compile_time)
-    json["compile_ms"] = static_cast<double>(entry.compile_time->count()) / 1000;
+  json["compile_seconds"] = entry.compile_time
+                                ? Json(std::chrono::duration<double>(*entry.compile_time).count())
+                                : Json();
   if (with_sources) {
     json["sources"] = Json::object();
     for (const auto& [name, text] : entry.sources) json["sources"][name] = text;

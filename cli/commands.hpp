@@ -49,7 +49,7 @@ struct ListOptions {
   std::string op;
   std::vector<std::string> archs;
   std::vector<std::string> params;
-  std::string sort = "name";
+  std::string sort = "op";
   bool reverse = false;
   bool json = false;
 };

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <climits>
 #include <set>
 
 #include <sys/stat.h>
@@ -9,6 +10,8 @@
 #include "cli/output.hpp"
 #include "cli/remote_survey.hpp"
 #include "jit/compiler.hpp"
+#include "libraries/cublas.hpp"
+#include "libraries/nccl.hpp"
 #include "ops/op.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/fetcher.hpp"
@@ -25,6 +28,7 @@ class Doctor {
     check_settings();
     check_driver();
     check_nvrtc();
+    check_libraries();
     check_cache();
     check_remote();
     check_bundles();
@@ -62,23 +66,10 @@ class Doctor {
             "correct or unset it; the rest of this report uses the defaults");
     }
     config_ = settled(config_);
-    settings_ = {{"FUSEJIT_CACHE_DIR", config_.cache_dir.string()},
-                 {"FUSEJIT_CACHE_SIZE", format_size(config_.cache_size)},
-                 {"FUSEJIT_BUNDLES", join({config_.bundles.begin(), config_.bundles.end()}, ":")},
-                 {"FUSEJIT_COMPILE", name_of(config_.compile)},
-                 {"FUSEJIT_RECORD", config_.record.string()},
-                 {"FUSEJIT_NVRTC", config_.nvrtc.string()},
-                 {"FUSEJIT_CUBLASLT", config_.cublaslt.string()},
-                 {"FUSEJIT_NCCL", config_.nccl.string()},
-                 {"FUSEJIT_EXACT_COMPILER", config_.exact_compiler ? "on" : "off"},
-                 {"FUSEJIT_PDL", config_.dependent_launch ? "on" : "off"},
-                 {"FUSEJIT_LOCK_TIMEOUT", format_duration(config_.lock_timeout)},
-                 {"FUSEJIT_REMOTE", remote_ ? remote_->name() : ""},
-                 {"FUSEJIT_REMOTE_SECRET", config_.remote_secret.empty() ? "" : "(hidden)"},
-                 {"FUSEJIT_REMOTE_READ_ONLY", config_.remote_read_only ? "on" : "off"},
-                 {"FUSEJIT_REMOTE_EXPIRY", format_duration(config_.remote_expiry)},
-                 {"FUSEJIT_REMOTE_TIMEOUT", format_duration(config_.remote_timeout)},
-                 {"FUSEJIT_LOG", environment("FUSEJIT_LOG").value_or("warn")}};
+    for (const Setting& setting : all_settings())
+      settings_[setting.variable] = setting.show(config_);
+    settings_["FUSEJIT_LOG"] = environment("FUSEJIT_LOG").value_or("warn");
+    settings_["FUSEJIT_EXTENSION_ROUTES"] = environment("FUSEJIT_EXTENSION_ROUTES").value_or("");
 
     std::vector<std::string> known;
     for (const auto& setting : settings_.items()) known.push_back(setting.key());
@@ -150,6 +141,21 @@ class Doctor {
          formatted("CUDA {}.{} in {}", toolchain.id.headers / 1000,
                    toolchain.id.headers % 1000 / 10, toolchain.include_dirs[0].string()));
     }
+  }
+
+  void check_libraries() {
+    const auto check = [&](const char* topic, const OptionalLibrary& library,
+                           const fs::path& setting, const char* loss) {
+      try {
+        ok(topic, library.open(setting).name());
+      } catch (const Error& failure) {
+        warning(topic, formatted("without it, {}", loss), failure.what());
+      }
+    };
+    check("cublaslt", Cublas::library(driver_ != nullptr ? driver_->version : INT_MAX),
+          config_.cublaslt, "linear is slow above 16 rows");
+    check("nccl", Nccl::library(), config_.nccl,
+          "linear_allreduce is slow above 16 rows, and cannot cross machines");
   }
 
   void check_cache() {

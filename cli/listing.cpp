@@ -76,8 +76,8 @@ void sort(std::vector<Listed>& kernels, const ListOptions& options) {
     by(std::greater(), [](const Listed& k) { return k.resources.registers; });
   } else if (options.sort == "used") {
     by(std::greater(), &Listed::last_use);
-  } else if (options.sort != "name") {
-    reject_unknown("order", options.sort, {"name", "arch", "size", "registers", "used"});
+  } else if (options.sort != "op") {
+    reject_unknown("order", options.sort, {"op", "arch", "size", "registers", "used"});
   }
   if (options.reverse) std::ranges::reverse(kernels);
 }
@@ -96,7 +96,6 @@ Json Listed::to_json() const {
   Json json{{"id", hex(key.id())},
             {"op", key["name"]},
             {"kind", key["kind"]},
-            {"builtin", key["kind"] == "op"},
             {"params", group_json(key, "param ")},
             {"variant", group_json(key, "variant ")},
             {"arch", key["arch"]},
@@ -106,7 +105,7 @@ Json Listed::to_json() const {
             {"shared_bytes", resources.shared_bytes},
             {"local_bytes", resources.local_bytes},
             {"spill_bytes", resources.spill_bytes}};
-  if (last_use) json["last_use"] = format_time(*last_use);
+  json["last_use"] = last_use ? Json(format_time(*last_use)) : Json();
   return json;
 }
 

@@ -74,7 +74,8 @@ class CommandLine {
         ->type_name("FILE");
     app.add_option("--dtype", build_.dtype, "The models' type (default: their configs')")
         ->type_name("TYPE");
-    app.add_option("--tp", build_.tensor_parallel, "The ranks that share each of the models' MLPs")
+    app.add_option("--tp,--tensor-parallel", build_.tensor_parallel,
+                   "The ranks that share each of the models' MLPs")
         ->check(CLI::Range(1, 1024));
     app.add_flag("--training", build_.training, "Add the models' backward passes");
     add_repeated(app, "--op", build_.ops, "OP", "Such as 'rms_norm hidden=4096,8192 dtype=bf16'");
@@ -88,7 +89,7 @@ class CommandLine {
     app.add_option("--op", list_.op, "Only this op, or this entry point of a user's kernel");
     add_repeated(app, "--arch", list_.archs, "ARCHS", "Only these architectures");
     add_repeated(app, "--param", list_.params, "NAME=VALUE", "Only kernels with this parameter");
-    app.add_option("--sort", list_.sort, "By name (the default), arch, size, registers or used");
+    app.add_option("--sort", list_.sort, "By op (the default), arch, size, registers or used");
     app.add_flag("-r,--reverse", list_.reverse, "Reverse the order");
   }
 

@@ -46,15 +46,6 @@ std::string counted(std::size_t count, std::string_view noun) {
   return formatted("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-std::string format_duration(std::chrono::milliseconds time) {
-  if (time.count() == 0) return "0";
-  for (const auto& [unit, size] :
-       {std::pair{'d', 86'400'000}, {'h', 3'600'000}, {'m', 60'000}, {'s', 1000}}) {
-    if (time.count() % size == 0) return formatted("{}{}", time.count() / size, unit);
-  }
-  return formatted("{}ms", time.count());
-}
-
 std::string format_age(std::chrono::system_clock::time_point time) {
   const auto minutes = (std::chrono::system_clock::now() - time) / std::chrono::minutes(1);
   if (minutes < 1) return "just now";

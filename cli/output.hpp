@@ -25,9 +25,6 @@ void print_table(const std::vector<std::vector<std::string>>& rows);
 /// "1 kernel", "2 kernels".
 std::string counted(std::size_t count, std::string_view noun);
 
-/// "30d", "1500ms": exactly, in the largest unit that fits.
-std::string format_duration(std::chrono::milliseconds time);
-
 /// "5 min ago".
 std::string format_age(std::chrono::system_clock::time_point time);
 

@@ -102,7 +102,7 @@ int pack(const BuildOptions& options) {
     const std::size_t bytes =
         write_bundle(options.output, std::move(entries), manifest, this_writer());
     if (!options.depfile.empty()) write_depfile(options, manifest);
-    json.update({{"bundle", options.output}, {"bytes", bytes}});
+    json.update({{"bundle", options.output}, {"kernel_count", count}, {"bytes", bytes}});
     result =
         formatted("wrote {}: {}, {}", options.output, counted(count, "kernel"), format_size(bytes));
   }

@@ -123,9 +123,9 @@ JsonFile::JsonFile(std::string bytes, std::string name)
   json_ = Json::parse(text_, nullptr, true, /*ignore_comments=*/true);
 }
 
-void JsonFile::Node::refuse(std::string_view problem) const {
-  reject("{}:{}: {}{}", file_->name_, Walk(file_->text_, path_).line,
-         path_.empty() ? "" : path_ + ": ", problem);
+void JsonFile::Node::refuse(std::string_view problem, ErrorKind kind) const {
+  fail(kind, "{}:{}: {}{}", file_->name_, Walk(file_->text_, path_).line,
+       path_.empty() ? "" : path_ + ": ", problem);
 }
 
 JsonFile::Node JsonFile::Node::operator[](const std::string& key) const {

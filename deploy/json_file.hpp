@@ -40,7 +40,8 @@ class JsonFile {
     /// A string, number or boolean, as text.
     std::string scalar() const;
 
-    [[noreturn]] void refuse(std::string_view problem) const;
+    [[noreturn]] void refuse(std::string_view problem,
+                             ErrorKind kind = ErrorKind::invalid_argument) const;
 
     /// Runs `work`, and puts this place in front of any error that it throws.
     template <class Work>

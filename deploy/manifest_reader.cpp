@@ -86,9 +86,10 @@ class Reader {
       root.allow_only({"version", "arch", "ops", "kernels", "comment"});
       root.refuse(R"(a manifest starts with "version": 1)");
     }
-    if (parse_number<double>(trim(root["version"].scalar())) != 1.0) {
-      root["version"].refuse(
-          formatted("this fusejit reads version 1, not {}", root["version"].scalar()));
+    const Node given = root["version"];
+    if (const auto version = parse_number<double>(trim(given.scalar())); version != 1.0) {
+      given.refuse(formatted("this fusejit reads version 1, not {}", given.scalar()),
+                   version > 1.0 ? ErrorKind::format : ErrorKind::invalid_argument);
     }
   }
 

@@ -35,16 +35,16 @@ std::string lines_json(const std::string& text) {
 
 /// An op knows its parameters' types. A user's kernel needs them spelled out.
 std::string value_json(const Value& value, bool typed) {
-  if (const auto* text = std::get_if<std::string>(&value.get())) {
+  if (const auto* text = std::get_if<std::string>(&variant_of(value))) {
     return typed ? formatted(R"({{"string": {}}})", text_json(*text)) : text_json(*text);
   }
   const std::string text = to_text(value);
   const bool is_number =
-      !std::holds_alternative<DType>(value.get()) && !contains(text, "n") && text != "-0";
+      !std::holds_alternative<DType>(variant_of(value)) && !contains(text, "n") && text != "-0";
   std::string json = is_number ? text : '"' + text + '"';  // JSON has no inf or nan, and loses -0.
-  if (typed && std::holds_alternative<float>(value.get()))
+  if (typed && std::holds_alternative<float>(variant_of(value)))
     return formatted(R"({{"fp32": {}}})", json);
-  if (typed && std::holds_alternative<double>(value.get()))
+  if (typed && std::holds_alternative<double>(variant_of(value)))
     return formatted(R"({{"fp64": {}}})", json);
   return json;
 }

@@ -1,12 +1,10 @@
-// FUSEJIT_RECORD. The Engine's constructors are here because they wire it in: the runtime layer
-// knows nothing of manifests.
+#include "deploy/recorder.hpp"
+
 #include <mutex>
 
 #include <fcntl.h>
 
 #include "deploy/manifest_item.hpp"
-#include "runtime/engine_state.hpp"
-#include "runtime/settings.hpp"
 #include "support/log.hpp"
 
 namespace fusejit {
@@ -75,19 +73,12 @@ class Recorder {
   bool warned_ = false;
 };
 
+}  // namespace
+
 Fetcher::Observer recorder_for(const Config& config) {
   if (config.record.empty()) return {};
   return [recorder = std::make_shared<Recorder>(config.record, config.lock_timeout)](
              const Request& request) { recorder->record(request); };
-}
-
-}  // namespace
-
-Engine::Engine() : Engine(Config::from_environment()) {}
-
-Engine::Engine(const Config& config) {
-  const Config full = settled(config);
-  state_ = std::make_shared<EngineState>(full, recorder_for(full));
 }
 
 }  // namespace fusejit

@@ -123,7 +123,7 @@ std::string tidy_log(const std::string& log, const std::vector<SourceFile>& name
 std::string hint_for(const std::string& log, const Toolchain& toolchain, const Program& program) {
   if (contains(log, "cannot determine which instance")) {
     for (const auto& [name, value] : program.params) {
-      if (std::holds_alternative<std::string>(value.get()) && contains(program.entry, "<"))
+      if (std::holds_alternative<std::string>(variant_of(value)) && contains(program.entry, "<"))
         return formatted("\n{} is a string constant; for a type, give a dtype instead.", name);
     }
     return "\nName a template's instance in the entry point, as in \"scale<T, N>\".";

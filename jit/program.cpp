@@ -79,9 +79,9 @@ std::string builtin_preamble(const Program& program) {
   for (const Params* list : {&program.params, &program.variant}) {
     for (const auto& [name, value] : *list) {
       // Spec comes ahead of the template, so `struct` declares the types that it names.
-      if (const auto* type = std::get_if<std::string>(&value.get())) {
+      if (const auto* type = std::get_if<std::string>(&variant_of(value))) {
         text += formatted("  using {} = struct {};\n", name, *type);
-      } else if (std::holds_alternative<DType>(value.get())) {
+      } else if (std::holds_alternative<DType>(variant_of(value))) {
         text += formatted("  using {} = struct {};\n", name, to_text(value));
       } else {
         text += formatted("  FUSEJIT_CONSTANT auto {} = {};\n", name, to_literal(value));
@@ -95,11 +95,11 @@ std::string user_preamble(const Program& program) {
   std::set<std::string> includes;  // Ahead of the constants, whose names they must not see.
   std::string constants;
   for (const auto& [name, value] : program.params) {
-    if (const auto* dtype = std::get_if<DType>(&value.get())) {
+    if (const auto* dtype = std::get_if<DType>(&variant_of(value))) {
       const CudaType type = cuda_type(*dtype);
       if (!type.header.empty()) includes.insert(formatted("#include <{}>\n", type.header));
       constants += formatted("using {} = {};\n", name, type.name);
-    } else if (std::holds_alternative<std::string>(value.get())) {
+    } else if (std::holds_alternative<std::string>(variant_of(value))) {
       constants += formatted("__device__ constexpr char {}[] = {};\n", name, to_literal(value));
     } else {
       constants += formatted("constexpr auto {} = {};\n", name, to_literal(value));

@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "fusejit/communicator.hpp"
+#include "libraries/nccl.hpp"
 #include "runtime/device_scope.hpp"
-#include "runtime/nccl.hpp"
 
 namespace fusejit {
 

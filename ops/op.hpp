@@ -60,7 +60,7 @@ const Op& find_op(std::string_view name);
 /// The value of a parameter in the result of Op::complete().
 template <class T>
 T get(const Params& params, std::string_view name) {
-  return std::get<T>(std::ranges::find(params, name, &Param::name)->value.get());
+  return std::get<T>(variant_of(std::ranges::find(params, name, &Param::name)->value));
 }
 
 /// Likewise, throwing unless it is at least 1, or unless it is fp32, fp16 or bf16.

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "fusejit/linear.hpp"
+#include "libraries/cublas.hpp"
 #include "ops/launch.hpp"
 #include "ops/view.hpp"
-#include "runtime/cublas.hpp"
 #include "templates/linear_args.h"
 
 namespace fusejit {

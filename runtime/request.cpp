@@ -13,7 +13,7 @@ Key key_of(const Program& program, Arch arch) {
                             {"arch", program.target(arch).name()}};
   for (const auto& [name, value] : program.params) {
     // In a user's kernel the type is a choice too, and a miss should be able to show it.
-    const bool marked = !program.builtin && std::holds_alternative<float>(value.get());
+    const bool marked = !program.builtin && std::holds_alternative<float>(variant_of(value));
     fields.push_back({"param " + name, to_text(value) + (marked ? "f" : "")});
   }
   for (const auto& [name, value] : program.variant) {

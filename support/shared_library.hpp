@@ -22,6 +22,8 @@ class SharedLibrary {
     if (handle_ == nullptr) fail(kind_, "cannot load {}; {}", dlerror(), advice_);
   }
 
+  const std::string& name() const { return name_; }
+
   template <class Function>
   Function* function(const char* symbol) const {
     void* address = dlsym(handle_, symbol);

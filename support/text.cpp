@@ -118,6 +118,15 @@ std::chrono::milliseconds parse_duration(std::string_view text) {
   reject("'{}' is not a length of time; write one like 500ms, 90s, 45m, 12h, 30d or 2w", text);
 }
 
+std::string format_duration(std::chrono::milliseconds time) {
+  if (time.count() == 0) return "0";
+  for (const auto& [unit, size] :
+       {std::pair{'d', 86'400'000}, {'h', 3'600'000}, {'m', 60'000}, {'s', 1000}}) {
+    if (time.count() % size == 0) return formatted("{}{}", time.count() / size, unit);
+  }
+  return formatted("{}ms", time.count());
+}
+
 std::optional<std::string> likely_intended(std::string_view given,
                                            const std::vector<std::string>& known) {
   const std::string folded = lower(given.substr(0, 80));

@@ -51,6 +51,9 @@ std::string format_size(std::uint64_t bytes);
 /// "500ms", "90s", "12 hours" or "30d". Only 0 needs no unit.
 std::chrono::milliseconds parse_duration(std::string_view text);
 
+/// "30d", "1500ms": exactly, in the largest unit that fits.
+std::string format_duration(std::chrono::milliseconds time);
+
 /// The one of `known` that `given` is probably a misspelling of.
 std::optional<std::string> likely_intended(std::string_view given,
                                            const std::vector<std::string>& known);

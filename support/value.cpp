@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "support/error.hpp"
+#include "support/overloaded.hpp"
 #include "support/text.hpp"
 
 namespace fusejit {
@@ -63,13 +64,6 @@ std::string float_literal(Float value, std::string_view type, std::string_view s
                    suffix, value);
 }
 
-template <class... Cases>
-struct Overloaded : Cases... {
-  using Cases::operator()...;
-};
-template <class... Cases>
-Overloaded(Cases...) -> Overloaded<Cases...>;
-
 }  // namespace
 
 std::size_t size_of(DType dtype) { return facts(dtype).size; }
@@ -95,7 +89,7 @@ std::string to_text(const Value& value) {
   return std::visit(Overloaded{[](DType dtype) { return std::string(name_of(dtype)); },
                                [](const std::string& text) { return string_literal(text); },
                                [](auto number) { return formatted("{}", number); }},
-                    value.get());
+                    variant_of(value));
 }
 
 std::string to_text(const Params& params) {
@@ -115,7 +109,7 @@ std::string to_literal(const Value& value) {
       Overloaded{integer, [](float x) { return float_literal<std::uint32_t>(x, "float", "U"); },
                  [](double x) { return float_literal<std::uint64_t>(x, "double", "ULL"); },
                  [&](const auto&) { return to_text(value); }},
-      value.get());
+      variant_of(value));
 }
 
 }  // namespace fusejit

@@ -12,7 +12,7 @@ target_link_libraries(stand_in_runtime PRIVATE fusejit_settings fusejit_dep_cuda
 set_target_properties(stand_in_runtime PROPERTIES LIBRARY_OUTPUT_DIRECTORY stand_in)
 
 add_library(stand_in_nccl SHARED stand_in/nccl.cpp)
-fusejit_expose_folder(stand_in_nccl runtime)
+fusejit_expose_folder(stand_in_nccl libraries)
 target_link_libraries(stand_in_nccl PRIVATE fusejit_settings fusejit_dep_cuda stand_in_driver)
 # It uses whichever driver the process has loaded.
 set_target_properties(stand_in_nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY stand_in SKIP_BUILD_RPATH ON)

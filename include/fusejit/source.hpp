@@ -44,8 +44,6 @@ class FUSEJIT_API Source {
 /// An integer gets the type that a literal would: `int` if it fits, and otherwise `long long`.
 class Value {
  public:
-  using Variant = std::variant<bool, std::int64_t, float, double, DType, std::string>;
-
   template <std::integral Int>
   Value(Int value) : value_(static_cast<std::int64_t>(value)) {
     if (value > 0 && static_cast<std::int64_t>(value) < 0) {
@@ -60,9 +58,10 @@ class Value {
   Value(const char* value) : value_(std::string(value)) {}
   Value(const void*) = delete;  // It would turn into a bool.
 
-  const Variant& get() const { return value_; }
-
  private:
+  using Variant = std::variant<bool, std::int64_t, float, double, DType, std::string>;
+  friend const Variant& variant_of(const Value& value) { return value.value_; }
+
   Variant value_;
 };
 

@@ -65,8 +65,10 @@ class Communicator:
                 raise InvalidArgumentError("a Communicator on the CPU needs a group")
             CPU_GROUPS[number] = group
         else:
-            if not 0 < timeout <= 1e7:
-                raise InvalidArgumentError(f"timeout is {timeout}; it must be 0 to 1e7 seconds")
+            if isinstance(timeout, str) or not 0 < timeout <= 1e7:
+                raise InvalidArgumentError(
+                    f"timeout is {timeout!r}; it must be a number of seconds, from 0 to 1e7"
+                )
             names = [str(to_param("dtypes", dtype)[1]) for dtype in dtypes]
             self.has_peer_memory, self.has_nccl = _native.open_communicator(
                 number, rank, size, all_gather,

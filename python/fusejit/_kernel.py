@@ -129,7 +129,7 @@ class Kernel:
             bool(strided),
         )
 
-    def preload(self, device: object = None) -> KernelInfo:
+    def preload(self, *, device: object = None) -> KernelInfo:
         """Does now all that the first launch on a device would do, except launch."""
         return KernelInfo(**self._native.preload(device_index(device)))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from fusejit import _native
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -11,7 +13,7 @@ class DType:
     """An element type by name, such as `DType("bf16")`, for programs without torch or NumPy."""
 
     def __init__(self, name: str) -> None:
-        self.name = str(name)
+        self.name = _native.dtype_name(name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DType) and other.name == self.name

@@ -45,10 +45,10 @@ class Counters(SimpleNamespace):
     remote_hits: int
     compiles: int
     failed_compiles: int
-    compile_time: float
-    """Seconds in NVRTC, summed over threads."""
-    load_time: float
-    """Seconds spent handing cubins to the driver."""
+    compile_seconds: float
+    """Spent in NVRTC, summed over threads."""
+    load_seconds: float
+    """Spent handing cubins to the driver."""
 
 
 class _Change:

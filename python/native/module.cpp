@@ -2,11 +2,13 @@
 
 #include <array>
 
+#include <nanobind/stl/string_view.h>
 #include <unistd.h>
 
 #include "fusejit/error.hpp"
 #include "fusejit/version.hpp"
 #include "support/format.hpp"
+#include "support/value.hpp"
 
 namespace fusejit::python {
 namespace {
@@ -50,6 +52,8 @@ NB_MODULE(_native, module) {
   module.attr("version") = fusejit::formatted("{}.{}.{}", FUSEJIT_VERSION_MAJOR,
                                               FUSEJIT_VERSION_MINOR, FUSEJIT_VERSION_PATCH)
                                .c_str();
+  module.def("dtype_name",
+             [](std::string_view text) { return fusejit::name_of(fusejit::parse_dtype(text)); });
   bind_settings(module);
   bind_ops(module);
   bind_kernels(module);

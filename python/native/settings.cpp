@@ -1,7 +1,6 @@
 // The process's Engines: one for each set of settings that has been in force.
 #include "runtime/settings.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <deque>
 
@@ -11,14 +10,15 @@
 #include <nanobind/stl/vector.h>
 
 #include "cache/bundle.hpp"
-#include "cache/redis_url.hpp"
 #include "native/module.hpp"
 #include "support/error.hpp"
+#include "support/overloaded.hpp"
 #include "support/text.hpp"
 
 namespace fusejit::python {
 namespace {
 
+using Paths = std::vector<fs::path>;
 using Seconds = std::chrono::duration<double>;
 
 std::deque<Engine>& engines() {
@@ -33,30 +33,22 @@ struct Hidden {
   std::string text, shown;
 };
 
-nb::object to_python(const fs::path& path) { return path.empty() ? nb::none() : nb::cast(path); }
+nb::object to_python(const Setting& setting, const Config& config) {
+  const Overloaded convert{
+      [](const auto& value) { return nb::cast(value); },
+      [](std::chrono::milliseconds time) { return nb::cast(Seconds(time).count()); },
+      [&](CompileMode) { return nb::cast(setting.show(config)); },
+      [](const fs::path& path) { return path.empty() ? nb::none() : nb::cast(path); },
+      [&](const std::string& text) {
+        return text.empty() ? nb::none() : nb::cast(Hidden{text, setting.show(config)});
+      },
+  };
+  return std::visit([&](auto member) { return convert(config.*member); }, setting.field);
+}
 
 nb::dict to_python(const Config& config) {
   nb::dict settings;
-  settings["cache_dir"] = to_python(config.cache_dir);
-  settings["cache_size"] = config.cache_size;
-  settings["bundles"] = config.bundles;
-  settings["compile"] = name_of(config.compile);
-  settings["record"] = to_python(config.record);
-  settings["nvrtc"] = to_python(config.nvrtc);
-  settings["cublaslt"] = to_python(config.cublaslt);
-  settings["nccl"] = to_python(config.nccl);
-  settings["exact_compiler"] = config.exact_compiler;
-  settings["dependent_launch"] = config.dependent_launch;
-  settings["lock_timeout"] = Seconds(config.lock_timeout).count();
-  settings["remote"] = config.remote.empty()
-                           ? nb::none()
-                           : nb::cast(Hidden{config.remote, RedisUrl::parse(config.remote).name()});
-  settings["remote_secret"] = config.remote_secret.empty()
-                                  ? nb::none()
-                                  : nb::cast(Hidden{config.remote_secret, "(hidden)"});
-  settings["remote_read_only"] = config.remote_read_only;
-  settings["remote_expiry"] = Seconds(config.remote_expiry).count();
-  settings["remote_timeout"] = Seconds(config.remote_timeout).count();
+  for (const Setting& setting : all_settings()) settings[setting.name] = to_python(setting, config);
   return settings;
 }
 
@@ -88,34 +80,31 @@ std::chrono::milliseconds read_time(nb::handle value) {
   return std::chrono::round<std::chrono::milliseconds>(Seconds(seconds));
 }
 
-void change(Config& config, const std::string& name, nb::handle value) {
-  const auto as_text = [&] { return std::string(nb::str(value).c_str()); };
-  if (name == "cache_dir") config.cache_dir = read_path(value);
-  if (name == "cache_size") config.cache_size = parse_size(as_text());
-  if (name == "bundles") config.bundles = read<std::vector<fs::path>>(value, "a list of paths");
-  if (name == "compile") config.compile = parse_compile_mode(as_text());
-  if (name == "record") config.record = read_path(value);
-  if (name == "nvrtc") config.nvrtc = read_path(value);
-  if (name == "cublaslt") config.cublaslt = read_path(value);
-  if (name == "nccl") config.nccl = read_path(value);
-  if (name == "exact_compiler") config.exact_compiler = parse_bool(as_text());
-  if (name == "dependent_launch") config.dependent_launch = parse_bool(as_text());
-  if (name == "lock_timeout") config.lock_timeout = read_time(value);
-  if (name == "remote") config.remote = read_hidden(value);
-  if (name == "remote_secret") config.remote_secret = read_hidden(value);
-  if (name == "remote_read_only") config.remote_read_only = parse_bool(as_text());
-  if (name == "remote_expiry") config.remote_expiry = read_time(value);
-  if (name == "remote_timeout") config.remote_timeout = read_time(value);
+void change(Config& config, const Setting& setting, nb::handle value) {
+  const Overloaded set{
+      [&](auto&) { setting.parse(config, nb::str(value).c_str()); },
+      [&](std::chrono::milliseconds& time) { time = read_time(value); },
+      [&](fs::path& path) { path = read_path(value); },
+      [&](Paths& paths) { paths = read<Paths>(value, "a list of paths"); },
+      [&](std::string& text) { text = read_hidden(value); },
+  };
+  std::visit([&](auto member) { set(config.*member); }, setting.field);
+}
+
+const Setting& find_setting(const std::string& name) {
+  std::vector<std::string> names;
+  for (const Setting& setting : all_settings()) {
+    if (setting.name == name) return setting;
+    names.emplace_back(setting.name);
+  }
+  reject_unknown("setting", name, names);
 }
 
 /// `config` as it would be after `changes`.
 Config changed(Config config, const nb::dict& changes) {
-  std::vector<std::string> names;
-  for (const auto& [name, value] : to_python(config)) names.push_back(nb::cast<std::string>(name));
-  for (const auto& [key, value] : changes) {
-    const auto name = nb::cast<std::string>(key);
-    if (std::ranges::count(names, name) == 0) reject_unknown("setting", name, names);
-    within(name, [&, given = value] { change(config, name, given); });
+  for (const auto& [name, value] : changes) {
+    const Setting& setting = find_setting(nb::cast<std::string>(name));
+    within(setting.name, [&, given = value] { change(config, setting, given); });
   }
   return settled(std::move(config));
 }
@@ -153,8 +142,8 @@ nb::dict counters() {
   fields["remote_hits"] = sum.remote_hits;
   fields["compiles"] = sum.compiles;
   fields["failed_compiles"] = sum.failed_compiles;
-  fields["compile_time"] = Seconds(sum.compile_time).count();
-  fields["load_time"] = Seconds(sum.load_time).count();
+  fields["compile_seconds"] = Seconds(sum.compile_time).count();
+  fields["load_seconds"] = Seconds(sum.load_time).count();
   return fields;
 }
 

@@ -102,11 +102,11 @@ TEST_CASE_FIXTURE(Filled, "cache prune goes by age and architecture and size") {
   CHECK_EQ(run({"prune", "--max-size", ""}).code, 2);
   CHECK_HAS(run({"prune", "--older-than", "2w", "--dry-run"}).out, "would remove 6 kernels",
             ids[14].substr(0, 12));
-  CHECK_EQ(report({"clear", "-n"}).at("removed"), 20);
+  CHECK_EQ(report({"clear", "-n"}).at("removed_count"), 20);
   CHECK_EQ(cache.files().size(), 20);
 
-  CHECK_EQ(report({"prune", "--older-than", "10 days", "--arch", "sm_90"}).at("removed"), 5);
-  CHECK_EQ(report({"prune", "--max-size", "64K"}).at("removed"), 7);
+  CHECK_EQ(report({"prune", "--older-than", "10 days", "--arch", "sm_90"}).at("removed_count"), 5);
+  CHECK_EQ(report({"prune", "--max-size", "64K"}).at("removed_count"), 7);
   CHECK_EQ(listed({"--sort", "used"}), "0 1 2 3 4 5 6 7");
   run({"prune", "--arch", "80"});
   CHECK_EQ(listed(), "0 2 4 6");
@@ -185,9 +185,18 @@ TEST_CASE("J15: processes carry on while the cache is pruned and cleared") {
 TEST_CASE("ops lists each parameter with its default") {
   const Scratch scratch;
   CHECK_HAS(run_cli(scratch, {"ops"}).out, "rms_norm: out =", "(required)", "1e-6", "as dtype");
-  const json op = json::parse(run_cli(scratch, {"ops", "rms_norm", "--json"}).out).at("ops").at(0);
-  CHECK_EQ(op.at("params").at(0).at("name"), "hidden");
-  CHECK(op.at("params").at(0).at("default").is_null());
+  const json ops = json::parse(run_cli(scratch, {"ops", "--json"}).out).at("ops");
+  std::map<std::string, json> params;
+  for (const json& op : ops) {
+    for (const json& param : op.at("params")) params.try_emplace(param.at("name"), param);
+  }
+  CHECK_EQ(params.at("hidden").at("required"), true);
+  CHECK(params.at("hidden").at("default").is_null());
+  CHECK_EQ(params.at("eps").at("default"), 1e-6);
+  CHECK_EQ(params.at("weight").at("default"), true);
+  CHECK_EQ(params.at("weight_dtype").at("default_from"), "dtype");
+  CHECK_EQ(params.at("activation").at("default"), "silu");
+  CHECK_EQ(params.at("activation").at("choices").size(), 5);
   CHECK_HAS(run_cli(scratch, {"ops", "rms"}).err, "did you mean 'rms_norm'");
 }
 

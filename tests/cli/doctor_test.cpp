@@ -32,8 +32,12 @@ TEST_CASE("doctor gives a fix for each problem") {
   expect({{"STAND_IN_CUDA_VERSION", "11080"}}, "error", "Upgrade the driver");
   expect({{"FUSEJIT_NVRTC", "/none"}}, "error", "pip install");
   expect({{"FUSEJIT_NVRTC", "/none"}, {"FUSEJIT_COMPILE", "off"}}, "warning", "compiling is off");
+  expect({{"FUSEJIT_CUBLASLT", "/none"}}, "warning", "set FUSEJIT_CUBLASLT");
+  expect({{"FUSEJIT_NCCL", "/none"}}, "warning", "cannot cross machines");
   expect({{"FUSEJIT_CACHE_SIZE", "big"}}, "error", "not a size");
   expect({{"FUSEJIT_CACHEDIR", "x"}}, "warning", "rename it to FUSEJIT_CACHE_DIR");
+  CHECK_FALSE(contains(run_cli(scratch, {"doctor"}, {{"FUSEJIT_EXTENSION_ROUTES", "nvcc"}}).out,
+                       "no such variable"));
   expect({{"FUSEJIT_CACHE_DIR", "/dev/null/x"}}, "warning", "not a writable folder");
   run_probe(scratch, {"launch=8"});
   scratch.write(scratch.files("cache", ".fjk").at(0), "junk");

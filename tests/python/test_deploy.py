@@ -27,7 +27,7 @@ def test_warming_compiles_once(empty_cache):
     assert counts(fusejit.warm(manifest)) == (5, 0)
     assert counts(fusejit.warm(fusejit.Manifest.from_json(manifest.to_json()))) == (0, 5)
     assert fusejit.counters().compiles == before.compiles + 5
-    assert fusejit.counters().compile_time > before.compile_time
+    assert fusejit.counters().compile_seconds > before.compile_seconds
     with fusejit.configure(compile="off"):
         scale(8).compile("sm_90")
         with pytest.raises(fusejit.NotCachedError, match="param N: needs 9, has 8"):

@@ -162,3 +162,9 @@ def test_tensors_that_a_kernel_cannot_take():
     for tensor in fake, fake_view, freed, torch.zeros(4).to_sparse(), conjugate, conjugate.imag:
         with pytest.raises(fusejit.InvalidArgumentError, match="values are not in memory"):
             kernel.launch(tensor, None, 1.0, grid=1, block=1)
+
+
+def test_a_dtype_has_one_name_however_it_is_spelt():
+    assert fusejit.DType("bfloat16") == fusejit.DType("bf16") != fusejit.DType("fp16")
+    with pytest.raises(fusejit.InvalidArgumentError, match="nonsense"):
+        fusejit.DType("nonsense")

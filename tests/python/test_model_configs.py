@@ -71,3 +71,15 @@ def test_a_saved_config(family, tmp_path):
 def test_lfm2s_widths(fields, tmp_path):
     ops = derived(tmp_path, {"model_type": "lfm2", "dtype": "bfloat16"} | fields)
     check_against_modules(ops, transformers.AutoConfig.for_model("lfm2", **fields))
+
+
+def test_a_config_and_a_patch_agree_on_every_activation(tmp_path):
+    from fusejit._models._layers import _ACTIVATIONS
+
+    classes = transformers.activations.ACT2CLS
+    for name, kind in classes.items():
+        ops = derived(tmp_path, {"model_type": "llama", "hidden_act": name}, dtype=torch.bfloat16)
+        patched = _ACTIVATIONS.get((kind[0] if isinstance(kind, tuple) else kind).__name__)
+        gates = [op["activation"] for op in ops if op["op"] == "act_and_mul"]
+        assert gates == ([patched] if patched else []), name
+    assert len(classes) > 15

@@ -198,6 +198,27 @@ def test_copies_and_compiled_models_stay_patched_and_other_models_are_not(family
     assert all(f"fusejit.{op}" in graphs[0] for op in watch.seen)
 
 
+def test_a_multimodal_gemma3_agrees_with_the_original(device):
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        "gemma3",
+        text_config=small_config("gemma3_text").to_dict(),
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=95,
+    )
+    models = pair(config, device)
+    for model in models:
+        model.model.multi_modal_projector.mm_input_projection_weight.data.copy_(torch.eye(32, 64))
+    report = fusejit.patch(models[1])
+    assert report.replaced["model.multi_modal_projector.mm_soft_emb_norm"] == "rms_norm"
+    assert all("vision_tower" in name for name in report.left)
+    prompt = torch.tensor([[2, 95, 95, 95, 95, 7, 8]], device=device)
+    image = torch.randn(1, 3, 16, 16, device=device)
+    logits = [model(prompt, pixel_values=image).logits for model in models]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=2e-5)
+
+
 def test_it_says_what_it_leaves():
     model = model_of(small_config("llama", hidden_act="mish"), "cpu")
     model.model.norm.forward = MethodType(lambda self, x: x, model.model.norm)

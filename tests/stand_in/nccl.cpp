@@ -15,7 +15,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "runtime/nccl_api.hpp"
+#include "libraries/nccl_api.hpp"
 
 namespace {
 

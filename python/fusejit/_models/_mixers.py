@@ -56,7 +56,7 @@ def _scan_update(
     return compat.selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus)
 
 
-def _scan_with_heads(
+def scan_with_heads(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *,
     D: Tensor, dt_bias: Tensor, dt_softplus: bool, dt_limit: Sequence[float],
     initial_states: Tensor | None, return_final_states: bool, **_: Any,
@@ -158,7 +158,7 @@ class Mamba2Mixer(Mixer):
     def functions(self) -> dict[str, tuple[str, Function]]:
         if self.kept():
             return self._functions
-        return self._functions | {"mamba2_chunk_scan": ("selective_scan", _scan_with_heads)}
+        return self._functions | {"mamba2_chunk_scan": ("selective_scan", scan_with_heads)}
 
 
 short_conv = Mixer({})

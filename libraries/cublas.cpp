@@ -1,4 +1,4 @@
-#include "runtime/cublas.hpp"
+#include "libraries/cublas.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -6,7 +6,6 @@
 #include <memory>
 #include <mutex>
 
-#include "runtime/optional_library.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
 
@@ -36,14 +35,16 @@ std::optional<Matrix> Matrix::of(const ConstTensor& tensor) {
   return std::nullopt;
 }
 
+OptionalLibrary Cublas::library(int driver_version) {
+  std::vector<std::string> names{"libcublasLt.so.12"};
+  if (driver_version >= 13000) names.insert(names.begin(), "libcublasLt.so.13");
+  return {names, "cublas", "install cuBLAS, or set FUSEJIT_CUBLASLT to the library"};
+}
+
 struct Cublas::Api {
   /// Null if there is no library.
   static const Api* open(const Driver& driver, const fs::path& setting) try {
-    OptionalLibrary wanted{
-        {"libcublasLt.so.12"}, "cublas", "install cuBLAS, or set FUSEJIT_CUBLASLT to the library"};
-    if (driver.version >= 13000)
-      wanted.file_names.insert(wanted.file_names.begin(), "libcublasLt.so.13");
-    return new Api{wanted.open(setting)};
+    return new Api{Cublas::library(driver.version).open(setting)};
   } catch (const Error& error) {
     log::warn("products of over 16 rows will be slow without cuBLASLt: {}", error.what());
     return nullptr;

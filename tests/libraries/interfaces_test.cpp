@@ -1,7 +1,7 @@
 // fusejit declares the little of cuBLASLt and NCCL that it calls. Where their headers are
 // installed, these compare the two.
-#include "runtime/cublas_api.hpp"
-#include "runtime/nccl_api.hpp"
+#include "libraries/cublas_api.hpp"
+#include "libraries/nccl_api.hpp"
 #include "tests/helpers.hpp"
 
 #if __has_include(<cublasLt.h>) && __has_include(<crt/host_defines.h>)

@@ -3,7 +3,8 @@
 
 #include <optional>
 
-#include "runtime/cublas_api.hpp"
+#include "libraries/cublas_api.hpp"
+#include "libraries/optional_library.hpp"
 #include "runtime/device_scope.hpp"
 #include "support/file.hpp"
 
@@ -34,6 +35,9 @@ struct MatrixProduct {
 class Cublas {
  public:
   static constexpr std::size_t workspace_bytes = 32 << 20;
+
+  /// The versions that suit a driver.
+  static OptionalLibrary library(int driver_version);
 
   /// Opens the library and makes the handle on first need. If there is no library it warns, once,
   /// and returns null.

@@ -1,4 +1,4 @@
-#include "runtime/optional_library.hpp"
+#include "libraries/optional_library.hpp"
 
 #include "jit/toolchain.hpp"
 

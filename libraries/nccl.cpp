@@ -1,10 +1,9 @@
-#include "runtime/nccl.hpp"
+#include "libraries/nccl.hpp"
 
 #include <atomic>
 #include <mutex>
 #include <thread>
 
-#include "runtime/optional_library.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
 
@@ -89,10 +88,11 @@ struct Nccl::Shared {
   Stopwatch running = {};
 };
 
-Nccl::Nccl(const fs::path& setting)
-    : shared_(new Shared{OptionalLibrary{
-          {"libnccl.so.2"}, "nccl", "install NCCL 2.14 or later, or set FUSEJIT_NCCL to it"}
-                             .open(setting)}) {}
+OptionalLibrary Nccl::library() {
+  return {{"libnccl.so.2"}, "nccl", "install NCCL 2.14 or later, or set FUSEJIT_NCCL to it"};
+}
+
+Nccl::Nccl(const fs::path& setting) : shared_(new Shared{library().open(setting)}) {}
 
 Nccl::~Nccl() {
   if (!watchdog_ended_.valid()) return;

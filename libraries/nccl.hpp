@@ -7,7 +7,8 @@
 #include <span>
 #include <string>
 
-#include "runtime/nccl_api.hpp"
+#include "libraries/nccl_api.hpp"
+#include "libraries/optional_library.hpp"
 #include "support/file.hpp"
 #include "templates/linear_args.h"
 
@@ -22,6 +23,8 @@ class Nccl {
     nccl::DataType type;
     nccl::Reduction operation;
   };
+
+  static OptionalLibrary library();
 
   /// Opens the library, or throws.
   explicit Nccl(const fs::path& setting);
