@@ -156,10 +156,10 @@ def mamba2_scan(batch: int, channels: int, length: int) -> Case:
         x, dt, A, B, C, D, bias = map(wide, inputs)
         dt = functional.softplus(dt + bias).mT
         totals, scores = (dt * A[:, None]).cumsum(2), C[:, :, 0] @ B[:, :, 0].mT
-        y = [
-            (scores * (total[:, :, None] - total[:, None]).tril().exp().tril() * step[:, None]) @ head
-            for total, step, head in zip(totals.unbind(1), dt.unbind(1), x.unbind(2), strict=True)
-        ]
+        y = []
+        for total, step, head in zip(totals.unbind(1), dt.unbind(1), x.unbind(2), strict=True):
+            decay = (total[:, :, None] - total[:, None]).tril().exp().tril()
+            y.append((scores * decay * step[:, None]) @ head)
         return torch.stack(y, 2) + D[:, None] * x
 
     def calling(function: Function, **options: object) -> Function:
