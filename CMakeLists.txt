@@ -37,6 +37,8 @@ fusejit_layer(libraries USES runtime)
 fusejit_layer(ops       USES runtime libraries)
 fusejit_layer(deploy    USES ops PRIVATE dep_json)
 target_link_libraries(fusejit_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# The files of these two use the same private names, such as each op's plan().
+set_target_properties(fusejit_cache fusejit_ops PROPERTIES UNITY_BUILD OFF)
 
 set(objects support templates jit cache runtime libraries ops deploy)
 list(TRANSFORM objects REPLACE ".+" "$<TARGET_OBJECTS:fusejit_\\0>")

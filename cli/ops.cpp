@@ -21,7 +21,7 @@ Json default_of(const Op& op, const OpParam& param) {
   return is_name ? Json(param.fallback) : Json::parse(param.fallback);
 }
 
-Json to_json(const Op& op) {
+Json listing_of(const Op& op) {
   Json params = Json::array();
   for (const OpParam& param : op.params) {
     params.push_back({{"name", param.name},
@@ -56,7 +56,7 @@ int ops(const std::string& name, bool json) {
   if (!name.empty()) chosen = {&find_op(name)};
   Json list = Json::array();
   for (const Op* op : chosen) {
-    list.push_back(to_json(*op));
+    list.push_back(listing_of(*op));
     if (json) continue;
     if (op != chosen.front()) print_line("");
     print(*op);

@@ -53,7 +53,8 @@ extern "C" const std::byte fusejit_begin_@arg_NAME@[], fusejit_end_@arg_NAME@[];
 
 std::span<const std::byte> @arg_NAME@() { return {+fusejit_begin_@arg_NAME@, +fusejit_end_@arg_NAME@}; }
 ]])
-  set_source_files_properties("${base}.cpp" PROPERTIES OBJECT_DEPENDS "${base}.fjb")
+  set_source_files_properties("${base}.cpp" PROPERTIES
+    OBJECT_DEPENDS "${base}.fjb" SKIP_UNITY_BUILD_INCLUSION ON)
   target_sources(${target} PRIVATE "${base}.cpp" "${base}.fjb")
   target_include_directories(${target} SYSTEM PRIVATE "${folder}")
 endfunction()

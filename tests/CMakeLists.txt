@@ -38,6 +38,10 @@ target_link_libraries(host_tests PRIVATE test_helpers stand_in_driver)
 add_dependencies(host_tests probe fusejit_cli)
 doctest_discover_tests(host_tests ADD_LABELS 0 PROPERTIES TIMEOUT 300 LABELS host)
 
+# As in ops/, these files use the same private names.
+file(GLOB sources ops/*.cpp gpu/*.cpp)
+set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 # Links only with clang, in the build that `./dev fuzz` configures.
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer.cpp fuzz/readers.cpp)
 fusejit_expose_folder(fuzzer tests)
@@ -76,6 +80,7 @@ foreach(route find_package add_subdirectory)
     -DCOMPILER=${CMAKE_CXX_COMPILER} -DCUDA_ROOT=${FUSEJIT_CUDA_INCLUDE_DIR}/..
     -P ${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake)
 endforeach()
+set_tests_properties("package: add_subdirectory" PROPERTIES COST 1000)  # The longest starts first.
 
 # Never built here. It gives clang-tidy the outside project's flags and generated header.
 add_executable(consumer EXCLUDE_FROM_ALL package/consumer.cpp)

@@ -12,7 +12,7 @@ std::vector<std::string> warming(const std::string& widths) {
 }
 
 /// Compiled, cached, published and unpublished.
-std::string counts(const Result& result) {
+std::string remote_counts(const Result& result) {
   CHECK_EQ(result.code, 0);
   std::vector<std::string> numbers;
   for (const char* key : {"compiled", "cached", "published", "unpublished"})
@@ -25,14 +25,14 @@ std::string counts(const Result& result) {
 TEST_CASE("warm fills the remote from the compiler and from the disk") {
   RedisServer server;
   const Scratch first, second;
-  CHECK_EQ(counts(run_cli(first, warming("8"))), "2 0 0 0");
-  CHECK_EQ(counts(run_cli(first, warming("8,16"), server.environment())), "2 2 4 0");
-  CHECK_EQ(counts(run_cli(first, warming("8,16"), server.environment())), "0 4 0 0");
+  CHECK_EQ(remote_counts(run_cli(first, warming("8"))), "2 0 0 0");
+  CHECK_EQ(remote_counts(run_cli(first, warming("8,16"), server.environment())), "2 2 4 0");
+  CHECK_EQ(remote_counts(run_cli(first, warming("8,16"), server.environment())), "0 4 0 0");
   const Environment reading = server.environment({{"FUSEJIT_REMOTE_READ_ONLY", "on"}});
-  CHECK_EQ(counts(run_cli(second, warming("8,16,24"), reading)), "2 4 0 0");
+  CHECK_EQ(remote_counts(run_cli(second, warming("8,16,24"), reading)), "2 4 0 0");
   CHECK_EQ(second.files("cache", ".fjk").size(), 6);
   const Environment no_disk = server.environment({{"FUSEJIT_CACHE_SIZE", "0"}});
-  CHECK_EQ(counts(run_cli(second, warming("8,32"), no_disk)), "2 2 2 0");
+  CHECK_EQ(remote_counts(run_cli(second, warming("8,32"), no_disk)), "2 2 2 0");
 
   const auto stats = [&] {
     return json::parse(run_cli(first, {"cache", "stats", "--json"}, server.environment()).out);
@@ -45,7 +45,7 @@ TEST_CASE("warm fills the remote from the compiler and from the disk") {
   server.kill();
   CHECK_HAS(stats().at("remote").at("error"), "refused");
   const Result down = run_cli(first, warming("8,16"), server.environment());
-  CHECK_EQ(counts(down), "0 4 0 4");
+  CHECK_EQ(remote_counts(down), "0 4 0 4");
   CHECK_EQ(down.err.find("warning"), down.err.rfind("warning"));
   CHECK_HAS(down.err, "warning");
   CHECK_EQ(run_cli(first, warming("8"), no_disk).code, 1);

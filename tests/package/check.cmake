@@ -25,7 +25,8 @@ if(ROUTE STREQUAL find_package)
     message(FATAL_ERROR "libfusejit.so needs or exports ${CMAKE_MATCH_0}")
   endif()
 else()
-  set(route -DFUSEJIT_SOURCE=${SOURCE} -DCUDAToolkit_ROOT=${CUDA_ROOT})
+  set(route -DFUSEJIT_SOURCE=${SOURCE} -DCUDAToolkit_ROOT=${CUDA_ROOT}
+    -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0)
 endif()
 
 set(kernels "${work}/my kernels")
