@@ -24,11 +24,16 @@ struct ScanTiling {
     struct Row {
       int block_states, scanners, own_channels, feeders, steps, stretch, resident_blocks;
     };
-    constexpr std::array<Row, breadths.size()> table{{{256, 128, 1, 256, 64, 16, 1},
-                                                      {512, 128, 1, 256, 64, 16, 1},
-                                                      {1024, 128, 1, 128, 32, 8, 2},
-                                                      {4096, 256, 2, 256, 16, 4, 1}}};
-    const Row& row = table[static_cast<std::size_t>(spec.breadth)];
+    constexpr std::array<Row, breadths.size() + 1> table{{{128, 64, 1, 256, 64, 16, 1},
+                                                          {256, 128, 1, 256, 64, 16, 1},
+                                                          {512, 128, 1, 256, 64, 16, 1},
+                                                          {1024, 128, 1, 128, 32, 8, 2},
+                                                          {4096, 256, 2, 256, 16, 4, 1}}};
+    // With 8 states, blocks start a row earlier. They then have as many channels as with 16, and a
+    // call is spread over as many multiprocessors.
+    const bool starts_earlier = states == 8 && spec.breadth != Breadth::widest;
+    const Row& row = table[static_cast<std::size_t>(spec.breadth) + (starts_earlier ? 0 : 1)];
+    prefetches = row.block_states <= 512;
     own_channels = row.own_channels;
     feeders = row.feeders;
     resident_blocks = row.resident_blocks;
@@ -59,6 +64,7 @@ struct ScanTiling {
   }
 
   int states, parts, channels, own_channels, feeders, steps, stretch, resident_blocks;
+  bool prefetches;
 };
 
 Program plan(const ForwardSpec& spec, Arch arch) {
@@ -72,7 +78,7 @@ Program plan(const ForwardSpec& spec, Arch arch) {
                           {"own_channels", tiling.own_channels},
                           {"feeders", tiling.feeders},
                           {"threads", tiling.threads()},
-                          {"prefetches", spec.breadth <= Breadth::narrow},
+                          {"prefetches", tiling.prefetches},
                           {"steps", tiling.steps},
                           {"stretch", tiling.stretch},
                           {"resident_blocks", tiling.resident_blocks},

@@ -202,9 +202,14 @@ TEST_CASE("the scans match fp64 with 256 states") {
 }
 
 TEST_CASE("selective_scan matches fp64 at every breadth of block") {
-  for (const std::size_t channels : {32U, 64U, 256U}) {
-    run({multiprocessors(), channels, 67});
-    run({.batch = multiprocessors(), .channels = channels, .length = 33, .channel_last = true});
+  for (const std::size_t state : {8U, 16U}) {
+    for (const std::size_t channels : {16U, 32U, 64U, 256U}) {
+      Case c{.batch = multiprocessors(), .channels = channels, .length = 67, .state = state};
+      run(c);
+      c.length = 33;
+      c.channel_last = true;
+      run(c);
+    }
   }
   run_update({19, 4096, 1});
 }
