@@ -38,6 +38,9 @@ def measure(
         check(who, [calls[0]()[0][-1:, -8:]], [exact])
         count = 2 if batch * channels * length * state > 1 << 28 else 10
         times[who] = time_in_graph(calls, count)
+        # The longest cases have room for the results of one contender at a time.
+        del calls
+        torch.cuda.empty_cache()
     return times
 
 
@@ -67,7 +70,6 @@ def main() -> None:
                     f"{times['mamba_ssm'] / times['fusejit']:.1f}x" if "mamba_ssm" in times else ""
                 )
                 cells.append(f"{times['fusejit']:7.0f} {ratio:>5}")
-                torch.cuda.empty_cache()
             print(f"{batch:>5}", *cells, flush=True)
             if options.json:
                 options.json.write_text(json.dumps(table, indent=2) + "\n")
