@@ -20,7 +20,7 @@ set_target_properties(stand_in_nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY stand_in
 # A program that uses the shared library, for the tests that need whole processes.
 add_executable(probe probe/probe.cpp probe/faults.cpp)
 target_link_libraries(probe PRIVATE fusejit fusejit_settings Threads::Threads ${CMAKE_DL_LIBS})
-set_target_properties(probe PROPERTIES ENABLE_EXPORTS ON)
+set_target_properties(probe PROPERTIES ENABLE_EXPORTS ON UNITY_BUILD OFF)
 
 add_library(test_helpers STATIC helpers.cpp)
 fusejit_expose_folder(test_helpers tests)

@@ -16,7 +16,7 @@ constexpr const char* numbered = "template <int I> __global__ void k(int* p) { *
 
 Kernel kernel(const Engine& engine, int n) { return engine.kernel(numbered, "k<N>", {{"N", n}}); }
 
-void norm(const Engine& engine, int width, int device = 0) {
+void call_norm(const Engine& engine, int width, int device = 0) {
   static std::array<std::uint64_t, 1024> out, x;
   rms_norm(engine, nullptr, {out.data(), DType::bf16, {width}, {}, device},
            {x.data(), DType::bf16, {width}}, std::nullopt);
@@ -58,7 +58,7 @@ TEST_CASE("stress: 32 threads on mixed hits and misses") {
       const stand_in::Launch& launch = stand_in::last_launch();
       REQUIRE_EQ(formatted("{} {} {}", launch.symbol, launch.grid[0], launch.device),
                  formatted("_Z1kILi{}EEvPi {} {}", n, thread + 1, i % 2));
-      norm(engine, 16 + 16 * (n % 4), thread % 2);
+      call_norm(engine, 16 + 16 * (n % 4), thread % 2);
     }
   });
   const Counters counters = engine.counters();
@@ -74,7 +74,7 @@ TEST_CASE("stress: hot calls keep memory flat") {
   const Kernel own = kernel(engine, 0);
   const auto call = [&](int count) {
     for (int i = 0; i < count; ++i)
-      i % 2 == 0 ? norm(engine, 64, i / 2 % 2) : own.launch({}, nullptr);
+      i % 2 == 0 ? call_norm(engine, 64, i / 2 % 2) : own.launch({}, nullptr);
   };
   stand_in::set_recording(false);
   call(10'000);
@@ -99,9 +99,9 @@ TEST_CASE("stress: a loaded kernel keeps neither its cubin nor its source") {
          Manifest().add_op(formatted("rms_norm hidden={} dtype=bf16 weight=0", 16 * n + 16)),
          {.archs = {"sm_90"}});
   }
-  norm(engine, 16);
+  call_norm(engine, 16);
   const std::int64_t before = heap_bytes();
-  for (int n = 1; n <= count; ++n) norm(engine, 16 * n + 16);
+  for (int n = 1; n <= count; ++n) call_norm(engine, 16 * n + 16);
   const std::int64_t each = (heap_bytes() - before) / count;
   CHECK_EQ(engine.counters().disk_hits, count + 1);
   CHECK_LT(each, static_cast<std::int64_t>(fs::file_size(scratch.files("cache", ".fjk")[0])) / 4);

@@ -80,6 +80,7 @@ class BeneathTorchFunction {
   }
   BeneathTorchFunction(const BeneathTorchFunction&) = delete;
   BeneathTorchFunction& operator=(const BeneathTorchFunction&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): this builtin fails only for want of memory.
   ~BeneathTorchFunction() {
     if (guard_.get() != nullptr) call(attribute(guard_, "__exit__").get(), {});
   }

@@ -177,6 +177,7 @@ NoGradGuard::NoGradGuard() : was_enabled_(is_true(python::call("is_grad_enabled"
   python::call("_set_grad_enabled", {false});
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): this builtin fails only for want of memory.
 NoGradGuard::~NoGradGuard() { python::call("_set_grad_enabled", {was_enabled_}); }
 
 }  // namespace fusejit::aten
