@@ -2,6 +2,9 @@
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusejit
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "pad_token_id": 0}
 ATTENTION = {"intermediate_size": 136, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -63,3 +66,25 @@ def tokens(model, batch, length):
 def generate(model, prompt, count, **options):
     options = {"attention_mask": torch.ones_like(prompt), "do_sample": False} | options
     return model.generate(prompt, min_new_tokens=count, max_new_tokens=count, **options)
+
+
+def pair(config, device, dtype=torch.float32):
+    plain, patched = model_of(config, device, dtype), model_of(config, device, dtype)
+    fusejit.patch(patched)
+    return plain, patched
+
+
+class Watch(TorchDispatchMode):
+    """Notes which of our operators are called."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.typed = set(), set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "fusejit":
+            self.seen.add(name := operator.name().removeprefix("fusejit::"))
+            x = arguments[name == "selective_state_update"]
+            width = x.shape[-1] if name.startswith(("rms_norm", "act_and_mul")) else None
+            self.typed.add((name, "fp32" if x.dtype == torch.float32 else "bf16", width))
+        return operator(*arguments, **options or {})

@@ -3,42 +3,19 @@ import json
 import pickle
 import sys
 from collections import Counter
-from types import MethodType, ModuleType
+from types import ModuleType
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusejit
 from processes import run_python
 
 transformers = pytest.importorskip("transformers")
 
-from small_models import FAMILIES, generate, model_of, small_config, tokens  # noqa: E402
+from small_models import FAMILIES, Watch, generate, model_of, pair, small_config, tokens  # noqa: E402
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-class Watch(TorchDispatchMode):
-    """Notes which of our operators are called."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen, self.typed = set(), set()
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        if operator.namespace == "fusejit":
-            self.seen.add(name := operator.name().removeprefix("fusejit::"))
-            x = arguments[name == "selective_state_update"]
-            width = x.shape[-1] if name.startswith(("rms_norm", "act_and_mul")) else None
-            self.typed.add((name, "fp32" if x.dtype == torch.float32 else "bf16", width))
-        return operator(*arguments, **options or {})
-
-
-def pair(config, device, dtype=torch.float32):
-    plain, patched = model_of(config, device, dtype), model_of(config, device, dtype)
-    fusejit.patch(patched)
-    return plain, patched
 
 
 def logits_and_gradients(model, prompt):
@@ -219,23 +196,6 @@ def test_a_multimodal_gemma3_agrees_with_the_original(device):
     torch.testing.assert_close(*logits, rtol=1e-4, atol=2e-5)
 
 
-def test_it_says_what_it_leaves():
-    model = model_of(small_config("llama", hidden_act="mish"), "cpu")
-    model.model.norm.forward = MethodType(lambda self, x: x, model.model.norm)
-    first = model.model.layers[0].input_layernorm
-    first.__class__ = type("MyRMSNorm", (type(first),), {"__module__": "mine"})
-    assert str(fusejit.patch(model)).splitlines() == [
-        "replaced model.layers.0.post_attention_layernorm and 2 more: rms_norm",
-        "left model.layers.0.mlp and 1 more: fusejit has no activation MishActivation",
-        "left model.layers.0.input_layernorm: fusejit does not know mine.MyRMSNorm",
-        "left model.norm: something else has replaced its forward()",
-    ]
-    wide = fusejit.patch(model_of(small_config("mamba", conv_kernel=9), "cpu"))
-    assert set(wide.left.values()) == {"the convolution's width is not 2 to 8"}
-    with pytest.warns(UserWarning, match="replaced nothing"):
-        fusejit.patch(torch.nn.Linear(2, 2))
-
-
 def test_mamba2_keeps_an_installed_chunked_scan(monkeypatch):
     monkeypatch.setitem(sys.modules, "mamba_ssm.ops.triton.ssd_combined", ModuleType("ssd"))
     model = model_of(small_config("mamba2"), "cpu")
@@ -243,15 +203,6 @@ def test_mamba2_keeps_an_installed_chunked_scan(monkeypatch):
     with torch.no_grad(), Watch() as watch:
         model(tokens(model, 1, 5))
     assert watch.seen == {"rms_norm", "act_and_mul", "causal_conv1d"}
-
-
-def test_a_module_under_accelerates_hooks():
-    model = model_of(small_config("llama"), "cpu").model.norm
-    model._old_forward, model.forward = model.forward, lambda x: model._old_forward(x)
-    fusejit.patch(model)
-    with Watch() as watch:
-        model(torch.ones(2, 64))
-    assert watch.seen == {"rms_norm"}
 
 
 def test_a_decoding_step_keeps_its_gradient():
@@ -265,14 +216,6 @@ def test_a_decoding_step_keeps_its_gradient():
     torch.testing.assert_close(*gradients)
 
 
-def test_hooks_on_an_activation_still_run():
-    logits = []
-    for model in pair(small_config("llama"), "cpu"):
-        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, x, y: y * 9)
-        logits.append(model(tokens(model, 1, 5)).logits)
-    torch.testing.assert_close(*logits)
-
-
 def test_mamba2_trains_on_from_a_cache():
     gradients = []
     for model in pair(small_config("mamba2"), "cpu"):
@@ -281,17 +224,3 @@ def test_mamba2_trains_on_from_a_cache():
         logits = model(tokens(model, 1, 3), cache_params=cache, use_cache=True).logits
         gradients.append(torch.autograd.grad(logits.sum(), model.backbone.layers[0].mixer.A_log))
     torch.testing.assert_close(*gradients)
-
-
-def test_a_class_that_another_library_changes_later_is_left(monkeypatch):
-    plain, _ = pair(small_config("llama"), "cpu")
-    monkeypatch.setattr(type(plain.model.norm), "forward", lambda self, x: x)
-    assert "its class's forward()" in fusejit.patch(plain).left["model.norm"]
-
-
-def test_a_module_that_once_had_accelerates_hooks_can_be_pickled():
-    norm = model_of(small_config("llama"), "cpu").model.norm
-    norm.forward = norm.forward
-    fusejit.patch(norm)
-    x = torch.randn(2, 64)
-    assert torch.equal(pickle.loads(pickle.dumps(norm))(x), norm(x))

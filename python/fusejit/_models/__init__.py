@@ -83,13 +83,20 @@ def _subclass(original: Any) -> Any:
 @functools.cache
 def _make_subclass(original: Any, replacement: Replacement, *_depends_on: object) -> Any:
     """It has the original's name, by which transformers and FSDP find layers."""
+
+    def reduce(self: Any, protocol: int) -> Any:
+        if type(self) is not made:  # Someone has derived from it since.
+            return original.__reduce_ex__(self, protocol)
+        return _revive, (original,), self.__getstate__()
+
     members = {
         "forward": replacement.forward(original),
         "_fusejit_original": original,
-        "__reduce_ex__": lambda self, _: (_revive, (original,), self.__getstate__()),
+        "__reduce_ex__": reduce,
         "__module__": __name__,
     }
-    return type(original.__name__, (original,), members)
+    made = type(original.__name__, (original,), members)
+    return made
 
 
 def _revive(original: Any) -> Any:

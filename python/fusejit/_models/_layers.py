@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as modules
 
 import fusejit
 from fusejit.compat import fused_rmsnorm
@@ -24,6 +25,20 @@ _ACTIVATIONS: dict[str, Any] = {
 
 class UnfitError(Exception):
     """A module has to stay as it is. The message says why."""
+
+
+def is_stock(function: Any) -> bool:
+    """Whether torch or transformers wrote it. functools.wraps copies __module__, but not this."""
+    origin: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return origin.startswith(("transformers.", "torch.nn."))
+
+
+def _activation_of(act: Any) -> Any:
+    """Our name for what this module computes, or None."""
+    found = _ACTIVATIONS.get(type(act).__name__)
+    if found is None or "forward" in vars(act) or not is_stock(type(act).forward):
+        return None
+    return found
 
 
 class Replacement:
@@ -51,7 +66,7 @@ class Layer(Replacement):
         self._function, self._ops, self._attributes = function, ops.split(), attributes.split()
 
     def forward(self, original: Any) -> Callable[..., Any]:
-        if not original.forward.__module__.startswith("transformers."):
+        if not is_stock(original.forward):
             raise UnfitError("something else has replaced its class's forward()")
         return self._function
 
@@ -62,8 +77,13 @@ class Layer(Replacement):
         for name in self._attributes:
             if not hasattr(module, name):
                 raise UnfitError(f"in this version of transformers it has no {name}")
-        if "act_fn" in self._attributes and type(module.act_fn).__name__ not in _ACTIVATIONS:
-            raise UnfitError(f"fusejit has no activation {type(module.act_fn).__name__}")
+        if hasattr(module, "_norm") and not is_stock(module._norm):
+            raise UnfitError("something else has replaced its _norm()")
+        if "act_fn" in self._attributes and _activation_of(module.act_fn) is None:
+            name = type(module.act_fn).__name__
+            if name in _ACTIVATIONS:
+                raise UnfitError(f"something else has replaced its {name}'s forward()")
+            raise UnfitError(f"fusejit has no activation {name}")
 
 
 def _norm(self: Any, hidden_states: Tensor) -> Tensor:
@@ -100,12 +120,16 @@ def _has_hooks(module: Any) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
     )
 
 
 def _mlp(self: Any, x: Tensor) -> Any:
     act = self.act_fn
-    activation = _ACTIVATIONS.get(type(act).__name__)
+    activation = _activation_of(act)
     if activation is None or _has_hooks(act):  # It may have been swapped since, too.
         return self.down_proj(act(self.gate_proj(x)) * self.up_proj(x))
     return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x), activation))

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import fusejit
 from fusejit import compat
-from fusejit._models._layers import Replacement, UnfitError
+from fusejit._models._layers import Replacement, UnfitError, is_stock
 from fusejit._watchers import needs_gradient
 
 Function = Callable[..., Any]
@@ -129,6 +129,8 @@ class Mixer(Replacement):
 
     def forward(self, original: Any) -> Function:
         inner = inspect.unwrap(original.forward)
+        if not is_stock(inner):
+            raise UnfitError("something else has replaced its class's forward()")
         # mamba_ssm's fused layer would take the work away from us, and None declines it.
         changes: dict[str, Function] = {"mamba_inner_fn": lambda *_, **__: None}
         for name, (op, ours) in self.functions().items():

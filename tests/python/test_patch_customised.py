@@ -1,0 +1,132 @@
+"""patch() on models that their users, or other libraries, have changed."""
+
+import copy
+import functools
+import pickle
+from types import MethodType
+
+import pytest
+import torch
+
+import fusejit
+
+pytest.importorskip("transformers")
+
+from small_models import Watch, model_of, pair, small_config, tokens
+
+
+def test_it_says_what_it_leaves():
+    model = model_of(small_config("llama", hidden_act="mish"), "cpu")
+    model.model.norm.forward = MethodType(lambda self, x: x, model.model.norm)
+    first = model.model.layers[0].input_layernorm
+    first.__class__ = type("MyRMSNorm", (type(first),), {"__module__": "mine"})
+    assert str(fusejit.patch(model)).splitlines() == [
+        "replaced model.layers.0.post_attention_layernorm and 2 more: rms_norm",
+        "left model.layers.0.mlp and 1 more: fusejit has no activation MishActivation",
+        "left model.layers.0.input_layernorm: fusejit does not know mine.MyRMSNorm",
+        "left model.norm: something else has replaced its forward()",
+    ]
+    wide = fusejit.patch(model_of(small_config("mamba", conv_kernel=9), "cpu"))
+    assert set(wide.left.values()) == {"the convolution's width is not 2 to 8"}
+    with pytest.warns(UserWarning, match="replaced nothing"):
+        fusejit.patch(torch.nn.Linear(2, 2))
+
+
+def test_a_module_under_accelerates_hooks():
+    model = model_of(small_config("llama"), "cpu").model.norm
+    model._old_forward, model.forward = model.forward, lambda x: model._old_forward(x)
+    fusejit.patch(model)
+    with Watch() as watch:
+        model(torch.ones(2, 64))
+    assert watch.seen == {"rms_norm"}
+
+
+def test_a_module_that_once_had_accelerates_hooks_can_be_pickled():
+    norm = model_of(small_config("llama"), "cpu").model.norm
+    norm.forward = norm.forward
+    fusejit.patch(norm)
+    x = torch.randn(2, 64)
+    assert torch.equal(pickle.loads(pickle.dumps(norm))(x), norm(x))
+
+
+def test_a_class_that_another_library_changes_later_is_left(monkeypatch):
+    plain, _ = pair(small_config("llama"), "cpu")
+    monkeypatch.setattr(type(plain.model.norm), "forward", lambda self, x: x)
+    assert "its class's forward()" in fusejit.patch(plain).left["model.norm"]
+
+
+def test_hooks_on_an_activation_still_run():
+    logits = []
+    for model in pair(small_config("llama"), "cpu"):
+        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, x, y: y * 9)
+        logits.append(model(tokens(model, 1, 5)).logits)
+    torch.testing.assert_close(*logits)
+
+
+def test_global_hooks_still_see_an_activation():
+    _, model = pair(small_config("llama"), "cpu")
+    seen = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, x, y: seen.append(m)):
+        model(tokens(model, 1, 5))
+    assert model.model.layers[0].mlp.act_fn in seen
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(*arguments, **options):
+        return 2 * function(*arguments, **options)
+
+    return wrapper
+
+
+class SiLU(torch.nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(5 * x)
+
+
+CHANGES = {
+    "a namesake": lambda layer, put: put(layer.mlp, "act_fn", SiLU()),
+    "act.forward": lambda layer, put: put(layer.mlp.act_fn, "forward", torch.relu),
+    "Act.forward": lambda layer, put: put(
+        kind := type(layer.mlp.act_fn), "forward", doubled(kind.forward)
+    ),
+    "Mlp.forward": lambda layer, put: put(
+        kind := type(layer.mlp), "forward", doubled(kind.forward)
+    ),
+    "norm._norm": lambda layer, put: put(
+        norm := layer.input_layernorm, "_norm", doubled(norm._norm)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_customised_layer_is_left_and_reported(change, monkeypatch):
+    model = model_of(small_config("gemma", num_hidden_layers=1), "cpu")
+    CHANGES[change](model.model.layers[0], monkeypatch.setattr)
+    wanted = model(tokens(model, 1, 5)).logits
+    assert len(fusejit.patch(model).left) == 1
+    torch.testing.assert_close(model(tokens(model, 1, 5)).logits, wanted)
+
+
+@pytest.mark.parametrize("change", ["a namesake", "act.forward", "Act.forward"])
+def test_an_activation_may_change_after_patching(change, monkeypatch):
+    models = pair(small_config("gemma", num_hidden_layers=1), "cpu")
+    for model in models:
+        CHANGES[change](model.model.layers[0], monkeypatch.setattr)
+    torch.testing.assert_close(*(model(tokens(model, 1, 5)).logits for model in models))
+
+
+def test_a_copy_keeps_a_subclass_made_after_patching():
+    norm = pair(small_config("llama"), "cpu")[1].model.norm
+    norm.__class__ = type("Doubled", (type(norm),), {"forward": doubled(type(norm).forward)})
+    x = torch.randn(2, 64)
+    assert torch.equal(copy.deepcopy(norm)(x), norm(x))
+
+
+def test_a_mixer_keeps_a_decorator_and_is_left_with_another_forward(monkeypatch):
+    mixer = type(model_of(small_config("mamba"), "cpu").backbone.layers[0].mixer)
+    monkeypatch.setattr(mixer, "forward", doubled(mixer.forward))
+    models = pair(small_config("mamba"), "cpu")
+    torch.testing.assert_close(*(model(tokens(model, 1, 5)).logits for model in models))
+    monkeypatch.setattr(mixer, "forward", lambda self, x: x)
+    assert "its class's forward()" in fusejit.patch(models[0]).left["backbone.layers.0.mixer"]
