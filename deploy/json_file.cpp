@@ -23,8 +23,9 @@ std::string element_path(const std::string& parent, std::size_t index) {
 /// Walks a text without building anything. It enforces the limits, and finds a path's line.
 class Walk : public nlohmann::json_sax<Json> {
  public:
-  Walk(const std::string& text, std::optional<std::string> wanted)
-      : text_(text), stream_(text), wanted_(std::move(wanted)) {
+  Walk(const std::string& text, std::optional<std::string> wanted,
+       JsonFile::RepeatedKey repeated = JsonFile::RepeatedKey::last_wins)
+      : text_(text), stream_(text), wanted_(std::move(wanted)), repeated_(repeated) {
     Json::sax_parse(stream_, this, Json::input_format_t::json, true, /*ignore_comments=*/true);
   }
 
@@ -46,7 +47,8 @@ class Walk : public nlohmann::json_sax<Json> {
 
   bool key(string_t& name) override {
     levels_.back().key = name;
-    return levels_.back().seen.insert(name).second ||
+    return repeated_ == JsonFile::RepeatedKey::last_wins ||
+           levels_.back().seen.insert(name).second ||
            stop(formatted("the key \"{}\" is given twice", name));
   }
 
@@ -107,17 +109,18 @@ class Walk : public nlohmann::json_sax<Json> {
   const std::string& text_;
   std::istringstream stream_;
   std::optional<std::string> wanted_;
+  JsonFile::RepeatedKey repeated_;
   std::vector<Level> levels_;
   std::size_t values_ = 0;
 };
 
 }  // namespace
 
-JsonFile::JsonFile(std::string bytes, std::string name)
+JsonFile::JsonFile(std::string bytes, std::string name, RepeatedKey repeated)
     : name_(std::move(name)), text_(within(name_, [&] { return decode_text(std::move(bytes)); })) {
   // The parser would take a null character for the end, and ignore all that follows.
   if (contains(text_, {"\0", 1})) reject("{}: it holds a null character, so it is not JSON", name_);
-  if (const Walk walk(text_, std::nullopt); !walk.problem.empty()) {
+  if (const Walk walk(text_, std::nullopt, repeated); !walk.problem.empty()) {
     reject("{}:{}: {}", name_, walk.line, walk.problem);
   }
   json_ = Json::parse(text_, nullptr, true, /*ignore_comments=*/true);

@@ -63,8 +63,10 @@ class JsonFile {
     std::string path_;
   };
 
-  /// Takes comments, a byte-order mark and UTF-16. Refuses a key that is given twice.
-  JsonFile(std::string bytes, std::string name);
+  enum class RepeatedKey : char { refused, last_wins };
+
+  /// Takes comments, a byte-order mark and UTF-16.
+  JsonFile(std::string bytes, std::string name, RepeatedKey repeated = RepeatedKey::refused);
 
   Node root() const { return {*this, json_, ""}; }
   const std::string& name() const { return name_; }

@@ -1,6 +1,7 @@
 // Derives a manifest from a Hugging Face config.json.
 #include "deploy/model.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 
@@ -21,7 +22,8 @@ using Node = JsonFile::Node;
 constexpr const char* advice =
     "To list any model's kernels, run it once with FUSEJIT_RECORD=kernels.json, and give that file";
 
-/// Python writes Infinity and NaN, as in Mamba-2's time_step_limit, though JSON has neither.
+/// Python writes Infinity and NaN, as in Mamba-2's time_step_limit, though JSON has neither. It
+/// also reads a key that is given twice.
 JsonFile read_config(const fs::path& path) {
   std::string text = decode_text(read_file(path, max_manifest_bytes));
   bool in_string = false;
@@ -36,7 +38,7 @@ JsonFile read_config(const fs::path& path) {
         text.replace(i, word.size(), "null");
     }
   }
-  return {std::move(text), path};
+  return {std::move(text), path, JsonFile::RepeatedKey::last_wins};
 }
 
 /// A member, unless it is absent or null.
@@ -112,7 +114,7 @@ class Fields {
 
   std::int64_t shard(std::int64_t width) const {
     if (width % ranks_ != 0)
-      reject("a width of {} cannot be divided among {} ranks", width, ranks_);
+      reject("the layers' inner width of {} cannot be divided among {} ranks", width, ranks_);
     return width / ranks_;
   }
 
@@ -178,6 +180,8 @@ const Family& find_family(const Node& root, const std::string& model_type) {
     if (family.model_type == model_type) return family;
     known.emplace_back(family.model_type);
   }
+  known.emplace_back("gemma3");
+  std::ranges::sort(known);
   root.refuse(
       formatted("the model type '{}' is not one of {}. {}", model_type, join(known, ", "), advice));
 }
@@ -185,8 +189,10 @@ const Family& find_family(const Node& root, const std::string& model_type) {
 DType dtype_of(const Node& root, const std::optional<Node>& text) {
   for (const auto& config : {std::optional(root), text}) {
     for (const char* key : {"dtype", "torch_dtype"}) {
-      if (const auto given = member(config, key))
-        return given->check([&] { return parse_dtype(given->scalar()); });
+      if (const auto given = member(config, key)) {
+        const std::string name = given->scalar();
+        return given->check([&] { return parse_dtype(name); });
+      }
     }
   }
   log::warn("the config names no dtype, so it is taken to be fp32; --dtype gives another");
@@ -204,7 +210,7 @@ fs::path model_config_at(const fs::path& path) {
     if (!is_manifest && (file.root().has("model_type") || path.filename() == "config.json"))
       return path;
   } catch (const Error&) {
-    return {};  // The manifest's reader will say what is wrong with it.
+    if (path.filename() == "config.json") return path;  // Either reader will say what is wrong.
   }
   return {};
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from types import SimpleNamespace
 
 from fusejit import _native
@@ -27,7 +28,7 @@ class Manifest:
     def from_file(cls, path: StrPath) -> Manifest:
         """Reads a manifest file, the manifest that a bundle carries, or a model."""
         manifest = cls()
-        manifest._native = _native.Manifest.from_file(path)
+        manifest._native = _native.Manifest.from_file(os.fspath(path))
         return manifest
 
     @classmethod
@@ -40,7 +41,9 @@ class Manifest:
         """
         name = "" if dtype is None else str(to_param("dtype", dtype)[1])
         manifest = cls()
-        manifest._native = _native.Manifest.from_model(path, name, tensor_parallel, training)
+        manifest._native = _native.Manifest.from_model(
+            os.fspath(path), name, tensor_parallel, training
+        )
         return manifest
 
     @classmethod

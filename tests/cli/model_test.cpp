@@ -41,11 +41,18 @@ TEST_CASE_FIXTURE(Models, "a config may be nested and may hold Python's Infinity
             R"("state_size": 128)");
 }
 
+TEST_CASE_FIXTURE(Models, "a config is read as Python reads it") {
+  CHECK_HAS(derived(R"({"model_type": "llama", "dtype": "float16", "dtype": "bfloat16"})"), "bf16");
+  const fs::path comma = scratch.write("config.json", "{\"limit\": Infinity,\n\"a\": 1,}");
+  CHECK_ERROR(Manifest::from_file(comma), invalid_argument, "config.json:2", "a comma too many");
+}
+
 TEST_CASE_FIXTURE(Models, "a config's faults are named") {
   const auto with = [](const char* field) {
     return formatted(R"({{"model_type": "llama", "dtype": "bfloat16", {}}})", field);
   };
-  CHECK_ERROR(derived(R"({"model_type": "gpt2"})"), invalid_argument, "'gpt2'", "FUSEJIT_RECORD");
+  CHECK_ERROR(derived(R"({"model_type": "gpt2"})"), invalid_argument, "'gpt2'", "gemma3,",
+              "FUSEJIT_RECORD");
   CHECK_ERROR(derived(R"({"d_model": 768})"), invalid_argument, "model_type", "FUSEJIT_RECORD");
   CHECK_ERROR(derived(with(R"("hidden_size": "64 eps=1")")), invalid_argument, "hidden_size");
   CHECK_ERROR(derived(with(R"("hidden_size": 0)")), invalid_argument, "positive whole number");
