@@ -37,8 +37,10 @@ fusejit_layer(libraries USES runtime)
 fusejit_layer(ops       USES runtime libraries)
 fusejit_layer(deploy    USES ops PRIVATE dep_json)
 target_link_libraries(fusejit_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-# The files of these two use the same private names, such as each op's plan().
-set_target_properties(fusejit_cache fusejit_ops PROPERTIES UNITY_BUILD OFF)
+# Each op has a private plan() and so on, so a unity build joins only the files that the ops share.
+set_target_properties(fusejit_ops PROPERTIES UNITY_BUILD_MODE GROUP)
+set_source_files_properties(ops/communicator.cpp ops/norm.cpp ops/op.cpp ops/operand.cpp
+  ops/product.cpp ops/scan.cpp PROPERTIES UNITY_GROUP shared)
 
 set(objects support templates jit cache runtime libraries ops deploy)
 list(TRANSFORM objects REPLACE ".+" "$<TARGET_OBJECTS:fusejit_\\0>")

@@ -20,8 +20,8 @@
 namespace fusejit {
 namespace {
 
-constexpr std::string_view magic = "FJKB";
-constexpr std::uint32_t version = 1;
+constexpr std::string_view bundle_magic = "FJKB";
+constexpr std::uint32_t bundle_version = 1;
 constexpr std::uint64_t header_size = 24;
 constexpr std::size_t row_size = 52;
 
@@ -58,14 +58,15 @@ std::string Bundle::encode(std::vector<std::string> entries, std::string_view ma
       .string(index.bytes());
 
   ByteWriter out;
-  out.raw(magic).u32(version).u64(table_size).u64(checksum(table.bytes()));
+  out.raw(bundle_magic).u32(bundle_version).u64(table_size).u64(checksum(table.bytes()));
   out.raw(table.bytes()).raw(manifest);
   for (const auto& [place, bytes] : sorted) out.raw(bytes);
   return out.take();
 }
 
 bool Bundle::is_bundle(const fs::path& path) {
-  return fusejit::is_file(path) && File::for_reading(path).read(0, magic.size()) == magic;
+  return fusejit::is_file(path) &&
+         File::for_reading(path).read(0, bundle_magic.size()) == bundle_magic;
 }
 
 // Read, not mapped: a mapped file that someone truncates kills the process.
@@ -87,9 +88,9 @@ std::string Bundle::read(std::uint64_t offset, std::uint64_t size) const {
 void Bundle::read_table() {
   within(name_, [this] {
     const std::string header = read(0, std::min(header_size, length_));
-    if (!header.starts_with(magic)) fail(ErrorKind::format, "it is not a bundle");
-    ByteReader in(std::string_view(header).substr(magic.size()));
-    if (const std::uint32_t found = in.u32(); found != version) {
+    if (!header.starts_with(bundle_magic)) fail(ErrorKind::format, "it is not a bundle");
+    ByteReader in(std::string_view(header).substr(bundle_magic.size()));
+    if (const std::uint32_t found = in.u32(); found != bundle_version) {
       fail(ErrorKind::format, "its format is version {}; upgrade fusejit to read it", found);
     }
     table_ = read(header_size, in.u64());

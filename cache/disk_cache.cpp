@@ -15,7 +15,7 @@ namespace fusejit {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::system_clock;
+using std::chrono::system_clock;
 
 constexpr std::uint64_t block = 4096;
 constexpr std::size_t tag_digits = 16;
@@ -33,9 +33,9 @@ std::optional<struct stat> status_if(const fs::path& path, mode_t type) {
   return status;
 }
 
-Clock::time_point modified(const struct stat& status) {
-  return Clock::time_point(std::chrono::seconds(status.st_mtim.tv_sec) +
-                           std::chrono::nanoseconds(status.st_mtim.tv_nsec));
+system_clock::time_point modified(const struct stat& status) {
+  return system_clock::time_point(std::chrono::seconds(status.st_mtim.tv_sec) +
+                                  std::chrono::nanoseconds(status.st_mtim.tv_nsec));
 }
 
 }  // namespace

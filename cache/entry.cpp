@@ -25,8 +25,8 @@
 namespace fusejit {
 namespace {
 
-constexpr std::string_view magic = "FJKE";
-constexpr std::uint32_t version = 1;
+constexpr std::string_view entry_magic = "FJKE";
+constexpr std::uint32_t entry_version = 1;
 
 enum class Tag : std::uint32_t { key = 1, compiler, kernel, cubin, log, source, time, unverified };
 
@@ -72,13 +72,14 @@ void read_section(Tag tag, std::string_view payload, Entry& entry, std::string_v
 
 /// Leaves the code where it is, in `bytes`.
 Entry read_entry(std::string_view bytes, std::string_view& code) {
-  if (bytes.size() < 16 || !bytes.starts_with(magic)) fail(ErrorKind::format, "it is not an entry");
+  if (bytes.size() < 16 || !bytes.starts_with(entry_magic))
+    fail(ErrorKind::format, "it is not an entry");
   const std::string_view body = bytes.substr(0, bytes.size() - 8);
   if (ByteReader(bytes.substr(body.size())).u64() != checksum(body)) {
     fail(ErrorKind::format, "its checksum is wrong");
   }
-  ByteReader in(body.substr(magic.size()));
-  if (const std::uint32_t found = in.u32(); found != version) {
+  ByteReader in(body.substr(entry_magic.size()));
+  if (const std::uint32_t found = in.u32(); found != entry_version) {
     fail(ErrorKind::format, "its format is version {}; upgrade fusejit to read it", found);
   }
 
@@ -98,7 +99,7 @@ Entry read_entry(std::string_view bytes, std::string_view& code) {
 
 std::string Entry::encode() const {
   ByteWriter out;
-  out.raw(magic).u32(version);
+  out.raw(entry_magic).u32(entry_version);
   const auto section = [&](Tag tag, std::string_view payload) {
     out.u32(static_cast<std::uint32_t>(tag)).string(payload);
   };

@@ -38,10 +38,6 @@ target_link_libraries(host_tests PRIVATE test_helpers stand_in_driver)
 add_dependencies(host_tests probe fusejit_cli)
 doctest_discover_tests(host_tests ADD_LABELS 0 PROPERTIES TIMEOUT 300 LABELS host)
 
-# As in ops/, these files use the same private names.
-file(GLOB sources ops/*.cpp gpu/*.cpp)
-set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-
 # Links only with clang, in the build that `./dev fuzz` configures.
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer.cpp fuzz/readers.cpp)
 fusejit_expose_folder(fuzzer tests)

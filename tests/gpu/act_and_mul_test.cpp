@@ -4,7 +4,7 @@
 
 #include "tests/gpu/harness.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::act_and_mul_tests {
 namespace {
 
 using enum Activation;
@@ -193,4 +193,4 @@ TEST_CASE("K3 K4 K6 K7: act_and_mul takes any width and layout and number of row
   run({.shape = {5, 640}});
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::act_and_mul_tests

@@ -1,6 +1,6 @@
 #include "tests/gpu/arrays.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::causal_conv1d_tests {
 namespace {
 
 constexpr auto none = std::nullopt;
@@ -191,4 +191,4 @@ TEST_CASE("the convolutions match fp64 on the code for sm_80") {
              engine_as_sm_80("causal_conv1d_update width=4 dtype=fp16 weight_dtype=fp32"));
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::causal_conv1d_tests

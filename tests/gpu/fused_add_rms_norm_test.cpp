@@ -3,7 +3,7 @@
 
 #include "tests/gpu/harness.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::fused_add_rms_norm_tests {
 namespace {
 
 struct Case {
@@ -123,4 +123,4 @@ TEST_CASE("K8: fused_add_rms_norm normalises a sum that fp16 cannot hold") {
   }
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::fused_add_rms_norm_tests

@@ -3,7 +3,7 @@
 
 #include "tests/gpu/harness.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::norm_backward_tests {
 namespace {
 
 /// What makes a case fused_add_rms_norm's, whose residual_out is x.
@@ -220,4 +220,4 @@ TEST_CASE("K6: rms_norm_backward of no rows gives a zero weight gradient") {
   CHECK(run({.shape = {3, 0}}).dweight.empty());
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::norm_backward_tests

@@ -3,7 +3,7 @@
 
 #include "tests/gpu/harness.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::rms_norm_split_rope_tests {
 namespace {
 
 constexpr DType fp8 = DType::fp8_e4m3;
@@ -164,4 +164,4 @@ TEST_CASE("K4 K6 K7: rms_norm_split_rope takes any layout and any number of rows
   run({.batch = 70000, .length = 1, .heads = 1, .half = 1, .shared_tables = true});
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::rms_norm_split_rope_tests

@@ -4,7 +4,7 @@
 
 #include "tests/gpu/harness.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::rms_norm_tests {
 namespace {
 
 struct Case {
@@ -166,4 +166,4 @@ TEST_CASE("K8: rms_norm neither overflows fp16 nor spreads a NaN") {
   }
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::rms_norm_tests

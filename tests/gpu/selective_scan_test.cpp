@@ -1,6 +1,6 @@
 #include "tests/gpu/arrays.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::selective_scan_tests {
 namespace {
 
 struct Case {
@@ -268,4 +268,4 @@ TEST_CASE("the scans match fp64 on the code for sm_80") {
              engine_as_sm_80("selective_state_update state_size=16 dtype=bf16 dt_softplus=true"));
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::selective_scan_tests

@@ -4,7 +4,7 @@
 #include "tests/ranks.hpp"
 #include "tests/stand_in/driver.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::linear_tests {
 namespace {
 
 constexpr auto none = std::nullopt;
@@ -147,4 +147,4 @@ TEST_CASE_FIXTURE(Products, "linear_allreduce names the argument that is wrong")
   CHECK_ERROR(call(at(1, {2, 200000}), x, at(3, {200000, 4})), invalid_argument, "needs NCCL");
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::linear_tests

@@ -3,7 +3,7 @@
 #include "tests/ops/fake_tensors.hpp"
 #include "tests/stand_in/driver.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::mamba_ops_tests {
 namespace {
 
 constexpr auto none = std::nullopt;
@@ -163,4 +163,4 @@ TEST_CASE_FIXTURE(Ops, "the scans name the argument that is wrong") {
               "1 to 256");
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::mamba_ops_tests

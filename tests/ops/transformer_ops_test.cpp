@@ -4,7 +4,7 @@
 #include "tests/ops/fake_tensors.hpp"
 #include "tests/stand_in/driver.hpp"
 
-namespace fusejit::test {
+namespace fusejit::test::transformer_ops_tests {
 namespace {
 
 using stand_in::last_launch;
@@ -121,4 +121,4 @@ TEST_CASE_FIXTURE(Ops, "act_and_mul spreads a lone row and names the argument th
   CHECK_EQ(Manifest().add_op(R"(act_and_mul width=8 dtype=bf16 activation="relu",ReLU)").size(), 1);
 }
 
-}  // namespace fusejit::test
+}  // namespace fusejit::test::transformer_ops_tests
