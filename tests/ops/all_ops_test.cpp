@@ -1,13 +1,17 @@
 // Runs over the table of ops, so that a new op is covered without a new test.
+#include <climits>
+#include <ranges>
+
 #include "deploy/job.hpp"
 #include "jit/compiler.hpp"
 #include "jit/nvrtc.hpp"
 #include "tests/helpers.hpp"
+#include "tests/stress/scale.hpp"
 
 namespace fusejit::test {
 namespace {
 
-void compile_every_sample(int number) {
+void compile_samples(int number, int most_of_each_op = INT_MAX) {
   const Toolchain toolchain = find_toolchain(Config::from_environment().nvrtc);
   if (std::ranges::count(Nvrtc::open(toolchain).architectures(), number) == 0) {
     CHECK_ERROR(check_supported(toolchain, {number}), no_compiler, Arch{number}.name());
@@ -16,7 +20,7 @@ void compile_every_sample(int number) {
   Manifest manifest;
   for (const Op* op : all_ops()) {
     REQUIRE_FALSE(op->samples.empty());
-    for (const std::string_view sample : op->samples)
+    for (const std::string_view sample : op->samples | std::views::take(most_of_each_op))
       manifest.add_op(formatted("{} {}", op->name, sample));
   }
   for (const Job& job : jobs_for(manifest, {{number}})) {
@@ -38,10 +42,16 @@ void compile_every_sample(int number) {
 
 }  // namespace
 
-TEST_CASE("every op compiles without spills for sm_80") { compile_every_sample(80); }
-TEST_CASE("every op compiles without spills for sm_89") { compile_every_sample(89); }
-TEST_CASE("every op compiles without spills for sm_90") { compile_every_sample(90); }
-TEST_CASE("every op compiles without spills for sm_100") { compile_every_sample(100); }
-TEST_CASE("every op compiles without spills for sm_120") { compile_every_sample(120); }
+TEST_CASE("every op compiles without spills for sm_80") { compile_samples(80); }
+TEST_CASE("every op compiles without spills for sm_89") {
+  compile_samples(89, short_or_long(1, INT_MAX));
+}
+TEST_CASE("every op compiles without spills for sm_90") { compile_samples(90); }
+TEST_CASE("every op compiles without spills for sm_100") {
+  compile_samples(100, short_or_long(1, INT_MAX));
+}
+TEST_CASE("every op compiles without spills for sm_120") {
+  compile_samples(120, short_or_long(1, INT_MAX));
+}
 
 }  // namespace fusejit::test
