@@ -32,6 +32,7 @@ target_compile_options(test_helpers PUBLIC -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
 list(FILTER sources EXCLUDE REGEX /gpu/[^/]*$)
+# main.cpp comes first, so that a unity build includes doctest with its implementation.
 add_executable(host_tests main.cpp servers.cpp fuzz/readers.cpp ../cli/workers.cpp ${sources})
 fusejit_expose_folder(host_tests cli)
 target_link_libraries(host_tests PRIVATE test_helpers stand_in_driver)
@@ -44,8 +45,8 @@ fusejit_expose_folder(fuzzer tests)
 target_link_libraries(fuzzer PRIVATE fusejit_deploy -fsanitize=fuzzer)
 
 if(TARGET fusejit_dep_cudart)
-  file(GLOB sources CONFIGURE_DEPENDS gpu/*.cpp)
-  add_executable(gpu_tests ${sources})
+  file(GLOB sources CONFIGURE_DEPENDS gpu/*_test.cpp)
+  add_executable(gpu_tests gpu/main.cpp gpu/harness.cpp gpu/older_gpus.cpp ${sources})
   target_link_libraries(gpu_tests PRIVATE test_helpers fusejit_dep_cudart)
   set_source_files_properties(gpu/harness.cpp gpu/linear_test.cpp gpu/selective_scan_test.cpp
     PROPERTIES COMPILE_OPTIONS -O2)
