@@ -21,7 +21,8 @@ def check_launch(name: str, arguments: Sequence[object]) -> None:
     """Other modes, such as a counter of FLOPs, lose nothing but the sight of the launch."""
     check_no_tangents(name, arguments)
     proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    if proxy_mode is not None or getattr(torch._C, "_is_tracing", bool)():
+    pre_dispatch = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    if proxy_mode is not None or pre_dispatch or getattr(torch._C, "_is_tracing", bool)():
         raise InvalidArgumentError(
             f"{name}: a trace would leave this launch out; wrap it in torch.library.custom_op"
         )

@@ -122,6 +122,9 @@ Torch::Torch(nb::handle module)
       parameter_type_(module.attr("nn").attr("Parameter")),
       is_grad_enabled_(module.attr("is_grad_enabled")),
       count_modes_(module.attr("_C").attr("_len_torch_dispatch_stack")),
+      count_function_modes_(module.attr("_C").attr("_len_torch_function_stack")),
+      is_key_on_(module.attr("_C").attr("_dispatch_tls_is_dispatch_key_included")),
+      pre_dispatch_key_(module.attr("_C").attr("DispatchKey").attr("PreDispatch")),
       is_tracing_(nb::getattr(module.attr("_C"), "_is_tracing", nb::none())),
       increment_version_(module.attr("_C").attr("_increment_version")),
       empty_like_(module.attr("empty_like")),
@@ -153,7 +156,10 @@ bool Torch::needs_gradient(nb::handle tensor) const {
 }
 
 bool Torch::is_watched() const {
+  // A pre-dispatch tracer is not counted, but brings a function mode, which is quick to rule out.
   return PyLong_AsLong(count_modes_().ptr()) != 0 ||
+         (PyLong_AsLong(count_function_modes_().ptr()) != 0 &&
+          is_true(is_key_on_(pre_dispatch_key_))) ||
          PyLong_AsLong(nb::getattr(forward_ad_, current_level_).ptr()) >= 0 ||
          (!is_tracing_.is_none() && is_true(is_tracing_()));
 }

@@ -73,7 +73,8 @@ class Torch {
 
   nb::handle module_;
   nb::object tensor_type_, parameter_type_;
-  nb::object is_grad_enabled_, count_modes_, is_tracing_, increment_version_, empty_like_;
+  nb::object is_grad_enabled_, count_modes_, count_function_modes_, is_key_on_, pre_dispatch_key_;
+  nb::object is_tracing_, increment_version_, empty_like_;
   nb::object forward_ad_;
   nb::object requires_grad_, current_level_;       ///< Names, interned.
   std::vector<nb::object> dtypes_;                 ///< In the order of DType.
