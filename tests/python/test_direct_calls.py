@@ -4,6 +4,9 @@ CPU tensors claim to be on one, and the stand-in driver takes the launches. The 
 through attributes, which is how a torch before 2.10 is read.
 """
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -46,9 +49,69 @@ def test_k11_the_tensors_device_and_torchs_stream():
         fusejit.rms_norm(x, elsewhere, out=x)
     assert x._version == 1
 
-    before = fusejit.counters()
-    assert fusejit.rms_norm(x, weight).grad_fn is not None
-    assert fusejit.counters() == before
+
+@on_stand_in_driver
+def test_a_direct_call_joins_the_graph():
+    pretend({1: 0})
+    x, weight = torch.randn(3, 64), torch.nn.Parameter(torch.ones(64))
+    y = fusejit.rms_norm(x, weight)
+    assert y.grad_fn.name() == "fusejit_rms_normBackward"
+    assert torch.is_grad_enabled()
+    forward = last_launch()
+    assert forward.startswith("device 1 stream 0 grid ")
+
+    y.backward(torch.ones_like(y), retain_graph=True)
+    assert last_launch() != forward
+    assert weight.grad.shape == weight.shape
+    (gradient,) = torch.autograd.grad(y, weight, torch.ones_like(y), create_graph=True)
+    with pytest.raises(fusejit.InvalidArgumentError, match="cannot be differentiated"):
+        gradient.sum().backward()
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(torch.ones_like(y))
+
+    with pytest.raises(fusejit.InvalidArgumentError, match="weight"):
+        fusejit.rms_norm(x[:, :32], weight)
+    assert torch.is_grad_enabled()
+
+
+@on_stand_in_driver
+def test_every_op_has_a_gradient_without_the_dispatcher():
+    from test_library import FUNCTIONS
+
+    pretend({1: 0})
+    fusejit.configure(cublaslt="/dev/null/absent.so")
+    for name, function in FUNCTIONS.items():
+        leaves = torch.randn(2, 5, 32, requires_grad=True), torch.randn(32, requires_grad=True)
+        y = function(*leaves)
+        gradients = torch.autograd.grad(y, leaves, torch.ones_like(y))
+        assert [each.shape for each in gradients] == [each.shape for each in leaves], name
+        nodes = [y.grad_fn, *(node for node, _ in y.grad_fn.next_functions if node is not None)]
+        assert any(node.name().startswith("fusejit_") for node in nodes), name
+
+
+@on_stand_in_driver
+def test_a_saved_output_is_freed_without_the_collector():
+    pretend({1: 0})
+    gc.disable()
+    x = torch.randn(3, 64, requires_grad=True)
+    outputs = [weakref.ref(each) for each in fusejit.fused_add_rms_norm(x, x + 1)]
+    assert [each() for each in outputs] == [None, None]
+
+
+@on_stand_in_driver
+def test_tracers_and_transforms_see_the_operator():
+    pretend({1: 0})
+    x, weight = torch.randn(3, 64), torch.nn.Parameter(torch.ones(64))
+    for pre_dispatch in False, True:
+        for needs_gradient in False, True:
+            trace = make_fx(lambda x: fusejit.rms_norm(x, weight), pre_dispatch=pre_dispatch)
+            with torch.set_grad_enabled(needs_gradient):
+                assert "fusejit.rms_norm" in trace(x).code
+    assert torch.vmap(lambda row: row + fusejit.rms_norm(weight))(x).requires_grad
+    with torch.device("cpu"):  # This mode traces nothing.
+        y = fusejit.rms_norm(weight)
+    assert y.grad_fn.name() == "fusejit_rms_normBackward"
 
 
 @on_stand_in_driver
@@ -89,8 +152,9 @@ def test_a_launch_that_torch_would_miss_is_refused():
         return out
 
     x = torch.ones(8)
-    with pytest.raises(fusejit.InvalidArgumentError, match="custom_op"):
-        make_fx(doubled)(x)
+    for pre_dispatch in False, True:
+        with pytest.raises(fusejit.InvalidArgumentError, match="custom_op"):
+            make_fx(doubled, pre_dispatch=pre_dispatch)(x)
     with forward_ad.dual_level():
         doubled(x)
         for function in doubled, fusejit.rms_norm:
@@ -102,4 +166,5 @@ def test_a_launch_that_torch_would_miss_is_refused():
     operator = torch.library.custom_op(
         "tests::doubled", doubled, mutates_args=(), schema="(Tensor x) -> Tensor"
     )
-    assert "tests.doubled" in make_fx(lambda x: operator(x))(x).code
+    for pre_dispatch in False, True:
+        assert "tests.doubled" in make_fx(lambda x: operator(x), pre_dispatch=pre_dispatch)(x).code

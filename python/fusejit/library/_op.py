@@ -9,6 +9,7 @@ from torch import Tensor
 from fusejit._errors import InvalidArgumentError
 from fusejit._run import NATIVE_OPS
 from fusejit._watchers import check_no_tangents, needs_gradient
+from fusejit.library._gradient import Gradient, as_tuple
 
 _MAX_RANK = 8
 _STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -16,6 +17,7 @@ _STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _library = torch.library.Library("fusejit", "DEF")
 _input_counts: dict[str, int] = {}
 _mutating: set[str] = set()
+_direct_calls: dict[str, Callable[[tuple[Any, ...]], Any]] = {}
 
 
 class Op:
@@ -89,6 +91,7 @@ class _Operators:
     def __init__(self, op: Op) -> None:
         self.op = op
         self.native = NATIVE_OPS[op.name]
+        self.gradient = Gradient(op)
         self.names = [words.split()[-1] for words in op.inputs.split(",")]
         self.no_outputs = (None,) * len(op.outputs) if op.takes_out else ()
 
@@ -100,8 +103,12 @@ class _Operators:
             _mutating.add(op.name)
             return
         torch.library.register_autograd(
-            f"fusejit::{op.name}", self.backward, setup_context=self.setup_context, lib=_library
+            f"fusejit::{op.name}",
+            self.gradient.backward,
+            setup_context=self.gradient.setup_context,
+            lib=_library,
         )
+        _direct_calls[op.name] = self.call_directly
         if op.takes_out:
             outputs = [f"Tensor({chr(ord('a') + i)}!) {name}" for i, name in enumerate(op.outputs)]
             self.define(f"{op.name}_out", f"({op.inputs}, {', '.join(outputs)}) -> ()")
@@ -112,6 +119,16 @@ class _Operators:
         _library.impl(name, self.on_gpu, "CUDA")
         _library.impl(name, self.on_cpu, "CPU")
         torch.library.register_fake(f"fusejit::{name}", self.fake, lib=_library)
+
+    def call_directly(self, inputs: tuple[Any, ...]) -> Any:
+        """The operator's result and gradient, without the dispatcher's cost; or NotImplemented."""
+        if torch._C._are_functorch_transforms_active():
+            return NotImplemented
+        with torch.set_grad_enabled(False):
+            outputs = self.native(True, inputs + self.no_outputs)
+        if outputs is NotImplemented:
+            return NotImplemented
+        return self.gradient.attach(inputs, self.result(inputs, as_tuple(outputs)))
 
     def fake(self, *arguments: Any) -> Any:
         return self.result(arguments, self.outputs_for(arguments))
@@ -124,7 +141,7 @@ class _Operators:
         outputs = self.native(False, arguments if has_outputs else arguments + self.no_outputs)
         if outputs is NotImplemented:
             return self.fill(arguments, self.launch_on_copies)
-        return self.result(arguments, _as_tuple(outputs))
+        return self.result(arguments, as_tuple(outputs))
 
     def launch_on_copies(self, *inputs: Any) -> Sequence[Tensor | None]:
         """For tensors of more dimensions than the C++ op takes."""
@@ -139,7 +156,7 @@ class _Operators:
             outputs is not NotImplemented,
             lambda: "a tensor has no memory; its storage may have been freed",
         )
-        return _as_tuple(outputs)
+        return as_tuple(outputs)
 
     def fill(
         self, arguments: Sequence[Any], compute: Callable[..., Sequence[Tensor | None]]
@@ -190,29 +207,11 @@ class _Operators:
         tensors = tuple(arguments[0].new_empty(0) if each is None else each for each in outputs)
         return tensors[0] if len(tensors) == 1 else tensors
 
-    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        saved = self.op.save(inputs, _as_tuple(output))
-        ctx.set_materialize_grads(len(self.op.outputs) == 1)
-        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in saved])
-        ctx.others = [None if isinstance(value, Tensor) else value for value in saved]
-
-    def backward(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = [
-            other if tensor is None else tensor
-            for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)
-        ]
-        needed = ctx.needs_input_grad
-        found = self.op.backward(saved, needed, grads)
-        return tuple(found[i] if needed[i] else None for i in range(len(self.names)))
-
-
-def _as_tuple(outputs: Any) -> tuple[Any, ...]:
-    return outputs if isinstance(outputs, tuple) else (outputs,)
-
 
 def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
-    """Calls an op's operator, with the arguments of run(). torch.compile traces this."""
-    if not torch.compiler.is_dynamo_compiling():
+    """Makes the calls that need torch, with the arguments of run(). torch.compile traces this."""
+    is_eager = not torch.compiler.is_dynamo_compiling()
+    if is_eager:
         check_no_tangents(name, arguments)
     inputs, given = arguments[: _input_counts[name]], arguments[_input_counts[name] :]
     if name in _mutating and needs_gradient(*inputs):
@@ -220,6 +219,10 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
             f"{name}: an argument needs a gradient, and this op has none; use torch.no_grad()"
         )
     if len(given) == 0 or given[0] is None:
+        if is_eager and needs_gradient(*inputs):
+            result = _direct_calls[name](inputs)
+            if result is not NotImplemented:
+                return result
         return getattr(torch.ops.fusejit, name).default(*inputs)
     if len(given) > 1 and given[0] is given[1]:
         raise InvalidArgumentError(f"{name}: the outputs overlap in memory")

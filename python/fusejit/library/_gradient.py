@@ -1,0 +1,49 @@
+"""An op's node in autograd's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from fusejit.library._op import Op
+
+
+def as_tuple(outputs: Any) -> tuple[Any, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+class Gradient:
+    """Serves both the op's operator, which registers it, and direct calls, which attach it."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        methods = {"forward": staticmethod(self.adopt), "backward": staticmethod(self.backward)}
+        self.function: Any = type(f"fusejit_{op.name}", (torch.autograd.Function,), methods)
+
+    def attach(self, inputs: Sequence[Any], output: Any) -> Any:
+        """Makes `output`, which was computed without a graph, the op's result on `inputs`."""
+        return self.function.apply(*inputs, [output])  # In a list, so that it is no input.
+
+    def adopt(self, ctx: Any, *arguments: Any) -> Any:
+        *inputs, (output,) = arguments
+        self.setup_context(ctx, inputs, output)
+        return output
+
+    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        saved = self.op.save(inputs, as_tuple(output))
+        ctx.set_materialize_grads(len(self.op.outputs) == 1)
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in saved])
+        ctx.others = [None if isinstance(value, Tensor) else value for value in saved]
+
+    def backward(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = [
+            other if tensor is None else tensor
+            for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)
+        ]
+        needed = ctx.needs_input_grad
+        found = self.op.backward(saved, needed, grads)
+        return tuple(found[i] if wanted else None for i, wanted in enumerate(needed))
