@@ -1,7 +1,7 @@
 """Times transformers' models with and without fusejit.patch, in bf16 with random weights.
 
 The layers have real models' sizes. Each figure for a first token is from a new process that has
-imported everything and built the model; it includes patching. The others are medians of 5.
+imported everything and built the model; it includes patching. The others are medians.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -36,6 +37,8 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 NEW_TOKENS = 32
 
+Figures = dict[str, float]
+
 
 def seconds(work: Callable[[], object]) -> float:
     torch.cuda.synchronize()
@@ -45,47 +48,74 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def steady_seconds(work: Callable[[], object]) -> float:
-    work()
-    return median(seconds(work) for _ in range(5))
+class Workload:
+    """A model on the GPU, and a prompt for it."""
+
+    def __init__(self, folder: Path, length: int) -> None:
+        transformers.logging.set_verbosity_error()
+        config = transformers.AutoConfig.from_pretrained(folder)
+        with torch.device("cuda"):
+            self.model = transformers.AutoModelForCausalLM.from_config(config).eval()
+            self.prompt = torch.randint(config.vocab_size, (1, length))
+        self.mask = torch.ones_like(self.prompt)
+
+    def generate(self, count: int) -> None:
+        self.model.generate(
+            self.prompt, attention_mask=self.mask, min_new_tokens=count, max_new_tokens=count
+        )
+
+    def train(self) -> None:
+        self.model.zero_grad()
+        self.model(self.prompt, labels=self.prompt, use_cache=False).loss.backward()
 
 
-def measure(folder: Path, length: int, settings: Any, steady: bool) -> dict[str, float]:
+def first_token(folder: Path, length: int, settings: Any) -> Figures:
     """Without settings the model is not patched."""
-    transformers.logging.set_verbosity_error()
-    config = transformers.AutoConfig.from_pretrained(folder)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config).eval()
-        prompt = torch.randint(config.vocab_size, (1, length))
-        mask = torch.ones_like(prompt)
-
-    def generate(count: int) -> None:
-        model.generate(prompt, attention_mask=mask, min_new_tokens=count, max_new_tokens=count)
+    workload = Workload(folder, length)
 
     def start() -> None:
         if settings is not None:
             fusejit.configure(**settings)
-            fusejit.patch(model)
-        generate(1)
+            fusejit.patch(workload.model)
+        workload.generate(1)
 
-    def train() -> None:
-        model.zero_grad()
-        model(prompt, labels=prompt, use_cache=False).loss.backward()
+    return {"first token (ms)": 1e3 * seconds(start)}
 
-    figures = {"first token (ms)": 1e3 * seconds(start)}
-    if steady:
-        prefill = steady_seconds(lambda: generate(1))
-        decode = steady_seconds(lambda: generate(1 + NEW_TOKENS)) - prefill
-        model.train()
-        figures |= {
-            "later first token (ms)": 1e3 * prefill,
-            "decode (tokens/s)": NEW_TOKENS / decode,
-            "training step (ms)": 1e3 * steady_seconds(train),
+
+def steady_state(folder: Path, length: int, rounds: int) -> dict[str, Figures]:
+    """Both models in one process and in turn, so that they meet the same noise."""
+    workloads = {how: Workload(folder, length) for how in ("unpatched", "patched")}
+    fusejit.configure(cache_dir=folder / "cache")
+    fusejit.patch(workloads["patched"].model)
+
+    def medians(work: Callable[[Workload], None]) -> Figures:
+        turns = [
+            {how: seconds(partial(work, each)) for how, each in workloads.items()}
+            for _ in range(1 + rounds)
+        ]
+        return {how: median(turn[how] for turn in turns[1:]) for how in workloads}
+
+    prefill = medians(lambda each: each.generate(1))
+    whole = medians(lambda each: each.generate(1 + NEW_TOKENS))
+    for each in workloads.values():
+        each.model.train()
+    step = medians(Workload.train)
+    return {
+        how: {
+            "later first token (ms)": 1e3 * prefill[how],
+            "decode (tokens/s)": NEW_TOKENS / (whole[how] - prefill[how]),
+            "training step (ms)": 1e3 * step[how],
         }
-    return figures
+        for how in workloads
+    }
 
 
-def pack(folder: Path, arch: str) -> dict[str, float]:
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def pack(folder: Path, arch: str) -> Figures:
     command = [sys.executable, "-m", "fusejit", "pack", str(folder), "--arch", arch]
     variables = os.environ | {"FUSEJIT_CACHE_SIZE": "0", "CUDA_VISIBLE_DEVICES": ""}
     start = time.perf_counter()
@@ -101,10 +131,11 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--length", type=int, default=512, help="of the prompt and of a step")
+    parser.add_argument("--rounds", type=int, default=9, help="of each steady figure")
     parser.add_argument("--arch", default="sm_90", help="the GPU's, for the bundle")
     options = parser.parse_args()
 
-    def report(name: str, how: str, figures: dict[str, float]) -> None:
+    def report(name: str, how: str, figures: Figures) -> None:
         print(f"{name:13} {how:14}", *(f"{k} {v:<8.1f}" for k, v in figures.items()), flush=True)
 
     for name in options.models:
@@ -116,15 +147,15 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as path:
             config.save_pretrained(folder := Path(path))
             report(name, "bundle", pack(folder, options.arch))
-            for how, settings, steady in (
-                ("unpatched", None, True),
-                ("empty cache", {"cache_dir": folder / "cache"}, True),
-                ("from a bundle", {"bundles": [folder / "m.fjb"], "compile": "off"}, False),
+            for how, settings in (
+                ("unpatched", None),
+                ("empty cache", {"cache_dir": folder / "cache"}),
+                ("from a bundle", {"bundles": [folder / "m.fjb"], "compile": "off"}),
             ):
-                with multiprocessing.get_context("fork").Pool(1) as pool:
-                    report(
-                        name, how, pool.apply(measure, (folder, options.length, settings, steady))
-                    )
+                report(name, how, in_new_process(first_token, folder, options.length, settings))
+            steady = in_new_process(steady_state, folder, options.length, options.rounds)
+            for how, figures in steady.items():
+                report(name, how, figures)
 
 
 if __name__ == "__main__":
