@@ -96,7 +96,9 @@ def time_load(route: str, arguments: dict[str, Any], folder: Path) -> float:
     }
     command = [sys.executable, __file__, "--load", route]
     text = json.dumps(arguments).encode()
-    return float(subprocess.check_output(command, input=text, env=variables).splitlines()[-1])
+    seconds = float(subprocess.check_output(command, input=text, env=variables).splitlines()[-1])
+    print(f"{route} loaded {arguments['name']} in {seconds:.3f} s", file=sys.stderr)
+    return seconds
 
 
 def time_loads(route: str, arguments: dict[str, Any], rounds: int, folder: Path) -> list[float]:

@@ -119,6 +119,7 @@ def measure(names: Sequence[str], rounds: int, folder: Path) -> Table:
                 continue
             for titles in FIRST_CALL_ROWS[:2], FIRST_CALL_ROWS[2:]:
                 times = json.loads(in_new_process(folder / f"{name}-{turn}", "--first", name))
+                print(f"round {turn + 1}, {name}, {titles[0]}: {times[0]:.2f}", file=sys.stderr)
                 for title, value in zip(titles, times, strict=False):
                     samples.setdefault((title, name), []).append(value)
 

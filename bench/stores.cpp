@@ -80,6 +80,7 @@ void measure_bundle(const fs::path& path, const Entry& entry, int count) {
 }  // namespace
 
 int main() try {
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
   std::string folder = fs::temp_directory_path() / "fusejit-bench-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) fail_io("create", folder);
   const Engine engine({.cache_size = 0});
