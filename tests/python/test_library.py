@@ -303,15 +303,20 @@ def test_vmap(device):
     assert torch.equal(torch.vmap(fusejit.rms_norm)(x, weights), expected)
 
 
-def test_an_exported_program_can_be_saved_and_loaded(device):
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_can_be_saved_and_loaded(device, strict):
     class Norm(torch.nn.Module):
-        def forward(self, x):
-            return fusejit.rms_norm(x)
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(maker(device)(32))
 
-    x, file = maker(device)(4, 32), io.BytesIO()
-    torch.export.save(torch.export.export(Norm(), (x,)), file)
+        def forward(self, x):
+            return fusejit.rms_norm(fusejit.rms_norm(x), self.weight)
+
+    norm, x, file = Norm(), maker(device)(4, 32), io.BytesIO()
+    torch.export.save(torch.export.export(norm, (x,), strict=strict), file)
     file.seek(0)
-    assert torch.equal(torch.export.load(file).module()(x + 1), fusejit.rms_norm(x + 1))
+    assert torch.equal(torch.export.load(file).module()(x + 1), norm(x + 1))
 
 
 def test_fake_and_meta_tensors_launch_nothing():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
 from fusejit._run import NATIVE_OPS
-from fusejit._watchers import check_no_tangents, needs_gradient
+from fusejit._watchers import check_no_tangents, is_traced_before_dispatch, needs_gradient
 from fusejit.library._gradient import Gradient, as_tuple
 
 _MAX_RANK = 8
@@ -122,7 +122,11 @@ class _Operators:
 
     def call_directly(self, inputs: tuple[Any, ...]) -> Any:
         """The operator's result and gradient, without the dispatcher's cost; or NotImplemented."""
-        if torch._C._are_functorch_transforms_active():
+        if (
+            torch._C._are_functorch_transforms_active()
+            or torch.is_inference_mode_enabled()
+            or is_traced_before_dispatch()
+        ):
             return NotImplemented
         with torch.set_grad_enabled(False):
             outputs = self.native(True, inputs + self.no_outputs)
