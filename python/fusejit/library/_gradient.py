@@ -21,7 +21,10 @@ class Gradient:
 
     def __init__(self, op: Op) -> None:
         self.op = op
-        methods = {"forward": staticmethod(self.adopt), "backward": staticmethod(self.backward)}
+        methods = {  # Compiled autograd takes functions, but not bound methods.
+            "forward": staticmethod(lambda ctx, *arguments: self.adopt(ctx, *arguments)),
+            "backward": staticmethod(lambda ctx, *grads: self.backward(ctx, *grads)),
+        }
         self.function: Any = type(f"fusejit_{op.name}", (torch.autograd.Function,), methods)
 
     def attach(self, inputs: Sequence[Any], output: Any) -> Any:
