@@ -129,8 +129,10 @@ Torch::Torch(nb::handle module)
       increment_version_(module.attr("_C").attr("_increment_version")),
       empty_like_(module.attr("empty_like")),
       forward_ad_(module.attr("autograd").attr("forward_ad")),
+      python_dispatch_(module.attr("utils").attr("_python_dispatch")),
       requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))),
       current_level_(nb::steal(PyUnicode_InternFromString("_current_level"))),
+      in_mode_(nb::steal(PyUnicode_InternFromString("_is_in_torch_dispatch_mode"))),
       exchange_(find_exchange_api(tensor_type_)) {
   for (const TypeNames& names : types) dtypes_.push_back(module.attr(names.torch));
 }
@@ -156,12 +158,17 @@ bool Torch::needs_gradient(nb::handle tensor) const {
 }
 
 bool Torch::is_watched() const {
-  // A pre-dispatch tracer is not counted, but brings a function mode, which is quick to rule out.
-  return PyLong_AsLong(count_modes_().ptr()) != 0 ||
-         (PyLong_AsLong(count_function_modes_().ptr()) != 0 &&
-          is_true(is_key_on_(pre_dispatch_key_))) ||
+  return PyLong_AsLong(count_modes_().ptr()) != 0 || is_traced_before_dispatch() ||
          PyLong_AsLong(nb::getattr(forward_ad_, current_level_).ptr()) >= 0 ||
          (!is_tracing_.is_none() && is_true(is_tracing_()));
+}
+
+bool Torch::is_traced_before_dispatch() const {
+  // Asking for the key takes 0.3 us, so most calls skip it. Such a tracer leaves two quicker signs:
+  // a flag, which another thread may clear, and a function mode, which autograd.grad suspends.
+  return (is_true(nb::getattr(python_dispatch_, in_mode_)) ||
+          PyLong_AsLong(count_function_modes_().ptr()) != 0) &&
+         is_true(is_key_on_(pre_dispatch_key_));
 }
 
 bool Torch::read(nb::handle tensor, Array& array) const {

@@ -67,6 +67,7 @@ class Torch {
  private:
   explicit Torch(nb::handle module);
 
+  bool is_traced_before_dispatch() const;
   static bool has_storage(nb::handle tensor, const Array& array);
   void read_attributes(nb::handle tensor, Array& array) const;
   Array read_new(const nb::object& tensor) const;
@@ -75,10 +76,10 @@ class Torch {
   nb::object tensor_type_, parameter_type_;
   nb::object is_grad_enabled_, count_modes_, count_function_modes_, is_key_on_, pre_dispatch_key_;
   nb::object is_tracing_, increment_version_, empty_like_;
-  nb::object forward_ad_;
-  nb::object requires_grad_, current_level_;       ///< Names, interned.
-  std::vector<nb::object> dtypes_;                 ///< In the order of DType.
-  const dlpack::ExchangeApi* exchange_ = nullptr;  ///< From torch 2.10 on.
+  nb::object forward_ad_, python_dispatch_;
+  nb::object requires_grad_, current_level_, in_mode_;  ///< Names, interned.
+  std::vector<nb::object> dtypes_;                      ///< In the order of DType.
+  const dlpack::ExchangeApi* exchange_ = nullptr;       ///< From torch 2.10 on.
 };
 
 }  // namespace fusejit::python

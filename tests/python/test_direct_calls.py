@@ -28,6 +28,10 @@ def pretend(streams):
     torch._C._cuda_getCurrentRawStream = streams.get
 
 
+def stop_pretending():
+    del torch.Tensor.is_cuda, torch.Tensor.get_device
+
+
 @on_stand_in_driver
 def test_k11_the_tensors_device_and_torchs_stream():
     streams = {0: 0, 1: 0}
@@ -107,11 +111,49 @@ def test_tracers_and_transforms_see_the_operator():
         for needs_gradient in False, True:
             trace = make_fx(lambda x: fusejit.rms_norm(x, weight), pre_dispatch=pre_dispatch)
             with torch.set_grad_enabled(needs_gradient):
-                assert "fusejit.rms_norm" in trace(x).code
+                code = trace(x).code
+            assert "fusejit.rms_norm" in code
+            assert "set_grad_enabled" not in code
     assert torch.vmap(lambda row: row + fusejit.rms_norm(weight))(x).requires_grad
     with torch.device("cpu"):  # This mode traces nothing.
         y = fusejit.rms_norm(weight)
     assert y.grad_fn.name() == "fusejit_rms_normBackward"
+
+
+@on_stand_in_driver
+def test_a_tracer_sees_the_backward_pass():
+    pretend({1: 0})
+    x = torch.randn(3, 64, requires_grad=True)
+    for pre_dispatch in False, True:
+        trace = make_fx(
+            lambda x: torch.autograd.grad(fusejit.rms_norm(x), x, x), pre_dispatch=pre_dispatch
+        )
+        assert "fusejit.rms_norm_backward" in trace(x).code
+
+
+@on_stand_in_driver
+def test_compiled_autograd_takes_a_direct_calls_node():
+    x, grad = torch.randn(3, 64, requires_grad=True), torch.randn(3, 64)
+    pretend({1: 0})
+    y = fusejit.rms_norm(x)
+    assert y.grad_fn.name() == "fusejit_rms_normBackward"
+    stop_pretending()  # The backward pass reads only x, so the CPU gives its true values.
+
+    graphs = []
+    torch._dynamo.config.compiled_autograd = True
+    torch.compile(
+        lambda: y.backward(grad), backend=lambda graph, _: graphs.append(graph) or graph
+    )()
+    assert any("fusejit.rms_norm_backward" in graph.code for graph in graphs)
+    torch.testing.assert_close(x.grad, torch.autograd.grad(fusejit.rms_norm(x), x, grad)[0])
+
+
+@on_stand_in_driver
+def test_inference_mode_gives_no_gradient_even_where_it_is_enabled():
+    pretend({1: 0})
+    weight = torch.nn.Parameter(torch.ones(64))
+    with torch.inference_mode(), torch.enable_grad():
+        assert not fusejit.rms_norm(torch.randn(3, 64), weight).requires_grad
 
 
 @on_stand_in_driver
