@@ -1,6 +1,7 @@
 #include "jit/compiler.hpp"
 
 #include <algorithm>
+#include <clocale>
 #include <mutex>
 
 #include "jit/nvrtc.hpp"
@@ -13,6 +14,19 @@ namespace fusejit {
 namespace {
 
 std::string virtual_path(std::string_view name) { return formatted("{}{}", virtual_folder, name); }
+
+/// NVRTC 12.4 moves the calling thread to the C locale for good, where Python reads files as ASCII.
+class ScopedCLocale {
+ public:
+  ScopedCLocale() = default;
+  ~ScopedCLocale() { uselocale(before_); }
+  ScopedCLocale(const ScopedCLocale&) = delete;
+  ScopedCLocale& operator=(const ScopedCLocale&) = delete;
+
+ private:
+  // The C locale is a constant of the C library's, which need not be freed.
+  locale_t before_ = uselocale(newlocale(LC_ALL_MASK, "C", nullptr));
+};
 
 /// An nvrtcProgram that holds all of a Program's text.
 class Compilation {
@@ -71,6 +85,7 @@ class Compilation {
     return bytes;
   }
 
+  const ScopedCLocale locale_;
   const Nvrtc& nvrtc_;
   nvrtcProgram handle_ = nullptr;
 };

@@ -1,5 +1,7 @@
 #include "jit/compiler.hpp"
 
+#include <clocale>
+
 #include "tests/helpers.hpp"
 
 namespace fusejit::test {
@@ -35,6 +37,12 @@ TEST_CASE("a compile reports the lowered name and signature and resources") {
   CHECK(binary.cubin.starts_with("\177ELF"));
   CHECK_HAS(binary.log, "kernel.cu(12)", "unused");
   CHECK_FALSE(contains(binary.log, "ptxas"));
+}
+
+TEST_CASE("a compile leaves the thread's locale as it was") {
+  uselocale(LC_GLOBAL_LOCALE);
+  build("__global__ void k() {}");
+  CHECK(uselocale(nullptr) == LC_GLOBAL_LOCALE);
 }
 
 TEST_CASE("parameter sizes are read for every kind of type") {
