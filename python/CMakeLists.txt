@@ -30,7 +30,8 @@ file(GLOB sources CONFIGURE_DEPENDS fusejit/cpp_extension/runtime/*.cpp)
 add_library(extension_runtime OBJECT EXCLUDE_FROM_ALL ${sources})
 target_include_directories(extension_runtime PRIVATE fusejit/cpp_extension/include)
 target_link_libraries(extension_runtime PRIVATE Python::Module fusejit_dep_cuda)
-target_compile_definitions(extension_runtime PRIVATE FUSEJIT_WITH_CUDA=1 FUSEJIT_E4M3_SATURATES=0)
+target_compile_definitions(extension_runtime PRIVATE FUSEJIT_WITH_CUDA=1 FUSEJIT_E4M3_SATURATES=0
+                           FUSEJIT_KEEPS_INDEX_ERRORS=1 FUSEJIT_INTS_ARE_FLOATS=1)
 
 # A wheel holds these, and the Python sources.
 install(TARGETS fusejit_python DESTINATION fusejit COMPONENT python EXCLUDE_FROM_ALL)

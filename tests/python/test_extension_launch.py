@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 import fusejit
 from extension_sources import load_norm, write_files
 from fusejit import _native
-from fusejit.cpp_extension import load, load_inline
+from fusejit.cpp_extension import _builds, load, load_inline
 from processes import on_stand_in_runtime
 from test_launch import driver, last_launch
 
@@ -182,6 +183,26 @@ def test_several_files_launch_on_torchs_current_stream():
     assert argument(3, "iiqf") == (3, 64, 80, pytest.approx(1e-5))
     with pytest.raises(RuntimeError, match="x must be bfloat16, not float"):
         module.forward(x.float(), weight)
+
+
+@on_stand_in_runtime
+def test_the_headers_need_not_have_nvrtcs_minor_version():
+    toolkit = _builds.toolkit_of_nvrtc()
+    _builds.toolkit_of_nvrtc = lambda: replace(toolkit, version=toolkit.version + 100)
+    module = build(
+        r"""
+        #include <cuda/std/type_traits>
+        __global__ void k(int n) { static_assert(cuda::std::is_signed_v<int>); }
+        __global__ void version() { static_assert(CUDART_VERSION == EXPECTED); }
+        int run(int which, torch::Tensor x) {
+          k<<<1, 1>>>(which);
+          version<<<1, 1>>>();
+          return cudaGetLastError();
+        }""",
+        extra_cuda_cflags=[f"-DEXPECTED={toolkit.version + 100}"],
+    )
+    assert module.run(0, torch.ones(1)) == 0
+    assert last_kernel() == "version()"
 
 
 @on_stand_in_runtime

@@ -54,7 +54,9 @@ def test_the_arguments_are_torchs(name):
         found = inspect.signature(getattr(module, name)).parameters.values()
         return [(each.name, each.default) for each in found if each.name != "routes"]
 
-    assert parameters(cpp_extension) == parameters(torchs)
+    ours, theirs = parameters(cpp_extension), parameters(torchs)
+    assert ours[: len(theirs)] == theirs
+    assert ours[len(theirs) :] in ([], [("gil_not_used", False)])  # Only a later torch has it.
 
 
 @needs_nvcc

@@ -84,6 +84,7 @@ def load_inline(
     keep_intermediates: bool = True,
     use_pch: bool = False,
     no_implicit_headers: bool = False,
+    gil_not_used: bool = False,
     *,
     routes: str | Sequence[str] | None = None,
 ) -> Any:

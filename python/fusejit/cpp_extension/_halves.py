@@ -110,8 +110,8 @@ def _head(half: Half, is_device: bool, toolkit: Toolkit) -> str:
     values = {"__CUDACC_VER_MAJOR__": major, "__CUDACC_VER_MINOR__": minor}
     lines = [f"#define FUSEJIT{name} {values.get(name, 1)}" for name in sorted(NVCC_MACROS)]
     lines.append(f"#define CUDA_VERSION {toolkit.version}")
-    if is_device:
-        lines.append(f"#define CUDART_VERSION {toolkit.version}")
+    if is_device:  # CUDART_VERSION itself is NVRTC's version, and libcu++ insists on that.
+        lines.append(f"#define fusejit_CUDART_VERSION {toolkit.version}")
     lines.append(f"#include <fusejit/{'device' if is_device else 'host'}_half.h>")
     lines += [f"#include <{header}>" for header in _BROUGHT_BY_TORCH if _is_wanted(header, half)]
     return "\n".join(lines) + "\n"

@@ -135,6 +135,7 @@ class Host:
 
     def runtime(self) -> Path:
         flags = ["-O2", "-fPIC", "-fvisibility=hidden", _torch.standard_flag(), *self.own_macros]
+        flags += _torch.binding_macros()
 
         def make() -> None:
             include = Path(sysconfig.get_path("include"))

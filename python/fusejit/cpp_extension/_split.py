@@ -33,10 +33,10 @@ _LONG_TYPE = re.compile(r"(u?)int(64|ptr|max|_least64|_fast(16|32|64))_t")
 
 
 def device_spelling(word: str) -> str:
-    """Where NVRTC means something else by a word than nvcc does, device_half.h has another."""
+    """Where NVRTC means something else by a word than nvcc does, the device half has another."""
     if long_type := _LONG_TYPE.fullmatch(word):
         return f"fusejit_{long_type[1]}int64_t"
-    return "fusejit_pow" if word == "pow" else word
+    return f"fusejit_{word}" if word in ("pow", "CUDART_VERSION") else word
 
 
 @dataclass

@@ -61,6 +61,20 @@ def e4m3_saturates() -> bool:
     return not large.to(torch.float8_e4m3fn).float().isnan().item()
 
 
+def _header_has(name: str, pattern: bytes) -> int:
+    path = torch_folder() / "include" / name
+    return int(path.is_file() and re.search(pattern, path.read_bytes()) is not None)
+
+
+def binding_macros() -> list[str]:
+    """Where its bindings differ between versions."""
+    index_errors = _header_has("torch/csrc/Exceptions.h", rb"catch \(const std::out_of_range")
+    ints = _header_has(
+        "pybind11/cast.h", rb"PyFloat_Check\(src.ptr\(\)\)\s*\|\| PYBIND11_LONG_CHECK"
+    )
+    return [f"-DFUSEJIT_KEEPS_INDEX_ERRORS={index_errors}", f"-DFUSEJIT_INTS_ARE_FLOATS={ints}"]
+
+
 def loaded_libraries() -> dict[str, str]:
     """The paths of the shared libraries in this process, by the name that -l takes."""
     with open("/proc/self/maps", "rb") as maps:

@@ -132,6 +132,7 @@ bool load(PyObject* from, bool loose, unsigned long long& to) {
 }
 
 bool load(PyObject* from, bool loose, double& to) {
+  if constexpr (FUSEJIT_INTS_ARE_FLOATS) loose = loose || PyLong_Check(from);
   if (!loose && !PyFloat_Check(from)) return false;
   to = PyFloat_AsDouble(from);
   return !raised();

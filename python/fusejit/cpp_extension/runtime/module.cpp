@@ -31,6 +31,7 @@ void translate(bool has_torch_errors) {
   } catch (const std::bad_alloc& error) {
     set(PyExc_MemoryError, error);
   } catch (const std::out_of_range& error) {
+    if constexpr (FUSEJIT_KEEPS_INDEX_ERRORS) has_torch_errors = false;
     set(PyExc_IndexError, error);
   } catch (const std::overflow_error& error) {
     set(PyExc_OverflowError, error);
