@@ -107,7 +107,7 @@ def test_each_phase_calls_our_ops(device, family, tmp_path):
     prompt, results = tokens(model, 2, 9), []
     with torch.no_grad():
         assert used(lambda: results.append(model(prompt, use_cache=True))) == forward
-        cache = {k: v for k, v in results[0].items() if k in ("past_key_values", "cache_params")}
+        cache = {k: v for k, v in results[0].items() if isinstance(v, transformers.Cache)}
         decode = used(lambda: model(prompt[:, :1], use_cache=True, **cache))
         assert decode == ops - {"causal_conv1d", "selective_scan"}
     loss = model.train()(prompt, labels=prompt, use_cache=False).loss
@@ -196,13 +196,23 @@ def test_a_multimodal_gemma3_agrees_with_the_original(device):
     torch.testing.assert_close(*logits, rtol=1e-4, atol=2e-5)
 
 
+def test_mamba2s_gated_norm_of_one_group():
+    plain, patched = pair(small_config("mamba2", n_groups=1), "cpu")
+    assert (
+        fusejit.patch(patched).replaced["backbone.layers.0.mixer.norm"] == "act_and_mul, rms_norm"
+    )
+    prompt = tokens(plain, 2, 9)
+    torch.testing.assert_close(plain(prompt).logits, patched(prompt).logits)
+
+
 def test_mamba2_keeps_an_installed_chunked_scan(monkeypatch):
     monkeypatch.setitem(sys.modules, "mamba_ssm.ops.triton.ssd_combined", ModuleType("ssd"))
     model = model_of(small_config("mamba2"), "cpu")
     assert "chunked scan" in fusejit.patch(model).left["backbone.layers.0.mixer"]
     with torch.no_grad(), Watch() as watch:
         model(tokens(model, 1, 5))
-    assert watch.seen == {"rms_norm", "act_and_mul", "causal_conv1d"}
+    assert "causal_conv1d" in watch.seen
+    assert "selective_scan" not in watch.seen
 
 
 def test_a_decoding_step_keeps_its_gradient():

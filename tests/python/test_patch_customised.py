@@ -3,6 +3,8 @@
 import copy
 import functools
 import pickle
+import sys
+import textwrap
 from types import MethodType
 
 import pytest
@@ -130,3 +132,81 @@ def test_a_mixer_keeps_a_decorator_and_is_left_with_another_forward(monkeypatch)
     torch.testing.assert_close(*(model(tokens(model, 1, 5)).logits for model in models))
     monkeypatch.setattr(mixer, "forward", lambda self, x: x)
     assert "its class's forward()" in fusejit.patch(models[0]).left["backbone.layers.0.mixer"]
+
+
+def rewrite(monkeypatch, kind, source):
+    """Gives a class the forward() of another version of transformers."""
+    scope = dict(vars(sys.modules[kind.__module__]))
+    exec(textwrap.dedent(source), scope)
+    monkeypatch.setattr(kind, "forward", scope["forward"])
+
+
+def test_a_norm_that_reads_more_than_ours_is_left(monkeypatch):
+    model = model_of(small_config("llama"), "cpu")
+    model.model.norm.groups = 2
+    rewrite(monkeypatch, type(model.model.norm), "def forward(self, x): return x * self.groups")
+    assert fusejit.patch(model).left["model.norm"].endswith("it also reads groups")
+
+
+def rewrite_short_conv(monkeypatch, source):
+    """Gives the layer as it is, and patched."""
+    layers = [model_of(small_config("lfm2"), "cpu").model.layers[0].conv for _ in range(2)]
+    rewrite(monkeypatch, type(layers[0]), source)
+    assert fusejit.patch(layers[1]).replaced
+    return layers
+
+
+def test_a_mixer_may_call_the_convolution_through_a_helper(monkeypatch):
+    source = """
+        def convolve(conv, x, state):
+            function = causal_conv1d_fn if state is None else causal_conv1d_update
+            return function(x, conv.weight[:, 0])
+
+        def forward(self, x):
+            return convolve(self.conv, x, None)
+    """
+    plain, patched = rewrite_short_conv(monkeypatch, source)
+    x = torch.randn(2, 64, 5)
+    with Watch() as watch:
+        wanted = plain(x)
+        assert not watch.seen
+        torch.testing.assert_close(patched(x), wanted)
+    assert watch.seen == {"causal_conv1d"}
+
+
+def test_a_mixer_that_has_no_convolution_to_call_is_left(monkeypatch):
+    model = model_of(small_config("lfm2"), "cpu")
+    source = """
+        causal_conv1d_fn = causal_conv1d_update = None
+
+        def forward(self, x):
+            return (causal_conv1d_fn or causal_conv1d_update or self.conv)(x)
+    """
+    rewrite(monkeypatch, type(model.model.layers[0].conv), source)
+    assert "cannot find" in fusejit.patch(model).left["model.layers.0.conv"]
+
+
+@pytest.mark.parametrize("option", ["seq_idx", "cu_seqlens", "newer"])
+def test_an_option_that_our_op_lacks_goes_to_the_original(option, monkeypatch):
+    source = """
+        def causal_conv1d_fn(x, weight, newer=None, **kwargs):
+            return x + 1
+
+        def forward(self, x, state=None, **kwargs):
+            function = causal_conv1d_fn if state is None else causal_conv1d_update
+            return function(x, self.conv.weight[:, 0], **kwargs)
+    """
+    _, patched = rewrite_short_conv(monkeypatch, source)
+    x = torch.randn(2, 64, 5)
+    with pytest.warns(UserWarning, match=f"with {option}, causal_conv1d_fn runs without fusejit"):
+        assert torch.equal(patched(x, **{option: 1}), x + 1)
+    assert not torch.equal(patched(x, **{option: None}, unrelated=1), x + 1)
+
+
+def test_a_mixer_that_kernelize_has_changed_is_left():
+    model = model_of(small_config("lfm2"), "cpu")
+    functions = vars(model.model.layers[0].conv).setdefault("_kernel_funcs", {})
+    function = functions.setdefault("causal_conv1d_forward", torch.nn.Identity())
+    function.forward = MethodType(lambda self, x: x, function)
+    left = fusejit.patch(model).left
+    assert left == {"model.layers.0.conv": "kernelize() has replaced its causal_conv1d_forward"}

@@ -1,5 +1,6 @@
 """The norms and the gated MLPs."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +42,14 @@ def _activation_of(act: Any) -> Any:
     return found
 
 
+def _attributes_read(module: Any) -> set[str]:
+    """Those of the instance that transformers' code for it names."""
+    kind = getattr(module, "_fusejit_original", type(module))
+    methods = [inspect.unwrap(getattr(kind, n)) for n in ("forward", "_norm") if hasattr(kind, n)]
+    names = {name for each in methods if is_stock(each) for name in each.__code__.co_names}
+    return {name for name in names if hasattr(module, name) and not hasattr(kind, name)}
+
+
 class Replacement:
     """Another forward() for a class of modules."""
 
@@ -59,7 +68,7 @@ class Replacement:
 
 
 class Layer(Replacement):
-    """One that is written out here, and reads these attributes."""
+    """One that is written out here, and reads these attributes. `a/b` is either of two."""
 
     def __init__(self, function: Callable[..., Tensor], ops: str, attributes: str) -> None:
         function.__name__ = "forward"  # A bound method is pickled by its name.
@@ -74,16 +83,27 @@ class Layer(Replacement):
         return self._ops
 
     def check(self, module: Any) -> None:
-        for name in self._attributes:
-            if not hasattr(module, name):
-                raise UnfitError(f"in this version of transformers it has no {name}")
+        for names in self._attributes:
+            if not any(hasattr(module, name) for name in names.split("/")):
+                raise UnfitError(f"in this version of transformers it has no {names}")
         if hasattr(module, "_norm") and not is_stock(module._norm):
             raise UnfitError("something else has replaced its _norm()")
+        if others := _attributes_read(module) - set("/".join(self._attributes).split("/")):
+            raise UnfitError(f"in this version of transformers it also reads {min(others)}")
         if "act_fn" in self._attributes and _activation_of(module.act_fn) is None:
             name = type(module.act_fn).__name__
             if name in _ACTIVATIONS:
                 raise UnfitError(f"something else has replaced its {name}'s forward()")
             raise UnfitError(f"fusejit has no activation {name}")
+
+
+class GroupedNorm(Layer):
+    """One that has a `group_size`. Ours takes a row as one group."""
+
+    def check(self, module: Any) -> None:
+        super().check(module)
+        if module.group_size != module.weight.numel():
+            raise UnfitError("it normalises several groups in a row")
 
 
 def _norm(self: Any, hidden_states: Tensor) -> Tensor:
@@ -95,7 +115,7 @@ def _gemma_norm(self: Any, x: Tensor) -> Tensor:
 
 
 def _weightless_norm(self: Any, x: Tensor) -> Tensor:
-    return fusejit.rms_norm(x, None, self.eps)
+    return fusejit.rms_norm(x, None, self.eps if hasattr(self, "eps") else self.variance_epsilon)
 
 
 def _gated_norm(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
@@ -141,7 +161,10 @@ def _lfm2_mlp(self: Any, x: Tensor) -> Any:
 
 norm = Layer(_norm, "rms_norm", "weight variance_epsilon")
 gemma_norm = Layer(_gemma_norm, "rms_norm", "weight eps")
-weightless_norm = Layer(_weightless_norm, "rms_norm", "eps")
+weightless_norm = Layer(_weightless_norm, "rms_norm", "eps/variance_epsilon")
 gated_norm = Layer(_gated_norm, "act_and_mul rms_norm", "weight variance_epsilon")
+grouped_norm = GroupedNorm(
+    _gated_norm, "act_and_mul rms_norm", "weight variance_epsilon group_size"
+)
 mlp = Layer(_mlp, "act_and_mul", "gate_proj up_proj down_proj act_fn")
 lfm2_mlp = Layer(_lfm2_mlp, "act_and_mul", "w1 w2 w3")

@@ -1,12 +1,10 @@
 """The mixers. Each keeps transformers' own forward(), with its handling of caches and masks, but
 that finds our functions under the names of the convolution and the scan."""
 
-import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from types import CellType, FunctionType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,10 +13,14 @@ from torch.nn import functional
 
 import fusejit
 from fusejit import compat
+from fusejit._models._functions import Function, helpers_of, parameters_of, with_globals
 from fusejit._models._layers import Replacement, UnfitError, is_stock
 from fusejit._watchers import needs_gradient
 
-Function = Callable[..., Any]
+_PASSED_ON = {"seq_idx", "cu_seqlens", "z"}
+"""Options that change the result, though transformers' functions may take them as **kwargs."""
+_HINTS = {"chunk_size", "use_mambapy", "use_associative_scan"}
+"""Options that do not."""
 
 
 def _conv(
@@ -81,37 +83,22 @@ def scan_with_heads(
     return (y, last.unflatten(1, (heads, width))) if return_final_states else y
 
 
-def _unless_unfit(ours: Function, original: Function, is_update: bool) -> Function:
+def _unless_unfit(ours: Function, original: Function, label: str, is_update: bool) -> Function:
     """Calls that ours cannot serve go to the original, with a warning."""
+    unknown = sorted((parameters_of(original) | _PASSED_ON) - parameters_of(ours) - _HINTS)
 
     def call(*arguments: Any, **options: Any) -> Any:
-        if options.get("seq_idx") is not None:
-            reason = "a seq_idx"
+        if given := [name for name in unknown if options.get(name) is not None]:
+            reason = " and ".join(given)
         elif is_update and needs_gradient(*arguments):
             reason = "gradients on"
         else:
             return ours(*arguments, **options)
         if not torch.compiler.is_compiling():
-            warnings.warn(f"with {reason}, {original.__name__} runs without fusejit", stacklevel=1)
+            warnings.warn(f"with {reason}, {label} runs without fusejit", stacklevel=1)
         return original(*arguments, **options)
 
     return call
-
-
-def _with_globals(function: Any, changes: dict[str, Function]) -> Function:
-    """A copy of a function, decorators and all, that sees these global names changed."""
-    scope, cells = function.__globals__, function.__closure__
-    if inner := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is inner for cell in cells or ()):
-            raise UnfitError("its forward() has a decorator that fusejit cannot see through")
-        copy = CellType(_with_globals(inner, changes))
-        cells = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
-    else:
-        # Given a module's name, torch.compile would look the others up in that module.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | changes
-    made = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    made.__kwdefaults__ = function.__kwdefaults__
-    return functools.wraps(function)(made)
 
 
 class Mixer(Replacement):
@@ -133,16 +120,23 @@ class Mixer(Replacement):
             raise UnfitError("something else has replaced its class's forward()")
         # mamba_ssm's fused layer would take the work away from us, and None declines it.
         changes: dict[str, Function] = {"mamba_inner_fn": lambda *_, **__: None}
+        helpers = helpers_of(inner)
+        called = {name for each in (inner, *helpers.values()) for name in each.__code__.co_names}
         for name, (op, ours) in self.functions().items():
-            if name not in inner.__code__.co_names or name not in inner.__globals__:
-                raise UnfitError(f"in this version of transformers it does not call {name}")
-            changes[name] = _unless_unfit(ours, inner.__globals__[name], op.endswith("_update"))
-        return _with_globals(original.forward, changes)
+            theirs = inner.__globals__.get(name)
+            if name not in called or not callable(theirs):
+                raise UnfitError(f"fusejit cannot find where this transformers calls {name}")
+            changes[name] = _unless_unfit(ours, theirs, name, op.endswith("_update"))
+        copies = {name: with_globals(helper, changes) for name, helper in helpers.items()}
+        return with_globals(original.forward, copies | changes)
 
     def ops(self) -> Sequence[str]:
         return [op for op, _ in self.functions().values()]
 
     def check(self, module: Any) -> None:
+        for name, function in getattr(module, "_kernel_funcs", {}).items():
+            if getattr(function.forward, "__func__", None) is not type(function).forward:
+                raise UnfitError(f"kernelize() has replaced its {name}")
         if not 2 <= getattr(module, "conv_kernel_size", 2) <= 8:
             raise UnfitError("the convolution's width is not 2 to 8")
         if getattr(module, "activation", "silu") not in ("silu", "swish"):
