@@ -210,3 +210,15 @@ def test_a_mixer_that_kernelize_has_changed_is_left():
     function.forward = MethodType(lambda self, x: x, function)
     left = fusejit.patch(model).left
     assert left == {"model.layers.0.conv": "kernelize() has replaced its causal_conv1d_forward"}
+
+
+@pytest.mark.filterwarnings("error:transformers puts")
+def test_it_warns_if_transformers_would_undo_the_patch(tmp_path):
+    model = model_of(small_config("llama"), "cpu")
+    model.save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, use_kernels=False)
+    assert fusejit.patch(model).replaced
+    model._use_kernels = True  # As use_kernels=True leaves it, which needs another package.
+    assert model.use_kernels
+    with pytest.warns(UserWarning, match="use_kernels=False"):
+        fusejit.patch(torch.nn.Sequential(model))

@@ -48,6 +48,12 @@ _REPLACEMENTS: dict[tuple[str, str], Replacement] = {
 def patch_modules(model: nn.Module, report: PatchReport) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
+    if any(getattr(module, "_use_kernels", False) for module in model.modules()):
+        warnings.warn(
+            "transformers puts the Hub's kernels in this model's layers, also after fusejit.patch; "
+            "load it with use_kernels=False",
+            stacklevel=3,
+        )
     for name, module in model.named_modules():
         original = vars(type(module)).get("_fusejit_original", type(module))
         try:
