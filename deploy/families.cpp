@@ -72,7 +72,7 @@ std::span<const Family> all_families() {
         {"intermediate_size", "24576"},
         {"hidden_act", "gelu_pytorch_tanh"},
         {"rms_norm_eps", "1e-6"}},
-       {gemma_norm, gate}},
+       {gemma_norm, gate, "act_and_mul width={mlp_shard} activation={gemma_act}"}},
       like_gemma2("gemma2"),
       extended(like_gemma2("gemma3_text"), {"", {{"head_dim", "256"}}, {gemma_head_norm}}),
       like_mamba("mamba"),

@@ -53,7 +53,7 @@ class Fields {
   Fields(const Family& family, std::optional<Node> config, DType dtype, int ranks)
       : family_(family), config_(std::move(config)), dtype_(dtype), ranks_(ranks) {}
 
-  /// Fills in the braces of one of the family's ops. Empty if it has an activation that we lack.
+  /// Fills in the braces of one of the family's ops. Empty if the model will not call it.
   std::string fill(std::string_view op) const {
     std::string text;
     for (auto open = op.find('{'); open != std::string_view::npos; open = op.find('{')) {
@@ -71,6 +71,8 @@ class Fields {
   std::string value(const std::string& name) const {
     if (name == "dtype") return std::string(name_of(dtype_));
     if (name.starts_with("hidden_act")) return activation(name);
+    // Some versions of transformers read Gemma's "gelu" as the tanh form.
+    if (name == "gemma_act") return text("hidden_act") == "gelu" ? "gelu_tanh" : "";
     if (contains(name, "eps")) return formatted("{}", number(name));
     return std::to_string(size(name));
   }

@@ -41,6 +41,13 @@ TEST_CASE_FIXTURE(Models, "a config may be nested and may hold Python's Infinity
             R"("state_size": 128)");
 }
 
+TEST_CASE_FIXTURE(Models, "Gemma's gelu gives the gate in both forms") {
+  CHECK_HAS(derived(R"({"model_type": "gemma", "dtype": "float16", "hidden_act": "gelu"})"),
+            R"("gelu")", R"("gelu_tanh")");
+  CHECK_FALSE(contains(
+      derived(R"({"model_type": "gemma", "dtype": "float16", "hidden_act": "silu"})"), "gelu"));
+}
+
 TEST_CASE_FIXTURE(Models, "a config is read as Python reads it") {
   CHECK_HAS(derived(R"({"model_type": "llama", "dtype": "float16", "dtype": "bfloat16"})"), "bf16");
   const fs::path comma = scratch.write("config.json", "{\"limit\": Infinity,\n\"a\": 1,}");
