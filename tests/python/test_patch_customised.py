@@ -174,6 +174,27 @@ def test_a_mixer_may_call_the_convolution_through_a_helper(monkeypatch):
     assert watch.seen == {"causal_conv1d"}
 
 
+def test_a_helper_and_its_copy_compile_apart(monkeypatch):
+    source = """
+        def convolve(conv, x, state):
+            torch._dynamo.graph_break()
+            function = causal_conv1d_fn if state is None else causal_conv1d_update
+            return function(x, conv.weight[:, 0])
+
+        def forward(self, x):
+            return convolve(self.conv, x + 1, None)
+    """
+    x, graphs = torch.randn(2, 64, 5), []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    for is_patched, layer in enumerate(rewrite_short_conv(monkeypatch, source)):
+        torch.compile(layer, backend=backend)(x)
+        assert ("fusejit.causal_conv1d" in graphs[-1]) == is_patched
+
+
 def test_a_mixer_that_has_no_convolution_to_call_is_left(monkeypatch):
     model = model_of(small_config("lfm2"), "cpu")
     source = """
@@ -203,13 +224,15 @@ def test_an_option_that_our_op_lacks_goes_to_the_original(option, monkeypatch):
     assert not torch.equal(patched(x, **{option: None}, unrelated=1), x + 1)
 
 
-def test_a_mixer_that_kernelize_has_changed_is_left():
-    model = model_of(small_config("lfm2"), "cpu")
-    functions = vars(model.model.layers[0].conv).setdefault("_kernel_funcs", {})
-    function = functions.setdefault("causal_conv1d_forward", torch.nn.Identity())
-    function.forward = MethodType(lambda self, x: x, function)
-    left = fusejit.patch(model).left
+def test_a_mixer_that_kernelize_changed_first_is_left():
+    plain, patched = pair(small_config("lfm2"), "cpu")
+    for model in plain, patched:
+        functions = vars(model.model.layers[0].conv).setdefault("_kernel_funcs", {})
+        function = functions.setdefault("causal_conv1d_forward", torch.nn.Identity())
+        function.forward = MethodType(lambda self, x: x, function)
+    left = fusejit.patch(plain).left
     assert left == {"model.layers.0.conv": "kernelize() has replaced its causal_conv1d_forward"}
+    assert not fusejit.patch(patched).left
 
 
 @pytest.mark.filterwarnings("error:transformers puts")

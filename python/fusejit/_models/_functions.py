@@ -42,6 +42,7 @@ def with_globals(function: Any, changes: dict[str, Function]) -> Function:
     else:
         # Given a module's name, torch.compile would look the others up in that module.
         scope = {name: value for name, value in scope.items() if name != "__name__"} | changes
-    made = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    code = function.__code__.replace()  # torch.compile keeps what it compiles with the code object.
+    made = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
     made.__kwdefaults__ = function.__kwdefaults__
     return functools.wraps(function)(made)

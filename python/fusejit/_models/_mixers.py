@@ -134,8 +134,10 @@ class Mixer(Replacement):
         return [op for op, _ in self.functions().values()]
 
     def check(self, module: Any) -> None:
+        is_patched = hasattr(module, "_fusejit_original")  # Then it calls ours, whatever they are.
         for name, function in getattr(module, "_kernel_funcs", {}).items():
-            if getattr(function.forward, "__func__", None) is not type(function).forward:
+            is_own = getattr(function.forward, "__func__", None) is type(function).forward
+            if not is_own and not is_patched:
                 raise UnfitError(f"kernelize() has replaced its {name}")
         if not 2 <= getattr(module, "conv_kernel_size", 2) <= 8:
             raise UnfitError("the convolution's width is not 2 to 8")
