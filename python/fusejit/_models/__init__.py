@@ -34,7 +34,7 @@ _REPLACEMENTS: dict[tuple[str, str], Replacement] = {
     ("falcon_mamba", "FalconMambaMixer"): _mixers.mamba,
     ("mamba2", "Mamba2RMSNorm"): _layers.norm,
     ("mamba2", "MambaRMSNormGated"): _layers.gated_norm,
-    ("mamba2", "Mamba2RMSNormGated"): _layers.grouped_norm,
+    ("mamba2", "Mamba2RMSNormGated"): _layers.gated_norm,
     ("mamba2", "Mamba2Mixer"): _mixers.mamba2,
     ("jamba", "JambaRMSNorm"): _layers.norm,
     ("jamba", "JambaMLP"): _layers.mlp,

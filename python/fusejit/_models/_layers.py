@@ -68,11 +68,14 @@ class Replacement:
 
 
 class Layer(Replacement):
-    """One that is written out here, and reads these attributes. `a/b` is either of two."""
+    """One that is written out here. It reads these attributes, and any of the optional."""
 
-    def __init__(self, function: Callable[..., Tensor], ops: str, attributes: str) -> None:
+    def __init__(
+        self, function: Callable[..., Tensor], ops: str, attributes: str, optional: str = ""
+    ) -> None:
         function.__name__ = "forward"  # A bound method is pickled by its name.
         self._function, self._ops, self._attributes = function, ops.split(), attributes.split()
+        self._known = {*self._attributes, *optional.split()}
 
     def forward(self, original: Any) -> Callable[..., Any]:
         if not is_stock(original.forward):
@@ -83,27 +86,21 @@ class Layer(Replacement):
         return self._ops
 
     def check(self, module: Any) -> None:
-        for names in self._attributes:
-            if not any(hasattr(module, name) for name in names.split("/")):
-                raise UnfitError(f"in this version of transformers it has no {names}")
+        for name in self._attributes:
+            if not hasattr(module, name):
+                raise UnfitError(f"in this version of transformers it has no {name}")
         if hasattr(module, "_norm") and not is_stock(module._norm):
             raise UnfitError("something else has replaced its _norm()")
-        if others := _attributes_read(module) - set("/".join(self._attributes).split("/")):
+        read = _attributes_read(module)
+        if others := read - self._known:
             raise UnfitError(f"in this version of transformers it also reads {min(others)}")
+        if "group_size" in read and module.group_size != module.weight.numel():
+            raise UnfitError("it normalises several groups in a row")
         if "act_fn" in self._attributes and _activation_of(module.act_fn) is None:
             name = type(module.act_fn).__name__
             if name in _ACTIVATIONS:
                 raise UnfitError(f"something else has replaced its {name}'s forward()")
             raise UnfitError(f"fusejit has no activation {name}")
-
-
-class GroupedNorm(Layer):
-    """One that has a `group_size`. Ours takes a row as one group."""
-
-    def check(self, module: Any) -> None:
-        super().check(module)
-        if module.group_size != module.weight.numel():
-            raise UnfitError("it normalises several groups in a row")
 
 
 def _norm(self: Any, hidden_states: Tensor) -> Tensor:
@@ -161,10 +158,9 @@ def _lfm2_mlp(self: Any, x: Tensor) -> Any:
 
 norm = Layer(_norm, "rms_norm", "weight variance_epsilon")
 gemma_norm = Layer(_gemma_norm, "rms_norm", "weight eps")
-weightless_norm = Layer(_weightless_norm, "rms_norm", "eps/variance_epsilon")
-gated_norm = Layer(_gated_norm, "act_and_mul rms_norm", "weight variance_epsilon")
-grouped_norm = GroupedNorm(
-    _gated_norm, "act_and_mul rms_norm", "weight variance_epsilon group_size"
+weightless_norm = Layer(_weightless_norm, "rms_norm", "", optional="eps variance_epsilon")
+gated_norm = Layer(
+    _gated_norm, "act_and_mul rms_norm", "weight variance_epsilon", optional="group_size"
 )
 mlp = Layer(_mlp, "act_and_mul", "gate_proj up_proj down_proj act_fn")
 lfm2_mlp = Layer(_lfm2_mlp, "act_and_mul", "w1 w2 w3")
