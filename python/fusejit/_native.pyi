@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Report: TypeAlias = tuple[int, int, int, int, list[tuple[str, str]]]
-Op: TypeAlias = Callable[[bool, tuple[object, ...]], Any]
+Op: TypeAlias = Callable[[int, tuple[object, ...]], Any]
 
 version: str
 ops: ModuleType

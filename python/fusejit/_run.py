@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 NATIVE_OPS: dict[str, _native.Op] = vars(_native.ops)
+USER, AUTOGRAD, DISPATCHER = range(3)
+"""Who calls one; see Caller in native/call.hpp."""
 
 
 def run(name: str, *arguments: object) -> Any:
@@ -17,7 +19,7 @@ def run(name: str, *arguments: object) -> Any:
     `arguments` are the op's inputs, and then any outputs that a caller may give.
     """
     if not _lazy.is_dynamo_compiling():
-        result = NATIVE_OPS[name](True, arguments)
+        result = NATIVE_OPS[name](USER, arguments)
         if result is not NotImplemented:
             return result
     return _lazy.dispatch(name, arguments)

@@ -17,17 +17,12 @@ def check_no_tangents(name: str, arguments: Sequence[object]) -> None:
             raise InvalidArgumentError(f"{name} has no forward-mode derivative")
 
 
-def is_traced_before_dispatch() -> bool:
-    """As by torch.export. Such a tracer also records changes of the grad mode."""
-    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-
-
 def check_launch(name: str, arguments: Sequence[object]) -> None:
     """Other modes, such as a counter of FLOPs, lose nothing but the sight of the launch."""
     check_no_tangents(name, arguments)
     proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    is_jit_tracing = getattr(torch._C, "_is_tracing", bool)()
-    if proxy_mode is not None or is_traced_before_dispatch() or is_jit_tracing:
+    pre_dispatch = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    if proxy_mode is not None or pre_dispatch or getattr(torch._C, "_is_tracing", bool)():
         raise InvalidArgumentError(
             f"{name}: a trace would leave this launch out; wrap it in torch.library.custom_op"
         )

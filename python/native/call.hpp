@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <optional>
 #include <tuple>
 #include <type_traits>
@@ -16,19 +17,24 @@ using MaybeArray = std::optional<Array>;
 
 inline nb::object owner_of(const MaybeArray& array) { return array ? array->owner : nb::none(); }
 
+/// Who makes a call, and so what it declines. _run.py has the same numbers.
+enum class Caller : std::uint8_t {
+  user,        ///< Declines whatever torch has to see: gradients, tracing and tensor subclasses.
+  autograd,    ///< The same but for gradients, which it attaches afterwards.
+  dispatcher,  ///< Has seen all of those.
+};
+
 /// One call of an op: it reads the arguments, makes the outputs and launches on torch's stream.
-///
-/// A direct call comes straight from the user. It declines whatever torch's dispatcher has to see:
-/// gradients, tracing and tensor subclasses. The dispatcher's own call comes back undirected.
-/// Either declines what the C++ op has no words for, such as CPU tensors.
+/// It always declines what the C++ op has no words for, such as CPU tensors.
 class Call {
  public:
-  Call(const Torch& torch, bool direct) : torch_(torch), direct_(direct) {}
+  Call(const Torch& torch, Caller caller) : torch_(torch), caller_(caller) {}
 
   bool read(nb::handle object, Array& array) {
-    const bool allowed = direct_ ? torch_.is_plain_tensor(object) && !torch_.needs_gradient(object)
-                                 : torch_.is_tensor(object);
-    if (!allowed || !torch_.read(object, array)) return false;
+    const bool allowed =
+        caller_ == Caller::dispatcher ? torch_.is_tensor(object) : torch_.is_plain_tensor(object);
+    if (!allowed || (caller_ == Caller::user && torch_.needs_gradient(object))) return false;
+    if (!torch_.read(object, array)) return false;
     if (device_ == current_device) device_ = array.device;
     return array.on_gpu && array.typed && array.shaped;
   }
@@ -86,21 +92,22 @@ class Call {
 
  private:
   const Torch& torch_;
-  bool direct_;
+  Caller caller_;
   int device_ = current_device;
   MaybeArray workspace_;
   std::array<nb::handle, 4> overwritten_;
   std::size_t overwritten_count_ = 0;
 };
 
-/// Makes `op` the function `name(direct, arguments)`, which returns NotImplemented to decline.
+/// Makes `op` the function `name(caller, arguments)`, which returns NotImplemented to decline.
 template <class... Args>
 void def_op(nb::module_& module, const char* name, nb::object (*op)(Call&, Args...)) {
-  module.def(name, [op](bool direct, const nb::tuple& given) -> nb::object {
+  module.def(name, [op](std::uint8_t number, const nb::tuple& given) -> nb::object {
+    const auto caller = static_cast<Caller>(number);
     const Torch* torch = Torch::get();
-    if (torch == nullptr || given.size() != sizeof...(Args) || (direct && torch->is_watched()))
-      return nb::not_implemented();
-    Call call(*torch, direct);
+    if (torch == nullptr || given.size() != sizeof...(Args)) return nb::not_implemented();
+    if (caller != Caller::dispatcher && torch->is_watched()) return nb::not_implemented();
+    Call call(*torch, caller);
     std::tuple<std::remove_cvref_t<Args>...> arguments;
     return std::apply(
         [&](auto&... argument) -> nb::object {

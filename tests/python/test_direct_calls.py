@@ -158,7 +158,7 @@ def test_inference_mode_gives_no_gradient_even_where_it_is_enabled():
 
 @on_stand_in_driver
 def test_every_op_launches_directly_and_makes_the_outputs_that_its_operator_does():
-    from fusejit._run import NATIVE_OPS
+    from fusejit._run import NATIVE_OPS, USER
     from test_library import OPERATORS, maker
 
     pretend({1: 0})
@@ -175,7 +175,7 @@ def test_every_op_launches_directly_and_makes_the_outputs_that_its_operator_does
         given = (None,) * len(expected) if hasattr(torch.ops.fusejit, f"{name}_out") else ()
         if name == "linear_allreduce":
             arguments = (*arguments[:3], alone._number, *arguments[4:])
-        outputs = NATIVE_OPS[name](True, arguments + given)
+        outputs = NATIVE_OPS[name](USER, arguments + given)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         for output, model in zip(outputs, expected, strict=True):
             output = model.new_empty(0) if output is None else output

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
-from fusejit._run import NATIVE_OPS
-from fusejit._watchers import check_no_tangents, is_traced_before_dispatch, needs_gradient
+from fusejit._run import AUTOGRAD, DISPATCHER, NATIVE_OPS
+from fusejit._watchers import check_no_tangents, needs_gradient
 from fusejit.library._gradient import Gradient, as_tuple
 
 _MAX_RANK = 8
@@ -122,14 +122,9 @@ class _Operators:
 
     def call_directly(self, inputs: tuple[Any, ...]) -> Any:
         """The operator's result and gradient, without the dispatcher's cost; or NotImplemented."""
-        if (
-            torch._C._are_functorch_transforms_active()
-            or torch.is_inference_mode_enabled()
-            or is_traced_before_dispatch()
-        ):
+        if torch._C._are_functorch_transforms_active() or torch.is_inference_mode_enabled():
             return NotImplemented
-        with torch.set_grad_enabled(False):
-            outputs = self.native(True, inputs + self.no_outputs)
+        outputs = self.native(AUTOGRAD, inputs + self.no_outputs)
         if outputs is NotImplemented:
             return NotImplemented
         return self.gradient.attach(inputs, self.result(inputs, as_tuple(outputs)))
@@ -142,7 +137,7 @@ class _Operators:
 
     def on_gpu(self, *arguments: Any) -> Any:
         has_outputs = len(arguments) > len(self.names)
-        outputs = self.native(False, arguments if has_outputs else arguments + self.no_outputs)
+        outputs = self.native(DISPATCHER, arguments if has_outputs else arguments + self.no_outputs)
         if outputs is NotImplemented:
             return self.fill(arguments, self.launch_on_copies)
         return self.result(arguments, as_tuple(outputs))
@@ -155,7 +150,7 @@ class _Operators:
             else value
             for value in inputs
         )
-        outputs = self.native(False, folded + self.no_outputs)
+        outputs = self.native(DISPATCHER, folded + self.no_outputs)
         self.op.require(
             outputs is not NotImplemented,
             lambda: "a tensor has no memory; its storage may have been freed",
