@@ -6,6 +6,7 @@ through attributes, which is how a torch before 2.10 is read.
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -30,6 +31,12 @@ def pretend(streams):
 
 def stop_pretending():
     del torch.Tensor.is_cuda, torch.Tensor.get_device
+
+
+def is_direct(node):
+    """Whether this node of a graph, or one just before it, is a direct call's."""
+    nodes = [node, *(each for each, _ in node.next_functions if each is not None)]
+    return any(each.name().startswith("fusejit_") for each in nodes)
 
 
 @on_stand_in_driver
@@ -90,8 +97,32 @@ def test_every_op_has_a_gradient_without_the_dispatcher():
         y = function(*leaves)
         gradients = torch.autograd.grad(y, leaves, torch.ones_like(y))
         assert [each.shape for each in gradients] == [each.shape for each in leaves], name
-        nodes = [y.grad_fn, *(node for node, _ in y.grad_fn.next_functions if node is not None)]
-        assert any(node.name().startswith("fusejit_") for node in nodes), name
+        assert is_direct(y.grad_fn), name
+
+
+def test_a_direct_calls_gradients_are_the_operators(monkeypatch):
+    """The stand-in computes nothing, so here each op's reference takes the launch's place."""
+    from fusejit.library._op import _direct_calls
+    from test_library import FUNCTIONS
+
+    def results(function):
+        leaves = [each.clone().requires_grad_() for each in inputs]
+        y = function(*leaves)
+        return y.grad_fn, (y, *torch.autograd.grad(y, leaves, y.detach().cos()))
+
+    def launch(operators, caller, arguments):
+        with torch.no_grad():
+            return operators.on_cpu(*arguments[: len(operators.names)])
+
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 5, 32), torch.randn(32)
+    expected = {name: results(function)[1] for name, function in FUNCTIONS.items()}
+    for call in _direct_calls.values():
+        monkeypatch.setattr(call.__self__, "native", partial(launch, call.__self__))
+    for name, function in FUNCTIONS.items():
+        node, found = results(function)
+        assert is_direct(node), name
+        torch.testing.assert_close(found, expected[name], rtol=0, atol=0)
 
 
 @on_stand_in_driver
