@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import fsdp
-from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 pytest.importorskip("transformers")
 
