@@ -124,7 +124,7 @@ Manifest& Manifest::add_kernel(const Source& source, std::string_view entry, con
 }
 
 Manifest& Manifest::add_arch(std::string_view arch) {
-  ManifestAccess::add(*this, Arch::parse(arch));
+  for (const Arch each : Arch::parse_list(arch)) ManifestAccess::add(*this, each);
   return *this;
 }
 

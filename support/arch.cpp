@@ -19,10 +19,40 @@ bool is_embedded(int number) {
          number == 101;
 }
 
+struct Generation {
+  std::string_view name, archs;
+};
+
+constexpr std::array<Generation, 12> generations{{{"maxwell", "50 52"},
+                                                  {"maxwell+tegra", "53"},
+                                                  {"pascal", "60 61"},
+                                                  {"volta", "70"},
+                                                  {"volta+tegra", "72"},
+                                                  {"turing", "75"},
+                                                  {"ampere", "80 86"},
+                                                  {"ampere+tegra", "87"},
+                                                  {"ada", "89"},
+                                                  {"hopper", "90"},
+                                                  {"blackwell", "100 103 120 121"},
+                                                  {"blackwell+tegra", "110"}}};
+
+std::string without_ptx(std::string_view text) {
+  std::string name = lower(trim(text));
+  if (name.ends_with("+ptx")) name.erase(name.rfind('+'));
+  return name;
+}
+
+/// Unless it names a generation, `text` itself.
+std::string spelled_out(std::string_view text) {
+  const auto generation = std::ranges::find(generations, without_ptx(text), &Generation::name);
+  return std::string(generation == generations.end() ? text : generation->archs);
+}
+
 }  // namespace
 
 Arch Arch::parse(std::string_view text) {
-  std::string digits = lower(trim(text));
+  std::string digits = without_ptx(spelled_out(text));
+  if (digits.ends_with('a') || digits.ends_with('f')) digits.pop_back();
   for (const std::string_view prefix : {"sm_", "sm"}) {
     if (digits.starts_with(prefix)) digits.erase(0, prefix.size());
   }
@@ -30,17 +60,20 @@ Arch Arch::parse(std::string_view text) {
 
   const int number = parse_number<int>(digits).value_or(0);
   if (std::ranges::count(known, number) > 0 || (number > 100 && number < 200)) return {number};
-  if (digits.ends_with('a') && parse_number<int>(digits.substr(0, digits.size() - 1))) {
-    reject(
-        "write the architecture '{}' without the 'a': kernels that need that target set "
-        "arch_specific",
-        text);
-  }
   std::vector<std::string> names;
   for (const int common : {90, 80, 86, 89, 75, 100, 103, 120, 121}) {
     names.push_back(Arch{common}.name());
   }
   reject_unknown("architecture", text, names);
+}
+
+std::vector<Arch> Arch::parse_list(std::string_view text) {
+  std::vector<Arch> archs;
+  for (const std::string& word : split(text, ",; \t\r\n")) {
+    for (const std::string& name : split(spelled_out(word), " ")) archs.push_back(parse(name));
+  }
+  if (archs.empty()) reject("an architecture is empty; write one like sm_90");
+  return archs;
 }
 
 std::string Arch::name() const { return formatted("sm_{}{}", number, specific ? "a" : ""); }

@@ -26,12 +26,17 @@ TEST_CASE("lengths of time need a unit") {
 }
 
 TEST_CASE("architectures and dtypes are read as people write them") {
-  for (const char* text : {"sm_90", "SM_90", "sm90", "90", "9.0", " 9.0 "})
+  for (const char* text : {"sm_90", "SM_90", "sm90", "90", "9.0", " 9.0 ", "9.0a", "sm_90a",
+                           "9.0+PTX", "9.0a+PTX", "Hopper"})
     CHECK_EQ(Arch::parse(text).number, 90);
   CHECK_EQ(Arch::parse("12.0").name(), "sm_120");
   CHECK_ERROR(Arch::parse("sm_91"), invalid_argument, "did you mean 'sm_90'");
   CHECK_ERROR(Arch::parse("compute_90"), invalid_argument, "unknown architecture");
-  CHECK_ERROR(Arch::parse("sm_90a"), invalid_argument, "arch_specific");
+  CHECK(Arch::parse_list("Ampere;Ada 10.0f, 12.0+PTX\r\n") ==
+        std::vector<Arch>{{80}, {86}, {89}, {100}, {120}});
+  for (const char* bad : {"9.0b", "9.0+", "+PTX", "a", "Ampere"})
+    CHECK_ERROR(Arch::parse(bad), invalid_argument, "unknown architecture");
+  CHECK_ERROR(Arch::parse_list(";"), invalid_argument, "empty");
   for (const char* text : {"bf16", "BF16", "bfloat16", "torch.bfloat16"})
     CHECK(parse_dtype(text) == DType::bf16);
   for (int i = 0; i <= static_cast<int>(DType::boolean); ++i) {
