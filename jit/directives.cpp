@@ -1,6 +1,7 @@
 #include "jit/directives.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "support/text.hpp"
 
@@ -123,13 +124,12 @@ class Scanner {
     skip_blanks();
     const std::size_t begin = at_;
     Directives::Macro defined{{word(), begin}, {}};
-    std::vector<std::string> parameters;
+    std::set<std::string> parameters;
     for (bool open = take("("); open && peek() != ')' && peek() != '\n';) {
-      is_word_char(peek()) ? parameters.push_back(word()) : advance();
+      is_word_char(peek()) ? void(parameters.insert(word())) : advance();
     }
     rest_of_line(&defined.uses);
-    std::erase_if(defined.uses,
-                  [&](const auto& use) { return std::ranges::count(parameters, use.text) > 0; });
+    std::erase_if(defined.uses, [&](const auto& use) { return parameters.contains(use.text); });
     found_.macros.push_back(std::move(defined));
   }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <set>
 
 #include "jit/directives.hpp"
 #include "support/error.hpp"
@@ -13,8 +12,6 @@
 
 namespace fusejit {
 namespace {
-
-constexpr std::uint64_t max_source_bytes = 64 << 20;
 
 std::string read_source(const fs::path& path) {
   std::string bytes = read_file(path, max_source_bytes);
@@ -86,11 +83,9 @@ class TreeReader {
     std::ranges::replace_if(
         base, [](char c) { return !is_word_char(c) && c != '.' && c != '-'; }, '_');
     if (base.find_first_not_of('.') == std::string::npos) base = "kernel.cu";
-    node.name = base;
+    const int copy = ++namesakes_[base];
+    node.name = copy == 1 ? base : formatted("{}/{}", copy, base);
     if (node.text.starts_with("\xEF\xBB\xBF")) node.text.erase(0, 3);
-    for (int copy = 2; !names_in_use_.insert(node.name).second; ++copy) {
-      node.name = formatted("{}/{}", copy, base);
-    }
     nodes_.push_back(std::move(node));
     return names_[identity] = nodes_.back().name;
   }
@@ -130,14 +125,10 @@ class TreeReader {
     for (const fs::path& folder : options_.include_dirs) {
       if (auto found = from_disk(folder / spelled)) return found;
     }
-    // The toolkit's folder may be one where other libraries are installed too, like conda's. Only
-    // its version is tracked, so NVRTC may look there for the toolkit's own headers and no others.
+    // The toolkit's folder may be one where other libraries are installed too, like conda's. Those
+    // belong in the id and in manifests, so NVRTC is left only the names that the toolkit uses.
     if (is_toolkit_header(include.name)) return std::nullopt;
     return "missing:" + replace_all(include.name, "../", "(up)/");
-  }
-
-  static bool is_standard_header(std::string_view name) {
-    return std::ranges::count(embedded_standard_headers(), name, &EmbeddedFile::name) > 0;
   }
 
   static std::string for_nvrtc(const std::string& name) {
@@ -151,17 +142,19 @@ class TreeReader {
     const auto lines = [&](std::size_t begin, std::size_t end) {
       return static_cast<std::size_t>(std::ranges::count(text.substr(begin, end - begin), '\n'));
     };
-    const auto place = [&](std::size_t at) {
-      return formatted("{}({})", node.origin, lines(0, at) + 1);
-    };
+    const auto place = [&](std::size_t line) { return formatted("{}({})", node.origin, line); };
 
     const Directives directives = scan_directives(text);
+    std::size_t line = 1, counted = 0;
     for (const auto& [name, offset] : directives.conditions) {
-      if (!tested_.contains(name)) tested_[name] = place(offset);
+      line += lines(counted, offset);
+      counted = offset;
+      if (!tested_.contains(name)) tested_[name] = place(line);
     }
     for (const auto& macro : directives.macros) note_macro(macro, node.origin);
     if (!directives.opaque.empty() && tree_.untracked.empty()) {
-      tree_.untracked = place(directives.opaque[0]) + " reads a file without spelling out its name";
+      tree_.untracked =
+          place(lines(0, directives.opaque[0]) + 1) + " reads a file without spelling out its name";
     }
 
     std::string out;
@@ -233,8 +226,8 @@ class TreeReader {
   const KernelOptions& options_;
   std::map<fs::path, const std::string*> in_memory_;
   std::vector<Node> nodes_;
-  std::map<std::string, std::string> names_;  ///< By identity.
-  std::set<std::string> names_in_use_;
+  std::map<std::string, std::string> names_;   ///< By identity.
+  std::map<std::string, int> namesakes_;       ///< How many files have each base name.
   std::map<std::string, std::string> tested_;  ///< With the first place that tests each.
   std::map<std::string, std::vector<std::string>> macro_uses_;
   SourceTree tree_;
@@ -246,6 +239,10 @@ Source Source::from_file(const fs::path& path) {
   Source source(read_source(path), path.string());
   source.folder_ = fs::absolute(path).parent_path();
   return source;
+}
+
+bool is_standard_header(std::string_view name) {
+  return std::ranges::count(embedded_standard_headers(), name, &EmbeddedFile::name) > 0;
 }
 
 SourceTree read_source_tree(const Source& source, const KernelOptions& options) {

@@ -3,13 +3,17 @@
 /// is rewritten to that name. NVRTC is never shown the user's folders.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "jit/program.hpp"
 
 namespace fusejit {
+
+inline constexpr std::uint64_t max_source_bytes = 64 << 20;
 
 struct SourceTree {
   /// The source, then its headers. Given back as a string, and as in-memory headers in the virtual
@@ -27,5 +31,8 @@ struct SourceTree {
 };
 
 SourceTree read_source_tree(const Source& source, const KernelOptions& options);
+
+/// Whether NVRTC is handed a header of this name from memory.
+bool is_standard_header(std::string_view name);
 
 }  // namespace fusejit
