@@ -80,7 +80,7 @@ struct Nccl::Shared {
   FUSEJIT_IMPORT_AS(Explain, explain, ncclGetErrorString);
 
   Handle handle = nullptr;
-  RankReport* report = nullptr;
+  std::shared_ptr<RankReport> report = {};
   std::chrono::milliseconds timeout = {};
   std::timed_mutex mutex = {};  ///< Held while the handle is used. After a failure, nobody may.
   std::atomic<bool> is_closing = false;
@@ -97,7 +97,8 @@ Nccl::Nccl(const fs::path& setting) : shared_(new Shared{library().open(setting)
 Nccl::~Nccl() {
   if (!watchdog_ended_.valid()) return;
   shared_->is_closing = true;
-  watchdog_ended_.wait_for(2s);
+  // The thread that ended may hold on to the rest for a moment.
+  if (watchdog_ended_.wait_for(2s) == std::future_status::ready) shared_->report.reset();
 }
 
 std::string Nccl::new_id() const {
@@ -108,10 +109,10 @@ std::string Nccl::new_id() const {
 }
 
 void Nccl::join(const std::string& id, int rank, int size, std::chrono::milliseconds timeout,
-                RankReport& report) {
+                std::shared_ptr<RankReport> report) {
   Shared& shared = *shared_;
   shared.timeout = timeout;
-  shared.report = &report;
+  shared.report = std::move(report);
   UniqueId unique{};
   id.copy(unique.bytes.data(), unique.bytes.size());
   Settings settings;

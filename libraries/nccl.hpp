@@ -38,7 +38,7 @@ class Nccl {
   /// Joins in the current context, and starts a watchdog. If `report` shows one call running for
   /// longer than `timeout`, or NCCL reports an error, that records the failure there and aborts.
   void join(const std::string& id, int rank, int size, std::chrono::milliseconds timeout,
-            RankReport& report);
+            std::shared_ptr<RankReport> report);
 
   /// As one kernel. A failure is recorded in the report, and thrown.
   void all_reduce(Stream stream, std::span<const Reduction> reductions) const;

@@ -8,14 +8,13 @@
 #include "cache/bytes.hpp"
 #include "ops/op.hpp"
 #include "runtime/engine_state.hpp"
-#include "runtime/peer_memory.hpp"
 #include "support/log.hpp"
 
 namespace fusejit {
 namespace {
 
 constexpr int max_ranks = std::size(ExchangeArgs{}.inboxes);
-constexpr std::string_view protocol = "fusejit communicator 1";
+constexpr std::string_view protocol = "fusejit communicator 2";
 
 /// The message of what `work` threw, or nothing.
 template <class Work>
@@ -138,14 +137,16 @@ CommunicatorState::Greeting CommunicatorState::prepare(const DeviceScope& scope,
 
   const std::size_t inbox_bytes =
       2 * sizeof(std::uint64_t) * capacity * static_cast<std::size_t>(exchange.ranks);
-  exchange.state = static_cast<RankState*>(allocate_on_device(scope, sizeof(RankState)));
-  exchange.report = static_cast<RankReport*>(allocate_on_host(scope, sizeof(RankReport)));
+  PeerMemory& own = *memory.shares.emplace_back(
+      PeerMemory::allocate(scope, sizeof(RankState), sizeof(RankReport)));
+  exchange.state = static_cast<RankState*>(own.on_device());
+  exchange.report = static_cast<RankReport*>(own.on_host());
   exchange.timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(timeout_).count());
 
   Greeting greeting;
   greeting.no_peer_memory = problem_with([&] {
     if (!options.peer_memory) reject("peer_memory is off");
-    greeting.inbox = PeerBlock::of(scope, allocate_on_device(scope, inbox_bytes));
+    greeting.inbox = own.offer(scope, inbox_bytes);
   });
   greeting.no_nccl = problem_with([&] {
     if (!options.nccl) reject("nccl is off");
@@ -158,20 +159,21 @@ CommunicatorState::Greeting CommunicatorState::prepare(const DeviceScope& scope,
 /// Tries each route that is still open, and notes this rank's own problem with it.
 void CommunicatorState::connect(const DeviceScope& scope, const std::vector<Greeting>& greetings) {
   const PeerBlock& mine = greetings.at(static_cast<std::size_t>(exchange.rank)).inbox;
+  PeerMemory& own = *memory.shares.front();
   ranks_on_gpu = static_cast<int>(std::ranges::count_if(
       greetings, [&](const Greeting& other) { return other.inbox.gpu == mine.gpu; }));
   for (std::size_t peer = 0; peer < greetings.size() && no_peer_memory.empty(); ++peer) {
     note(no_peer_memory, exchange.rank, problem_with([&] {
            within(formatted("rank {} is out of reach", peer), [&] {
-             exchange.inboxes[peer] =
-                 static_cast<unsigned long long*>(greetings[peer].inbox.map(scope, mine));
+             exchange.inboxes[peer] = static_cast<unsigned long long*>(
+                 own.map(scope, greetings[peer].inbox, exchange.rank, memory.shares));
            });
          }));
   }
   if (!no_nccl.empty()) return;
   note(no_nccl, exchange.rank, problem_with([&] {
          nccl->join(greetings[0].nccl_id, exchange.rank, exchange.ranks, timeout_,
-                    *exchange.report);
+                    {memory.shares.front(), exchange.report});
        }));
 }
 

@@ -4,7 +4,7 @@
 
 #include "fusejit/communicator.hpp"
 #include "libraries/nccl.hpp"
-#include "runtime/device_scope.hpp"
+#include "runtime/peer_memory.hpp"
 
 namespace fusejit {
 
@@ -19,6 +19,20 @@ class CommunicatorState {
 
   void check() const;
 
+  /// Frees what it can when it ends, also if the constructor throws.
+  struct Memory {
+    Memory() { PeerMemory::free_unused(); }
+    ~Memory() {
+      shares.clear();
+      PeerMemory::free_unused();
+    }
+    Memory(const Memory&) = delete;
+    Memory& operator=(const Memory&) = delete;
+
+    std::vector<PeerMemory::Share> shares;  ///< This rank's first.
+  };
+
+  Memory memory;  ///< It outlasts NCCL.
   const Engine engine;
   const std::vector<DType> dtypes;
   int device = current_device;

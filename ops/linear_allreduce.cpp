@@ -61,7 +61,7 @@ void launch(const OpLauncher& launcher, const CommunicatorState& group, const Pr
   const ExchangeSpec spec{call.x.dtype(), call.kind(ExchangeSpec::is_wide(call.x.dtype()))};
   const ProductTiling tiling = spec.tiling();
   // Ranks that share a GPU must all be resident, whichever kernels they run.
-  const int room = launcher.device().multiprocessors;
+  const int room = launcher.scope().multiprocessors();
   const int resident = group.ranks_on_gpu == 1 || exchange.ranks == 1
                            ? room * tiling.resident_blocks
                            : std::max(room / group.ranks_on_gpu, 1);
@@ -147,6 +147,7 @@ void linear_allreduce(const Communicator& communicator, Stream stream, const Ten
   call.expect_room(workspace, linear_allreduce_workspace(inputs));
 
   const OpLauncher launcher(group.engine, stream, group.device);
+  lend_to_graph(launcher.scope(), stream, group.memory.shares);
   const bool is_small =
       call.out.empty() || (call.rows <= few_rows && call.rows * call.out_features <= capacity);
   if (!group.nccl || (is_small && group.no_peer_memory.empty())) {

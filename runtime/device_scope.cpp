@@ -4,6 +4,15 @@
 
 namespace fusejit {
 
+int DeviceScope::multiprocessors() const {
+  CUcontext context = nullptr;
+  driver_.check(driver_.current_context(&context), "read the current context");
+  CUdevResource resource{};
+  driver_.check(driver_.context_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM),
+                "count the context's multiprocessors");
+  return static_cast<int>(resource.sm.smCount);
+}
+
 void DeviceScope::push(CUcontext context) {
   driver_.check(driver_.push_context(context), "switch context");
   pushed_.driver = &driver_;

@@ -38,6 +38,9 @@ class DeviceScope {
   /// Never reused, as a context's handle is after cudaDeviceReset.
   unsigned long long context_id() const { return context_id_; }
 
+  /// How many the context runs on: in a green context, fewer than the device has.
+  int multiprocessors() const;
+
  private:
   /// A member with a destructor, so that the context is restored when the constructor throws.
   struct Pushed {

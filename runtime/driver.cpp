@@ -18,6 +18,11 @@ constexpr const char* fork_advice =
 
 constinit std::atomic<bool> forked_after_init = false;
 
+SharedLibrary open_library() {
+  return {"libcuda.so.1", ErrorKind::driver,
+          "launching kernels needs an NVIDIA GPU and driver 550 (CUDA 12.4) or later"};
+}
+
 void describe_device(const Driver& driver, int ordinal, Device& device) {
   constexpr const char* action = "query the GPU";
   device.ordinal = ordinal;
@@ -45,9 +50,7 @@ const Driver& Driver::open() {
   if (const Driver* opened = instance) return *opened;
   if (forked_after_init) fail(ErrorKind::driver, "{}", fork_advice);
 
-  std::unique_ptr<Driver> driver(new Driver{
-      SharedLibrary("libcuda.so.1", ErrorKind::driver,
-                    "launching kernels needs an NVIDIA GPU and driver 550 (CUDA 12.4) or later")});
+  std::unique_ptr<Driver> driver(new Driver{open_library()});
   driver->check(driver->init(0), "initialise CUDA");
   driver->check(driver->get_version(&driver->version), "read the driver's version");
   int count = 0;
@@ -63,6 +66,14 @@ const Driver& Driver::open() {
   });
   instance = driver.release();
   return *instance;
+}
+
+int Driver::installed_version() {
+  if (is_open()) return get().version;
+  const Driver driver{open_library()};
+  int version = 0;
+  driver.check(driver.get_version(&version), "read the driver's version");
+  return version;
 }
 
 void Driver::fail_to(const char* action, CUresult result) const {

@@ -35,6 +35,11 @@ struct Driver {
     return open();
   }
 
+  static bool is_open() { return instance.load(std::memory_order_acquire) != nullptr; }
+
+  /// What `version` would be. It does not initialise CUDA, so the process can still fork.
+  static int installed_version();
+
   /// Throws ErrorKind::driver unless `result` is success. `action` completes "cannot ...".
   void check(CUresult result, const char* action) const {
     if (result != CUDA_SUCCESS) fail_to(action, result);
@@ -63,6 +68,7 @@ struct Driver {
   FUSEJIT_IMPORT(current_context, cuCtxGetCurrent);
   FUSEJIT_IMPORT(context_id, cuCtxGetId);
   FUSEJIT_IMPORT(context_device, cuCtxGetDevice);
+  FUSEJIT_IMPORT(context_resource, cuCtxGetDevResource);
   FUSEJIT_IMPORT(push_context, cuCtxPushCurrent_v2);
   FUSEJIT_IMPORT(pop_context, cuCtxPopCurrent_v2);
   FUSEJIT_IMPORT(stream_context, cuStreamGetCtx);

@@ -31,8 +31,9 @@ class CommunicatorState;
 
 /// One rank's end of a group of 1 to 8. Copies share their state.
 ///
-/// A CUDA graph or another rank may go on using its buffers, so they last as long as the process:
-/// 2 MiB for each rank in the group.
+/// Its buffers take 2 MiB for each rank in the group, and 2 MiB more. Ending the last copy waits
+/// for the GPU and frees them. If a CUDA graph or another rank still has them then, they are freed
+/// when this process next makes or ends a Communicator after that.
 class FUSEJIT_API Communicator {
  public:
   /// Gives this rank's bytes to all ranks, and returns every rank's, in order.

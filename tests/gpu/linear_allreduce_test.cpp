@@ -2,6 +2,7 @@
 // are in tests/python/test_linear_allreduce.py.
 #include <thread>
 
+#include "ops/communicator.hpp"
 #include "tests/gpu/arrays.hpp"
 #include "tests/ranks.hpp"
 
@@ -260,6 +261,78 @@ TEST_CASE("ranks whose calls differ all fail") {
       CHECK_ERROR(ranks.all[rank].check(), communication, "another shape or type");
     });
   }
+}
+
+TEST_CASE("linear_allreduce runs in a green context of few multiprocessors") {
+  struct GreenApi {
+    const SharedLibrary& library;
+    FUSEJIT_IMPORT(resource, cuDeviceGetDevResource);
+    FUSEJIT_IMPORT(split, cuDevSmResourceSplitByCount);
+    FUSEJIT_IMPORT(describe, cuDevResourceGenerateDesc);
+    FUSEJIT_IMPORT(create, cuGreenCtxCreate);
+    FUSEJIT_IMPORT(create_stream, cuGreenCtxStreamCreate);
+  };
+  const GreenApi api{Driver::get().library};
+  const Ranks ranks(2, {.timeout = 3s, .nccl = false});
+  ranks.each([&](std::size_t rank) {
+    CUdevResource all{}, few{};
+    CUdevResourceDesc description = nullptr;
+    CUgreenCtx green = nullptr;
+    unsigned groups = 1;
+    REQUIRE_EQ(api.resource(device_of(rank), &all, CU_DEV_RESOURCE_TYPE_SM), CUDA_SUCCESS);
+    REQUIRE_EQ(api.split(&few, &groups, &all, nullptr, 0, 16), CUDA_SUCCESS);
+    REQUIRE_EQ(api.describe(&description, &few, 1), CUDA_SUCCESS);
+    REQUIRE_EQ(api.create(&green, description, device_of(rank), CU_GREEN_CTX_DEFAULT_STREAM),
+               CUDA_SUCCESS);
+    cudaStream_t& stream = ranks.streams[rank]->stream;
+    CUDA(cudaStreamDestroy(stream));
+    REQUIRE_EQ(api.create_stream(&stream, green, CU_STREAM_NON_BLOCKING, 0), CUDA_SUCCESS);
+  });
+  const Sum sum(ranks, DType::bf16, 16, 8192, 64);
+  sum.call_all();
+  sum.check_result();
+}
+
+TEST_CASE("ended communicators give their memory back once no graph has it") {
+  const auto is_allocated = [](const void* address) {
+    cudaPointerAttributes attributes{};
+    CUDA(cudaPointerGetAttributes(&attributes, address));
+    return attributes.type != cudaMemoryTypeUnregistered;
+  };
+  Ranks ranks(2);
+  const ExchangeArgs buffers = state_of(ranks.all[0]).exchange;
+  const Sum sum(ranks, DType::bf16, 4, 4096, 32);
+  std::vector<cudaGraphExec_t> graphs(2);
+  ranks.each([&](std::size_t rank) {
+    cudaGraph_t graph = nullptr;
+    CUDA(cudaStreamBeginCapture(ranks.streams[rank]->stream, cudaStreamCaptureModeGlobal));
+    sum.call(rank);
+    CUDA(cudaStreamEndCapture(ranks.streams[rank]->stream, &graph));
+    CUDA(cudaGraphInstantiate(&graphs[rank], graph, 0));
+    CUDA(cudaGraphUpload(graphs[rank], ranks.streams[rank]->stream));
+    CUDA(cudaGraphDestroy(graph));
+  });
+  ranks.all = Ranks(2).all;
+  REQUIRE(is_allocated(buffers.inboxes[1]));
+  ranks.each(
+      [&](std::size_t rank) { CUDA(cudaGraphLaunch(graphs[rank], ranks.streams[rank]->stream)); });
+  sum.check_result();
+
+  for (cudaGraphExec_t graph : graphs) CUDA(cudaGraphExecDestroy(graph));
+  wait_for([&] {  // The driver lets go on a thread of its own.
+    PeerMemory::free_unused();
+    return !is_allocated(buffers.inboxes[0]) && !is_allocated(buffers.inboxes[1]) &&
+           !is_allocated(buffers.report);
+  });
+
+  // Calls that are still queued end well.
+  const void* inbox = state_of(ranks.all[0]).exchange.inboxes[0];
+  const Sum queued(ranks, DType::bf16, 16, 8192, 64);
+  for (int round = 0; round < 200; ++round) queued.call_all();
+  ranks.all.clear();
+  CHECK_FALSE(is_allocated(inbox));
+  ranks.all = Ranks(2).all;
+  queued.check_result();
 }
 
 TEST_SUITE_END();

@@ -134,6 +134,38 @@ TEST_CASE_FIXTURE(Products, "if one rank cannot get ready then all of them say w
   CHECK_ERROR(Communicator(engine, 0, 9, {}), invalid_argument, "1 to 8 ranks");
 }
 
+TEST_CASE_FIXTURE(Products, "a communicator's memory goes with its last user") {
+  const int before = stand_in::allocations();
+  const auto held = [&] { return stand_in::allocations() - before; };
+  std::vector<Communicator> ranks = connect(engine, 2, [](int rank) { return on(rank); });
+  const int of_two = held();
+  REQUIRE_GT(of_two, 0);
+  ranks.pop_back();
+  CHECK_EQ(held(), of_two);  // The other rank may still write to it.
+  ranks.clear();
+  CHECK_EQ(held(), 0);
+
+  Stream stream = stand_in::new_stream(stand_in::new_context(0));
+  stand_in::begin_graph(stream);
+  linear_allreduce(connect(engine, 2, [](int rank) { return on(rank); })[0], stream, at(1, {1, 8}),
+                   {at(2, {1, 8}), at(3, {8, 8})});
+  CHECK_EQ(held(), of_two);
+  stand_in::end_graph(stream);
+  as_ranks(2, [&](int rank, const Communicator::AllGather& all_gather) {
+    const Communicator without_a_route(engine, rank, 2, all_gather, on(2 * rank));
+  });
+  CHECK_EQ(held(), 0);
+}
+
+TEST_CASE_FIXTURE(Products, "linear_allreduce keeps its grid resident in a green context") {
+  for (const int device_of_second : {0, 1}) {
+    const auto ranks = connect(engine, 2, [&](int rank) { return on(rank * device_of_second); });
+    linear_allreduce(ranks[0], stand_in::new_stream(stand_in::new_context(0, 8)), at(1, {1, 8192}),
+                     {at(2, {1, 64}), at(3, {8192, 64})});
+    CHECK_EQ(stand_in::last_launch().grid[0], device_of_second == 0 ? 4 : 16);
+  }
+}
+
 TEST_CASE_FIXTURE(Products, "linear_allreduce names the argument that is wrong") {
   const Communicator alone = connect(engine, 1, [](int) { return on(1); })[0];
   const auto call = [&](const Tensor& out, const Tensor& x, const Tensor& weight) {

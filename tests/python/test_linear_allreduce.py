@@ -235,3 +235,41 @@ def test_what_all_gather_raises_comes_through():
         fusejit.Communicator(rank=0, size=2, all_gather=lambda mine: 1 / 0, nccl=False)
     with pytest.raises(fusejit.InvalidArgumentError, match="list of bytes"):
         fusejit.Communicator(rank=0, size=2, all_gather=lambda mine: mine, nccl=False)
+
+
+@pytest.mark.gpu
+@on_two_ranks
+def test_memory_outlasts_its_rank_while_another_process_has_it_and_no_longer(rank):
+    def next_address():
+        """It moves on if memory is kept, whatever other processes on the GPU do."""
+        cuda, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t()
+        assert cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(6 << 20)) == 0
+        assert cuda.cuMemFree_v2(address) == 0
+        return address.value
+
+    layer, addresses = Layer(rank, 4, 64), []
+    for turn in range(12):
+        communicator = fusejit.Communicator(nccl=False, dtypes=["bf16"], timeout=0.5)
+        layer.check(layer(communicator))
+        if rank == turn % 2:
+            del communicator
+        distributed.barrier()
+        if rank != turn % 2:
+            assert turn > 0 or layer(communicator).isnan().all()  # It posts to a rank that is gone.
+            del communicator
+        distributed.barrier()
+        addresses.append(next_address())
+    assert set(addresses[8:]) <= set(addresses[:8])
+
+
+@pytest.mark.gpu
+def test_a_communicator_may_end_during_a_capture():
+    alone = {"rank": 0, "size": 1, "all_gather": lambda mine: [mine], "nccl": False}
+    ending, captured = fusejit.Communicator(**alone), fusejit.Communicator(**alone)
+    x, weight, graph = torch.ones(2, 8).cuda(), torch.ones(4, 8).cuda(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        del ending
+        y = fusejit.linear_allreduce(x, weight, communicator=captured)
+    del captured
+    graph.replay()
+    assert y.tolist() == [[8] * 4] * 2

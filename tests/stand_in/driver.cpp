@@ -11,9 +11,21 @@
 
 struct CUctx_st {
   int device;
+  unsigned multiprocessors = 100;
+};
+struct CUuserObject_st {
+  void* held;
+  CUhostFn destroy;
+};
+struct CUgraph_st {
+  std::vector<CUuserObject> objects;
 };
 struct CUstream_st {
   CUcontext context;
+  CUgraph graph = nullptr;
+};
+struct CUevent_st {
+  CUstream stream;
 };
 struct CUlib_st {
   const char* image;
@@ -31,13 +43,19 @@ struct CUkern_st {
 
 namespace {
 
-constexpr std::array archs{90, 90, 86, 75};
-std::array<CUctx_st, archs.size()> primaries{{{0}, {1}, {2}, {3}}};
+int setting(const char* name, int otherwise) noexcept {
+  const char* text = std::getenv(name);
+  return text != nullptr ? static_cast<int>(std::strtol(text, nullptr, 10)) : otherwise;
+}
+
+const std::array archs{setting("STAND_IN_ARCH", 90), 90, 86, 75};
+std::array<CUctx_st, 4> primaries{{{0}, {1}, {2}, {3}}};
 std::atomic<pid_t> initialised_in = 0;
-std::atomic<int> launch_count = 0, library_count = 0, preload_count = 0;
+std::atomic<int> launch_count = 0, library_count = 0, preload_count = 0, allocation_count = 0;
 std::atomic<bool> recording = true;
 thread_local std::vector<CUcontext> context_stack;
 thread_local stand_in::Launch latest;
+thread_local std::string waits;  ///< Since the last launch.
 
 /// A new object that lives as long as the process.
 template <class T>
@@ -50,10 +68,20 @@ T* make() {
 
 CUcontext current() { return context_stack.empty() ? nullptr : context_stack.back(); }
 
-CUcontext context_of(CUstream stream) {
-  const bool is_default =
-      stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
-  return is_default ? current() : stream->context;
+bool is_default(CUstream stream) {
+  return stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+CUcontext context_of(CUstream stream) { return is_default(stream) ? current() : stream->context; }
+CUgraph graph_of(CUstream stream) { return is_default(stream) ? nullptr : stream->graph; }
+
+CUstreamCaptureStatus capture_status(CUstream stream) {
+  return graph_of(stream) != nullptr ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                     : CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+std::string number_of(CUstream stream) {
+  return std::to_string(reinterpret_cast<std::uintptr_t>(stream));
 }
 
 template <class T>
@@ -103,7 +131,17 @@ int stand_in::launches() { return launch_count; }
 int stand_in::libraries_loaded() { return library_count; }
 int stand_in::functions_preloaded() { return preload_count; }
 void stand_in::set_recording(bool on) { recording = on; }
-CUcontext stand_in::new_context(int device) { return &(*make<CUctx_st>() = {device}); }
+int stand_in::allocations() { return allocation_count; }
+void stand_in::begin_graph(CUstream stream) { stream->graph = make<CUgraph_st>(); }
+
+void stand_in::end_graph(CUstream stream) {
+  for (CUuserObject object : stream->graph->objects) object->destroy(object->held);
+  stream->graph = nullptr;
+}
+
+CUcontext stand_in::new_context(int device, unsigned multiprocessors) {
+  return &(*make<CUctx_st>() = {device, multiprocessors});
+}
 CUstream stand_in::new_stream(CUcontext context) { return &(*make<CUstream_st>() = {context}); }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name,readability-named-parameter)
@@ -115,15 +153,14 @@ CUresult cuInit(unsigned) {
 }
 
 CUresult cuDriverGetVersion(int* version) {
-  const char* setting = std::getenv("STAND_IN_CUDA_VERSION");
-  return answer(version, setting != nullptr ? std::stoi(setting) : 13000);
+  return answer(version, setting("STAND_IN_CUDA_VERSION", 13000));
 }
 
 CUresult cuGetErrorName(CUresult, const char** text) { return answer(text, "CUDA_ERROR"); }
 CUresult cuGetErrorString(CUresult, const char** text) {
   return answer(text, "the stand-in refused");
 }
-CUresult cuDeviceGetCount(int* count) { return answer(count, int{archs.size()}); }
+CUresult cuDeviceGetCount(int* count) { return answer(count, static_cast<int>(archs.size())); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return answer(device, ordinal); }
 
 CUresult cuDeviceGetName(char* name, int size, CUdevice) {
@@ -161,6 +198,10 @@ CUresult cuCtxGetDevice(CUdevice* device) {
   return current() != nullptr ? answer(device, current()->device) : CUDA_ERROR_INVALID_CONTEXT;
 }
 
+CUresult cuCtxGetDevResource(CUcontext context, CUdevResource* resource, CUdevResourceType) {
+  return answer(&resource->sm.smCount, context->multiprocessors);
+}
+
 CUresult cuCtxPushCurrent(CUcontext context) {
   context_stack.push_back(context);
   return CUDA_SUCCESS;
@@ -179,21 +220,70 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
-CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+  return answer(stream, stand_in::new_stream(current()));
+}
+CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  if (graph_of(stream) != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  waits += "the host waits for " + number_of(stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned) { return answer(event, make<CUevent_st>()); }
+CUresult cuEventRecord(CUevent event, CUstream stream) { return answer(&event->stream, stream); }
+CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  waits += number_of(stream) + " waits for " + number_of(event->stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return answer(status, capture_status(stream));
+}
+
+extern "C" CUresult cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus* status,
+                                              cuuint64_t*, CUgraph* graph, const CUgraphNode**,
+                                              const CUgraphEdgeData**, std::size_t*) {
+  *graph = graph_of(stream);
+  return answer(status, capture_status(stream));
+}
+
+CUresult cuUserObjectCreate(CUuserObject* object, void* held, CUhostFn destroy, unsigned,
+                            unsigned) {
+  return answer(object, &(*make<CUuserObject_st>() = {held, destroy}));
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned, unsigned) {
+  graph->objects.push_back(object);
+  return CUDA_SUCCESS;
+}
 
 CUresult cuMemHostAlloc(void** data, std::size_t bytes, unsigned) {
   std::string* memory = make<std::string>();
   memory->resize(bytes);
+  ++allocation_count;
   return answer(data, memory->data());
 }
 
 // Device memory is only a range of addresses.
 CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
   static std::atomic<CUdeviceptr> next = 1ULL << 46;
+  ++allocation_count;
   return answer(address, next.fetch_add(bytes));
 }
 
-CUresult cuMemsetD8(CUdeviceptr, unsigned char, std::size_t) { return CUDA_SUCCESS; }
+CUresult cuMemFree(CUdeviceptr) {
+  --allocation_count;
+  return current() != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuMemFreeHost(void*) { return cuMemFree(0); }
+CUresult cuMemsetD8Async(CUdeviceptr, unsigned char, std::size_t, CUstream) { return CUDA_SUCCESS; }
+CUresult cuMemcpyDtoHAsync(void*, CUdeviceptr, std::size_t, CUstream) { return CUDA_SUCCESS; }
+CUresult cuIpcCloseMemHandle(CUdeviceptr) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuIpcGetMemHandle(CUipcMemHandle*, CUdeviceptr) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuIpcOpenMemHandle(CUdeviceptr*, CUipcMemHandle, unsigned) {
   return CUDA_ERROR_NOT_SUPPORTED;
@@ -263,6 +353,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   ++launch_count;
   if (!recording) return CUDA_SUCCESS;
 
+  waits.clear();
   latest = {.symbol = kernel.symbol,
             .arch = kernel.arch,
             .context = context,
@@ -275,6 +366,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     const auto& value = config->attrs[i].value;
     if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
       latest.cluster = {value.clusterDim.x, value.clusterDim.y, value.clusterDim.z};
+    } else if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) {
+      latest.cooperative = value.cooperative != 0;
     } else {
       latest.dependent = value.programmaticStreamSerializationAllowed != 0;
     }
@@ -283,6 +376,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       kernel.large_clusters[device] == 0) {
     return CUDA_ERROR_INVALID_CLUSTER_SIZE;
   }
+  if (latest.cooperative &&
+      config->gridDimX * config->gridDimY * config->gridDimZ > 2 * context->multiprocessors)
+    return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
   for (const std::size_t size : kernel.parameter_sizes) {
     latest.arguments.emplace_back(static_cast<const char*>(*arguments++), size);
   }
@@ -298,6 +394,9 @@ const char* stand_in_argument(int index) {
 }
 
 const char* stand_in_symbol() { return latest.symbol.c_str(); }
+const char* stand_in_waits() { return waits.c_str(); }
+bool stand_in_was_cooperative() { return latest.cooperative; }
+void stand_in_begin_graph(CUstream stream) { stand_in::begin_graph(stream); }
 int stand_in_libraries() { return library_count; }
 
 const char* stand_in_summary() {
@@ -306,9 +405,8 @@ const char* stand_in_summary() {
            std::to_string(extent[2]);
   };
   thread_local std::string text;
-  text = "device " + std::to_string(latest.device) + " stream " +
-         std::to_string(reinterpret_cast<std::uintptr_t>(latest.stream)) + " grid " +
-         listed(latest.grid) + " block " + listed(latest.block) + " cluster " +
+  text = "device " + std::to_string(latest.device) + " stream " + number_of(latest.stream) +
+         " grid " + listed(latest.grid) + " block " + listed(latest.block) + " cluster " +
          listed(latest.cluster) + " shared " + std::to_string(latest.shared_bytes);
   return text.c_str();
 }
