@@ -85,7 +85,7 @@ int main() try {
   if (mkdtemp(folder.data()) == nullptr) fail_io("create", folder);
   const Engine engine({.cache_size = 0});
   const Job job = jobs_for(Manifest().add_op("rms_norm hidden=4096 dtype=bf16"), {{90}}).at(0);
-  const Entry entry = state_of(engine).fetcher.fetch(job.request()).entry;
+  const Entry entry = state_of(engine).fetcher.fetch(job.request(), job.planner()).entry;
 
   measure_bundle(folder + "/large.fjb", entry, 10'000);
   for (const int count : {100, 1'000, 10'000, 100'000})

@@ -14,6 +14,8 @@
 //   6    source    name:string text:string                  optional, one per file
 //   7    time      microseconds:u64                         optional
 //   8    unverified                                         optional, and empty
+//   9    toolkit   (name:string checksum:u64)*              optional; XXH3-64 of each header
+//   10   syncs                                              optional, and empty
 //
 // Readers skip tags that they do not know, and bytes after the fields that they know.
 #include "cache/entry.hpp"
@@ -28,7 +30,18 @@ namespace {
 constexpr std::string_view entry_magic = "FJKE";
 constexpr std::uint32_t entry_version = 1;
 
-enum class Tag : std::uint32_t { key = 1, compiler, kernel, cubin, log, source, time, unverified };
+enum class Tag : std::uint32_t {
+  key = 1,
+  compiler,
+  kernel,
+  cubin,
+  log,
+  source,
+  time,
+  unverified,
+  toolkit,
+  syncs
+};
 
 std::uint32_t to_u32(int value) { return static_cast<std::uint32_t>(value); }
 int read_int(ByteReader& in) { return static_cast<int>(in.u32() & INT_MAX); }
@@ -66,6 +79,13 @@ void read_section(Tag tag, std::string_view payload, Entry& entry, std::string_v
       break;
     case Tag::unverified:
       entry.is_unverified = true;
+      break;
+    case Tag::toolkit:
+      binary.toolkit_headers.emplace();
+      while (!in.done()) binary.toolkit_headers->push_back({std::string(in.string()), in.u64()});
+      break;
+    case Tag::syncs:
+      binary.syncs_grid = true;
       break;
   }
 }
@@ -126,6 +146,12 @@ std::string Entry::encode() const {
     section(Tag::time, ByteWriter().u64(static_cast<std::uint64_t>(compile_time->count())).bytes());
   }
   if (is_unverified) section(Tag::unverified, "");
+  if (binary.toolkit_headers) {
+    ByteWriter toolkit;
+    for (const auto& [name, sum] : *binary.toolkit_headers) toolkit.string(name).u64(sum);
+    section(Tag::toolkit, toolkit.bytes());
+  }
+  if (binary.syncs_grid) section(Tag::syncs, "");
   if (out.bytes().size() + 8 > max_bytes) fail(ErrorKind::io, "the kernel is too large to store");
   return out.u64(checksum(out.bytes())).take();
 }

@@ -107,7 +107,7 @@ class Doctor {
 
   void check_nvrtc() {
     try {
-      const Toolchain toolchain = find_toolchain(config_.nvrtc);
+      const Toolchain toolchain = find_toolchain_for_driver(config_.nvrtc);
       const Stopwatch watch;
       const Program trial = user_program("__global__ void trial() {}", "trial", {}, {});
       compile(toolchain, trial, {90});
@@ -117,7 +117,11 @@ class Doctor {
       check_headers(toolchain);
       if (driver_ == nullptr) return;
       DriverLimit{driver_->version / 1000}.check(toolchain);
-      for (const Device& device : driver_->devices) check_supported(toolchain, device.arch);
+      for (const Device& device : driver_->devices) {
+        const auto is_supported = [&](Arch arch) { return supports(toolchain, arch); };
+        if (std::ranges::none_of(device.arch.runnable(), is_supported))
+          check_supported(toolchain, device.arch);
+      }
     } catch (const Error& failure) {
       const std::string fix =
           "install an NVRTC that suits the driver and the GPU, or ship the kernels ready-built";

@@ -11,6 +11,19 @@
 #include "support/value.hpp"
 
 namespace fusejit {
+namespace {
+
+std::vector<Arch> archs_of_gpus() {
+  std::set<Arch> present;
+  try {
+    for (const Device& device : Driver::get().devices) present.insert(device.arch);
+  } catch (const Error& error) {
+    reject("name an architecture, as in --arch sm_90: there is no GPU to ask ({})", error.what());
+  }
+  return {present.begin(), present.end()};
+}
+
+}  // namespace
 
 Planner Job::planner() const {
   return [item = item, variant = variant](Arch target) {
@@ -42,9 +55,8 @@ std::vector<Job> jobs_for(const Manifest& manifest, const std::vector<Arch>& arc
 std::vector<Arch> parse_archs(const std::vector<std::string>& lists) {
   std::set<Arch> archs;
   for (const std::string& list : lists) {
-    const std::vector<std::string> names = split(list, ",; ");
-    if (names.empty()) reject("an architecture is empty; write one like sm_90");
-    for (const std::string& name : names) archs.insert(Arch::parse(name));
+    const std::vector<Arch> named = list == "native" ? archs_of_gpus() : Arch::parse_list(list);
+    archs.insert(named.begin(), named.end());
   }
   return {archs.begin(), archs.end()};
 }
@@ -52,19 +64,14 @@ std::vector<Arch> parse_archs(const std::vector<std::string>& lists) {
 std::vector<Arch> choose_archs(const std::vector<std::string>& named, const Manifest& manifest) {
   if (!named.empty()) return parse_archs(named);
   if (auto listed = ManifestAccess::archs(manifest); !listed.empty()) return listed;
-  std::set<Arch> present;
-  try {
-    for (const Device& device : Driver::get().devices) present.insert(device.arch);
-  } catch (const Error& error) {
-    reject("name an architecture, as in --arch sm_90: there is no GPU to ask ({})", error.what());
-  }
-  return {present.begin(), present.end()};
+  return archs_of_gpus();
 }
 
 Outcome warm_one(Fetcher& fetcher, const Job& job) {
   using enum Outcome::Status;
   try {
-    auto [entry, was_compiled, not_stored, publication] = fetcher.fetch(job.request());
+    auto [entry, was_compiled, not_stored, publication] =
+        fetcher.fetch(job.request(), job.planner());
     if (fetcher.remote() != nullptr && !was_compiled && publication == Publication::not_wanted)
       publication = fetcher.remote()->publish(entry);
     // With the disk cache off, the remote is the place to keep it.
@@ -79,11 +86,15 @@ Outcome warm_one(Fetcher& fetcher, const Job& job) {
   }
 }
 
-std::size_t mark_evicted(const Fetcher& fetcher, const std::vector<Job>& jobs,
+std::size_t mark_evicted(Fetcher& fetcher, const std::vector<Job>& jobs,
                          std::vector<Outcome>& outcomes) {
   std::size_t evicted = 0;
   for (std::size_t i = 0; fetcher.disk() != nullptr && i < jobs.size(); ++i) {
-    if (outcomes[i].status == Outcome::Status::failed || fetcher.holds(jobs[i].request())) continue;
+    if (outcomes[i].status == Outcome::Status::failed) continue;
+    const Request request = jobs[i].request();
+    if (fetcher.holds(request)) continue;
+    const auto substitute = fetcher.substitute_for(request, jobs[i].planner());
+    if (substitute && fetcher.holds(*substitute)) continue;
     outcomes[i] = {Outcome::Status::failed, "it was evicted to make room; raise FUSEJIT_CACHE_SIZE",
                    outcomes[i].publication};
     ++evicted;

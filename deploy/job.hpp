@@ -47,7 +47,7 @@ Outcome warm_one(Fetcher& fetcher, const Job& job);
 
 /// Turns into failures the kernels that have been evicted to make room for the rest, and counts
 /// them.
-std::size_t mark_evicted(const Fetcher& fetcher, const std::vector<Job>& jobs,
+std::size_t mark_evicted(Fetcher& fetcher, const std::vector<Job>& jobs,
                          std::vector<Outcome>& outcomes);
 
 WarmReport summarise(const std::vector<Job>& jobs, const std::vector<Outcome>& outcomes);

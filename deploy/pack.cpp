@@ -18,7 +18,7 @@ bool demand_local_compiler(Config& config) {
 Outcome pack_one(Fetcher& fetcher, const Job& job) {
   using enum Outcome::Status;
   try {
-    Fetcher::Fetched fetched = fetcher.fetch(job.request());
+    Fetcher::Fetched fetched = fetcher.fetch(job.request(), job.planner());
     Entry entry{std::move(fetched.entry.key), std::move(fetched.entry.binary)};
     entry.binary.log.clear();
     return {fetched.compiled ? compiled : cached, entry.encode(), fetched.publication};

@@ -4,8 +4,10 @@
 #include <clocale>
 #include <mutex>
 
+#include "jit/implicit_headers.hpp"
 #include "jit/nvrtc.hpp"
 #include "jit/reflection.hpp"
+#include "jit/toolkit_headers.hpp"
 #include "support/process.hpp"
 #include "support/text.hpp"
 #include "templates/embedded.hpp"
@@ -31,8 +33,10 @@ class ScopedCLocale {
 /// An nvrtcProgram that holds all of a Program's text.
 class Compilation {
  public:
-  Compilation(const Nvrtc& nvrtc, const Program& program) : nvrtc_(nvrtc) {
-    const std::string preamble = program.preamble();
+  /// `first` goes ahead of it.
+  Compilation(const Nvrtc& nvrtc, const Program& program, std::string_view first = "")
+      : nvrtc_(nvrtc), first_(first) {
+    const std::string preamble = std::string(first) + program.preamble();
     std::vector<std::string> names{virtual_path(preamble_name)};
     std::vector<const char*> texts{preamble.c_str()};
     const bool rewritten = !program.builtin && program.untracked.empty();
@@ -64,6 +68,7 @@ class Compilation {
     return symbol;
   }
 
+  std::string_view first() const { return first_; }
   std::string log() const { return trim_null(output(nvrtc_.log_size, nvrtc_.log)); }
   std::string ptx() const { return trim_null(output(nvrtc_.ptx_size, nvrtc_.ptx)); }
   std::string cubin() const { return output(nvrtc_.cubin_size, nvrtc_.cubin); }
@@ -87,6 +92,7 @@ class Compilation {
 
   const ScopedCLocale locale_;
   const Nvrtc& nvrtc_;
+  std::string_view first_;
   nvrtcProgram handle_ = nullptr;
 };
 
@@ -170,7 +176,7 @@ void run_or_fail(Compilation& compilation, const Toolchain& toolchain, const Pro
   if (result != NVRTC_SUCCESS) {
     std::string log = compilation.log();
     if (!contains(log, "error")) {  // Asked for its report, ptxas keeps its errors to itself.
-      Compilation again(nvrtc, program);
+      Compilation again(nvrtc, program, compilation.first());
       again.run(names, flags_for(toolchain, program, arch));
       log = again.log();
     }
@@ -183,13 +189,48 @@ void run_or_fail(Compilation& compilation, const Toolchain& toolchain, const Pro
   }
 }
 
+Binary compile_after(std::string_view first, const Toolchain& toolchain, const Program& program,
+                     Arch arch) {
+  std::vector<std::string> names{program.entry};
+  if (!program.builtin) names.push_back("fusejit_signature<decltype(&" + program.entry + ")>");
+  Compilation compilation(Nvrtc::open(toolchain), program, first);
+  run_or_fail(compilation, toolchain, program, arch, names);
+
+  const std::string log = compilation.log(), ptx = compilation.ptx();
+  Binary binary;
+  binary.cubin = compilation.cubin();
+  binary.symbol = compilation.lowered(names[0]);
+  if (!program.builtin) binary.signature = read_signature(compilation.lowered(names[1]));
+  binary.resources = read_resources(log, binary.symbol);
+  binary.parameter_sizes = read_parameter_sizes(ptx, binary.symbol);
+  binary.waits = waits_for_previous_grid(ptx, binary.symbol);
+  binary.syncs_grid = syncs_grid(ptx, binary.symbol);
+  binary.compiler = toolchain.id_for(program.builtin);
+  binary.log = tidy_log(log, {});  // Stored and shared, so it names no path of this machine's user.
+  return binary;
+}
+
+Binary compile_users(const Toolchain& toolchain, const Program& program, Arch arch) {
+  for (ImplicitHeaders implicit(program);;) {
+    try {
+      return compile_after(implicit.text(), toolchain, program, arch);
+    } catch (const Error& error) {
+      if (!implicit.learn_from(error.what())) throw;
+    }
+  }
+}
+
 }  // namespace
 
+bool supports(const Toolchain& toolchain, Arch arch) {
+  return std::ranges::count(Nvrtc::open(toolchain).architectures(), arch.number) > 0;
+}
+
 void check_supported(const Toolchain& toolchain, Arch arch) {
-  const std::vector<int> supported = Nvrtc::open(toolchain).architectures();
-  if (std::ranges::count(supported, arch.number) > 0) return;
+  if (supports(toolchain, arch)) return;
   std::vector<std::string> names;
-  for (const int number : supported) names.push_back(Arch{number}.name());
+  for (const int number : Nvrtc::open(toolchain).architectures())
+    names.push_back(Arch{number}.name());
   fail(ErrorKind::no_compiler,
        "{} cannot compile for {}; it supports {}. Set FUSEJIT_NVRTC to another",
        toolchain.id.name(), arch.name(), join(names, ", "));
@@ -199,23 +240,11 @@ Binary compile(const Toolchain& toolchain, const Program& program, Arch arch) {
   const ForkBarrier no_fork;
   const ExitBarrier no_exit;
   check_supported(toolchain, arch);
-
-  std::vector<std::string> names{program.entry};
-  if (!program.builtin) names.push_back("fusejit_signature<decltype(&" + program.entry + ")>");
-  Compilation compilation(Nvrtc::open(toolchain), program);
-  run_or_fail(compilation, toolchain, program, arch, names);
-
-  const std::string log = compilation.log();
-  Binary binary;
-  binary.cubin = compilation.cubin();
-  binary.symbol = compilation.lowered(names[0]);
-  if (!program.builtin) binary.signature = read_signature(compilation.lowered(names[1]));
-  binary.resources = read_resources(log, binary.symbol);
-  const std::string ptx = compilation.ptx();
-  binary.parameter_sizes = read_parameter_sizes(ptx, binary.symbol);
-  binary.waits = waits_for_previous_grid(ptx, binary.symbol);
-  binary.compiler = toolchain.id_for(program.builtin);
-  binary.log = tidy_log(log, {});  // Stored and shared, so it names no path of this machine's user.
+  if (program.builtin) return compile_after("", toolchain, program, arch);
+  // Read first, so that an edit during the compile counts as a change afterwards.
+  std::vector<ToolkitHeader> headers = toolkit_headers_of(program, toolchain);
+  Binary binary = compile_users(toolchain, program, arch);
+  binary.toolkit_headers = std::move(headers);
   return binary;
 }
 

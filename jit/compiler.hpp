@@ -26,7 +26,10 @@ struct Module {
 Module compile_module(const Toolchain& toolchain, const Program& program, Arch arch,
                       const std::vector<std::string>& kernels);
 
-/// Throws unless this NVRTC compiles for `arch`. Loads NVRTC.
+/// Whether this NVRTC compiles for `arch`. Loads NVRTC.
+bool supports(const Toolchain& toolchain, Arch arch);
+
+/// Throws unless it does.
 void check_supported(const Toolchain& toolchain, Arch arch);
 
 /// The PTX for the virtual architecture of `arch`, which a newer GPU can run too.

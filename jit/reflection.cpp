@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <memory>
 
 #include <cxxabi.h>
@@ -20,6 +21,22 @@ std::string_view ptx_of(std::string_view ptx, const std::string& symbol) {
     fail(ErrorKind::compile, "NVRTC's PTX has no kernel {}", symbol);
   ptx.remove_prefix(begin + opening.size());
   return ptx.substr(0, std::min(ptx.find(".entry "), ptx.find(".func ")));
+}
+
+/// The bodies of the functions that are not kernels, by name.
+std::map<std::string, std::string_view> device_functions(std::string_view ptx) {
+  std::map<std::string, std::string_view> bodies;
+  for (auto at = ptx.find(".func "); at != std::string_view::npos;
+       at = ptx.find(".func ", at + 1)) {
+    const auto body = ptx.find_first_of("{;", at);
+    if (body == std::string_view::npos || ptx[body] == ';') continue;
+    // Its name is the first word that does not belong to the value that it returns.
+    std::string_view head = trim(ptx.substr(at, body - at).substr(std::size(".func")));
+    if (head.starts_with('(')) head = trim(head.substr(head.find(')') + 1));
+    bodies.emplace(head.substr(0, head.find_first_of("( \n")),
+                   ptx.substr(body, ptx.find("\n}\n", body) - body));
+  }
+  return bodies;
 }
 
 /// ".param .u64 .ptr .align 1 k_param_0" is 8 bytes; ".param .align 8 .b8 k_param_1[24]" is 24.
@@ -77,6 +94,21 @@ std::vector<std::uint32_t> read_parameter_sizes(std::string_view ptx, const std:
 
 bool waits_for_previous_grid(std::string_view ptx, const std::string& symbol) {
   return contains(ptx_of(ptx, symbol), "griddepcontrol.wait");
+}
+
+bool syncs_grid(std::string_view ptx, const std::string& symbol) {
+  constexpr std::string_view barrier = "%envreg1;";
+  if (!contains(ptx, barrier)) return false;
+  std::map<std::string, std::string_view> unreached = device_functions(ptx);
+  for (std::vector pending{ptx_of(ptx, symbol)}; !pending.empty();) {
+    const std::string_view code = pending.back();
+    pending.pop_back();
+    if (contains(code, barrier)) return true;
+    for (const std::string& word : split(code, " \t\n,;()")) {
+      if (const auto called = unreached.extract(word)) pending.push_back(called.mapped());
+    }
+  }
+  return false;
 }
 
 }  // namespace fusejit

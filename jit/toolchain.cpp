@@ -117,10 +117,11 @@ void find_headers(Toolchain& toolchain) {
   }
 }
 
-Toolchain inspect(const SearchPlace& place) {
+Toolchain inspect(const SearchPlace& place, int newest_major) {
   std::optional<fs::path> library;
   if (is_file(place.path)) library = place.path;
   for (const char* folder : {"", "lib64", "lib"}) {
+    if (!library) library = newest(place.path / folder, "libnvrtc.so.", {newest_major});
     if (!library) library = newest(place.path / folder, "libnvrtc.so.");
   }
   if (!library) fail(ErrorKind::no_compiler, "no NVRTC library there");
@@ -142,7 +143,7 @@ Toolchain inspect(const SearchPlace& place) {
 
   toolchain.id.major = version[0];
   toolchain.id.minor = version[1];
-  if (version < std::vector{12, 4} || version[0] > 13) {
+  if (version < std::vector{12, 4} || version[0] > newest_major) {
     fail(ErrorKind::no_compiler, "{} is not supported", toolchain.id.name());
   }
   find_headers(toolchain);
@@ -158,24 +159,25 @@ std::string Toolchain::how_to_get_headers() const {
                        : "nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl");
 }
 
-Toolchain find_toolchain(const std::vector<SearchPlace>& places) {
+Toolchain find_toolchain(const std::vector<SearchPlace>& places, int newest_major) {
   std::string tried;
   for (const SearchPlace& place : places) {
     try {
-      return inspect(place);
+      return inspect(place, newest_major);
     } catch (const Error& error) {
       tried += formatted("\n  {} ({}): {}", place.path.string(), place.kind, error.what());
     }
   }
   fail(ErrorKind::no_compiler,
-       "found no NVRTC 12.4 to 13.x. Install one (pip install nvidia-cuda-nvrtc), or set "
+       "found no NVRTC 12.4 to {}.x. Install one (pip install nvidia-cuda-nvrtc), or set "
        "FUSEJIT_NVRTC to its path. Looked in:{}",
-       tried);
+       newest_major, tried);
 }
 
-Toolchain find_toolchain(const fs::path& setting) {
+Toolchain find_toolchain(const fs::path& setting, int newest_major) {
   return find_toolchain(setting.empty() ? default_search_places()
-                                        : std::vector<SearchPlace>{{"FUSEJIT_NVRTC", setting}});
+                                        : std::vector<SearchPlace>{{"FUSEJIT_NVRTC", setting}},
+                        newest_major);
 }
 
 }  // namespace fusejit

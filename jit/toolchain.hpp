@@ -37,10 +37,14 @@ std::vector<SearchPlace> install_places(std::string_view wheel);
 /// In order: a copy already loaded, pip's wheels, conda, CUDA_HOME, the system.
 std::vector<SearchPlace> default_search_places();
 
-/// The first supported NVRTC in `places`. The error lists each place and what was wrong with it.
-Toolchain find_toolchain(const std::vector<SearchPlace>& places);
+inline constexpr int newest_nvrtc_major = 13;
+
+/// The first supported NVRTC in `places`, up to a major version. The error lists each place and
+/// what was wrong with it.
+Toolchain find_toolchain(const std::vector<SearchPlace>& places,
+                         int newest_major = newest_nvrtc_major);
 
 /// The NVRTC at `setting` and no other; if that is empty, the first in the default places.
-Toolchain find_toolchain(const fs::path& setting);
+Toolchain find_toolchain(const fs::path& setting, int newest_major = newest_nvrtc_major);
 
 }  // namespace fusejit

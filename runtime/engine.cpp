@@ -16,36 +16,37 @@ Counters Engine::counters() const { return state_->tally.read(); }
 EngineState::EngineState(Config settled, Fetcher::Observer observer)
     : config(std::move(settled)), fetcher(config, tally, std::move(observer)) {}
 
-const Function& EngineState::fetch_and_load(const DeviceScope& scope, const Request& request,
-                                            const Planner& plan) {
+EngineState::Loaded EngineState::fetch_and_load(const DeviceScope& scope, const Request& request,
+                                                const Planner& plan) {
   const Entry entry = fetcher.resolve(request, plan, {scope.driver().version / 1000});
   const Stopwatch watch;
   const Function& function = Function::load(scope, entry);
   tally.load_nanoseconds += watch.elapsed().count();
   log::debug("loaded {} as {}", request.program.name, function.info().id);
-  return function;
+  return {function, entry.binary.toolkit_headers.value_or(std::vector<ToolkitHeader>())};
 }
 
 const Function& EngineState::load(const DeviceScope& scope, const Planner& plan) {
   const ForkBarrier barrier;
   const Request request(plan(scope.device().arch), scope.device().arch);
-  if (!request.program.untracked.empty()) return fetch_and_load(scope, request, plan);
+  if (!request.program.untracked.empty()) return fetch_and_load(scope, request, plan).function;
 
-  std::promise<const Function*> promise;
+  std::promise<Loaded> promise;
   std::unique_lock lock(mutex_);
   const auto [slot, is_ours] = attempts_.try_emplace(request.key.id(), promise.get_future());
-  const std::shared_future<const Function*> attempt = slot->second;
+  const std::shared_future<Loaded> attempt = slot->second;
   lock.unlock();
 
   if (!is_ours) {
-    const Function& function = *attempt.get();
+    const Loaded& loaded = attempt.get();
+    if (fetcher.have_changed(loaded.toolkit_headers))
+      return fetch_and_load(scope, request, plan).function;
     tally.memory_hits.increment();
-    return function;
+    return loaded.function;
   }
   try {
-    const Function& function = fetch_and_load(scope, request, plan);
-    promise.set_value(&function);
-    return function;
+    promise.set_value(fetch_and_load(scope, request, plan));
+    return attempt.get().function;
   } catch (...) {
     lock.lock();
     attempts_.erase(slot);  // So that a later call tries again.

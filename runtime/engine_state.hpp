@@ -61,12 +61,16 @@ class EngineState {
                                                      << 56;
   }
 
-  const Function& fetch_and_load(const DeviceScope& scope, const Request& request,
-                                 const Planner& plan);
+  struct Loaded {
+    const Function& function;
+    std::vector<ToolkitHeader> toolkit_headers;
+  };
+
+  Loaded fetch_and_load(const DeviceScope& scope, const Request& request, const Planner& plan);
 
   FunctionTable table_;
   std::mutex mutex_;
-  std::map<Digest, std::shared_future<const Function*>> attempts_;  ///< Running or successful.
+  std::map<Digest, std::shared_future<Loaded>> attempts_;  ///< Running or successful.
 };
 
 inline EngineState& state_of(const Engine& engine) { return *engine.state_; }

@@ -3,21 +3,14 @@
 #include <algorithm>
 
 #include "jit/compiler.hpp"
+#include "jit/toolkit_headers.hpp"
 #include "runtime/miss_report.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
+#include "support/text.hpp"
 
 namespace fusejit {
-
-void DriverLimit::check(const Toolchain& toolchain) const {
-  if (!admits(toolchain.id)) {
-    fail(ErrorKind::no_compiler,
-         "the driver supports CUDA {0} and cannot run what {1} ({2}) builds. Upgrade the driver, "
-         "or install NVRTC {0} (pip install nvidia-cuda-nvrtc-cu{0}) and set FUSEJIT_NVRTC to it",
-         cuda_major, toolchain.id.name(), toolchain.library.string());
-  }
-}
 
 Fetcher::Fetcher(const Config& config, Tally& tally, Observer observer)
     : config_(config), tally_(tally), observer_(std::move(observer)), bundles_(config.bundles) {
@@ -30,13 +23,45 @@ Fetcher::Fetcher(const Config& config, Tally& tally, Observer observer)
 const Toolchain& Fetcher::toolchain() {
   const ForkBarrier barrier;
   const std::scoped_lock lock(toolchain_mutex_);
-  if (!toolchain_) toolchain_ = find_toolchain(config_.nvrtc);
+  if (!toolchain_) toolchain_ = find_toolchain_for_driver(config_.nvrtc);
   return *toolchain_;
 }
 
-/// Prefers this machine's compiler, then the newest. A lone build is taken without looking for
-/// NVRTC at all.
-std::optional<Entry> Fetcher::choose(std::vector<Entry> builds, bool builtin, DriverLimit limit) {
+const Toolchain* Fetcher::toolchain_if_any() {
+  try {
+    return &toolchain();
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+bool Fetcher::have_changed(const std::vector<ToolkitHeader>& headers) {
+  const Toolchain* tools = headers.empty() ? nullptr : toolchain_if_any();
+  return tools != nullptr && fusejit::have_changed(headers, *tools);
+}
+
+/// Whether the compiler would now make something else of a user's kernel than this build.
+bool Fetcher::is_outdated(const Binary& build, const Program& program, Stores from) {
+  if (program.builtin) return false;
+  const bool is_shipped = from == Stores::bundles || config_.compile == CompileMode::off;
+  if (build.toolkit_headers) {
+    // Another toolkit's headers differ without any edit. Its builds serve if they are all there is.
+    return have_changed(*build.toolkit_headers) &&
+           (!is_shipped || build.compiler == toolchain().id);
+  }
+  // 0.1.0 noted neither its headers nor whether it syncs the grid, so the source has to tell.
+  const Toolchain* tools = is_shipped ? nullptr : toolchain_if_any();
+  const auto may_sync = [](const SourceFile& file) { return contains(file.text, "this_grid"); };
+  return tools != nullptr && (includes_foreign_header(program, *tools) ||
+                              std::ranges::any_of(*program.files, may_sync));
+}
+
+/// Prefers this machine's compiler, then the newest. A lone build of a built-in op is taken without
+/// looking for NVRTC at all.
+std::optional<Entry> Fetcher::choose(std::vector<Entry> builds, const Request& request,
+                                     DriverLimit limit, Stores from) {
+  std::erase_if(
+      builds, [&](const Entry& entry) { return is_outdated(entry.binary, request.program, from); });
   std::erase_if(builds, [&](const Entry& entry) {
     // What was fetched before there was a secret must neither run nor be signed now.
     return !limit.admits(entry.binary.compiler) ||
@@ -47,7 +72,7 @@ std::optional<Entry> Fetcher::choose(std::vector<Entry> builds, bool builtin, Dr
 
   std::optional<CompilerId> local;
   try {
-    local = toolchain().id_for(builtin);
+    local = toolchain().id_for(request.program.builtin);
   } catch (const Error&) {
     if (config_.exact_compiler) throw;
   }
@@ -62,12 +87,12 @@ std::optional<Entry> Fetcher::choose(std::vector<Entry> builds, bool builtin, Dr
 std::optional<Fetcher::Fetched> Fetcher::find(const Request& request, DriverLimit limit,
                                               Stores stores) {
   if (!request.program.untracked.empty()) return std::nullopt;
-  if (auto entry = choose(bundles_.find(request.key.id()), request.program.builtin, limit)) {
+  if (auto entry = choose(bundles_.find(request.key.id()), request, limit, Stores::bundles)) {
     ++tally_.bundle_hits;
     return Fetched{std::move(*entry)};
   }
   if (disk_ && stores >= Stores::local) {
-    if (auto entry = choose(disk_->find(request.key.id()), request.program.builtin, limit)) {
+    if (auto entry = choose(disk_->find(request.key.id()), request, limit, Stores::local)) {
       ++tally_.disk_hits;
       return Fetched{std::move(*entry)};
     }
@@ -79,7 +104,7 @@ std::optional<Fetcher::Fetched> Fetcher::find(const Request& request, DriverLimi
 /// Copies the best of the remote's builds to the disk.
 std::optional<Fetcher::Fetched> Fetcher::take_remote(const Request& request,
                                                      std::vector<Entry> builds, DriverLimit limit) {
-  auto entry = choose(std::move(builds), request.program.builtin, limit);
+  auto entry = choose(std::move(builds), request, limit, Stores::all);
   if (!entry) return std::nullopt;
   entry->is_unverified = config_.remote_secret.empty();
   ++tally_.remote_hits;
@@ -146,10 +171,26 @@ void Fetcher::warn_once_if_not_stored(const std::string& why) {
     log::warn("kernels are not kept on disk for the next process: {}", why);
 }
 
-Fetcher::Fetched Fetcher::fetch(const Request& request, DriverLimit limit) {
+std::optional<Request> Fetcher::substitute_for(const Request& request, const Planner& plan) {
+  const Toolchain* tools = toolchain_if_any();
+  if (tools == nullptr || supports(*tools, request.arch)) return std::nullopt;
+  for (const Arch older : request.program.target(request.arch).runnable()) {
+    if (supports(*tools, older)) return Request(plan(older), older);
+  }
+  return std::nullopt;
+}
+
+Fetcher::Fetched Fetcher::fetch(const Request& request, const Planner& plan, DriverLimit limit) {
   const ForkBarrier barrier;
-  auto found = find(request, limit, Stores::all);
-  return found ? std::move(*found) : compile_once(request, limit);
+  if (auto found = find(request, limit, Stores::all)) return std::move(*found);
+  try {
+    return compile_once(request, limit);
+  } catch (const Error& error) {
+    const auto substitute =
+        error.kind() == ErrorKind::no_compiler ? substitute_for(request, plan) : std::nullopt;
+    if (!substitute) throw;
+    return fetch(*substitute, plan, limit);
+  }
 }
 
 /// Compiles, unless another process turns out to have done so while this one waited its turn: first
@@ -180,7 +221,7 @@ Fetcher::Fetched Fetcher::compile_once(const Request& request, DriverLimit limit
   return fetched;
 }
 
-std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) const {
+std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) {
   std::vector<Entry> builds = bundles_.find(request.key.id());
   if (builds.empty() && disk_) builds = disk_->find(request.key.id());
   if (!config_.remote_secret.empty() && std::ranges::any_of(builds, &Entry::is_unverified))
@@ -188,6 +229,8 @@ std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) con
   if (builds.empty() && remote_) builds = remote_->find(request.key);
   if (!builds.empty()) {
     const CompilerId& compiler = builds[0].binary.compiler;
+    if (is_outdated(builds[0].binary, request.program, Stores::local))
+      return request.describe() + " was built from other headers than the toolkit's folder now has";
     return formatted(
         "{} is stored only as built by {}, {}", request.describe(), compiler.name(),
         limit.admits(compiler)
@@ -251,6 +294,8 @@ Entry Fetcher::find_or_compile(const Request& request, const Planner& plan, Driv
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::no_compiler) throw;
     if (auto older = find_older(request, plan, limit, Stores::all)) return std::move(older->entry);
+    if (const auto substitute = substitute_for(request, plan))
+      return find_or_compile(*substitute, plan, limit);
     fail(error.kind(), "{} is not cached, and {}", request.describe(), error.what());
   }
 }

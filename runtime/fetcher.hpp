@@ -9,24 +9,12 @@
 #include "cache/disk_cache.hpp"
 #include "cache/remote_cache.hpp"
 #include "fusejit/config.hpp"
-#include "jit/toolchain.hpp"
 #include "runtime/bundle_set.hpp"
+#include "runtime/driver_limit.hpp"
 #include "runtime/request.hpp"
 #include "runtime/tally.hpp"
 
 namespace fusejit {
-
-/// A driver runs cubins from NVRTC of its own major version or older.
-struct DriverLimit {
-  int cuda_major = 0;  ///< 0 where no driver is involved.
-
-  bool admits(const CompilerId& compiler) const {
-    return cuda_major == 0 || compiler.major <= cuda_major;
-  }
-
-  /// Throws, naming the cure, unless the driver runs what `toolchain` builds.
-  void check(const Toolchain& toolchain) const;
-};
 
 class Fetcher {
  public:
@@ -47,8 +35,16 @@ class Fetcher {
   /// compiling is not `on` or not possible.
   Entry resolve(const Request& request, const Planner& plan, DriverLimit limit);
 
-  /// Exactly this request, from a store or else the compiler, whatever Config::compile says.
-  Fetched fetch(const Request& request, DriverLimit limit = {});
+  /// This request or its substitute, from a store or else the compiler, whatever Config::compile
+  /// says.
+  Fetched fetch(const Request& request, const Planner& plan, DriverLimit limit = {});
+
+  /// For a GPU that is newer than NVRTC: the request for the newest architecture that NVRTC knows
+  /// and that GPU runs. Nothing if it needs none, or has none.
+  std::optional<Request> substitute_for(const Request& request, const Planner& plan);
+
+  /// Whether a toolkit header that a build lists now has other contents on this machine.
+  bool have_changed(const std::vector<ToolkitHeader>& headers);
 
   /// What resolve() finds with compiling off.
   std::optional<Fetched> find_runnable(const Request& request, const Planner& plan,
@@ -78,13 +74,16 @@ class Fetcher {
   std::optional<Fetched> find(const Request& request, DriverLimit limit, Stores stores);
   std::optional<Fetched> take_remote(const Request& request, std::vector<Entry> builds,
                                      DriverLimit limit);
-  std::optional<Entry> choose(std::vector<Entry> builds, bool builtin, DriverLimit limit);
+  std::optional<Entry> choose(std::vector<Entry> builds, const Request& request, DriverLimit limit,
+                              Stores from);
+  bool is_outdated(const Binary& build, const Program& program, Stores from);
+  const Toolchain* toolchain_if_any();
   std::optional<Fetched> find_older(const Request& request, const Planner& plan, DriverLimit limit,
                                     Stores stores);
   Entry find_or_compile(const Request& request, const Planner& plan, DriverLimit limit);
   Fetched compile_once(const Request& request, DriverLimit limit);
   Entry build(const Request& request, DriverLimit limit);
-  std::string explain_miss(const Request& request, DriverLimit limit) const;
+  std::string explain_miss(const Request& request, DriverLimit limit);
 
   const Config& config_;
   Tally& tally_;

@@ -69,6 +69,7 @@ const Function& Function::load(const DeviceScope& scope, const Entry& entry) {
 
 Function::Function(const DeviceScope& scope, const Entry& entry)
     : waits_(entry.binary.waits),
+      syncs_grid_(entry.binary.syncs_grid),
       name_(entry.key["name"]),
       signature_(entry.binary.signature),
       info_(info_of(entry)) {
@@ -165,6 +166,12 @@ void Function::reject_extent(const char* what, Dim3 extent, int least, Dim3 most
 
 void Function::fail_launch(const Driver& driver, CUresult result, const CUlaunchConfig& launch,
                            Dim3 cluster) const {
+  if (result == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE) {
+    reject(
+        "{}: the grid {} has more blocks than the GPU holds at once, as a cooperative launch "
+        "needs; use fewer, or set cooperative to false if this launch never syncs the grid",
+        name_, to_text({launch.gridDimX, launch.gridDimY, launch.gridDimZ}));
+  }
   fail(ErrorKind::driver,
        "cannot launch {} with grid {}, block {}, cluster {}, {} shared bytes and {} registers a "
        "thread: {}",

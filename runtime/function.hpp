@@ -48,7 +48,10 @@ class Function {
     const auto narrow = [](auto checked) { return static_cast<unsigned>(checked); };
     std::array<CUlaunchAttribute, 2> attributes;
     unsigned count = 0;
-    if (config.dependent_launch && waits_) {
+    if (config.cooperative.value_or(false)) {
+      attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+      attributes[count++].value.cooperative = 1;
+    } else if (config.dependent_launch && waits_) {
       attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
       attributes[count++].value.programmaticStreamSerializationAllowed = 1;
     }
@@ -77,6 +80,7 @@ class Function {
   /// Moves the code onto the scope's device, which a first launch would otherwise wait for.
   void preload(const DeviceScope& scope) const;
 
+  bool syncs_grid() const { return syncs_grid_; }
   const KernelInfo& info() const { return info_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
 
@@ -124,7 +128,7 @@ class Function {
                                 Dim3 cluster) const;
 
   mutable std::atomic<const Instance*> instances_ = nullptr;
-  bool waits_;
+  bool waits_, syncs_grid_;
   CUkernel kernel_ = nullptr;
   std::string name_;
   std::string signature_;

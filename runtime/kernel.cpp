@@ -20,6 +20,7 @@ void Specialization::launch(const DeviceScope& scope, const Function& function, 
     reject("a kernel takes at most {} arguments; gather them in a struct", addresses.size());
   std::ranges::transform(arguments, addresses.begin(), &Argument::address);
   config.dependent_launch &= state_of(engine_).config.dependent_launch;
+  config.cooperative = config.cooperative.value_or(function.syncs_grid());
   function.launch(scope, config, addresses.data());
 }
 

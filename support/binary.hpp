@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,12 @@ struct CompilerId {
   bool operator==(const CompilerId&) const = default;
 };
 
+/// A file that NVRTC could reach in the toolkit's folders.
+struct ToolkitHeader {
+  std::string name;  ///< As an #include spells it.
+  std::uint64_t checksum = 0;
+};
+
 struct Binary {
   std::string cubin;
   std::string symbol;     ///< The entry point's lowered name.
@@ -33,6 +40,10 @@ struct Binary {
   bool waits = false;  ///< Whether the code waits for the previous grid, as dependent launch needs.
   CompilerId compiler;
   std::string log;
+
+  // Only for users' kernels. A build by 0.1.0 has no list, and does not tell whether it syncs.
+  std::optional<std::vector<ToolkitHeader>> toolkit_headers;
+  bool syncs_grid = false;  ///< Whether the code needs a cooperative launch.
 };
 
 }  // namespace fusejit

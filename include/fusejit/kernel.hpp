@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -39,6 +40,10 @@ struct LaunchConfig {
   bool dependent_launch = false;
 
   int device = current_device;
+
+  /// Keep all blocks on the GPU at once, as `this_grid().sync()` needs, or else refuse the launch.
+  /// By default, a launch is cooperative if the compiled code can reach that call.
+  std::optional<bool> cooperative = {};
 };
 
 /// One launch argument: a view of a value that outlives the launch call.

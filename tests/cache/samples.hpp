@@ -17,7 +17,9 @@ inline Entry sample_entry(int number, std::size_t cubin_bytes = 100) {
            .resources = {10 + number % 100, 2, 3, 4},
            .waits = true,
            .compiler = {13, 0, "abcd", 13000},
-           .log = "warning"},
+           .log = "warning",
+           .toolkit_headers = std::vector<ToolkitHeader>{{"mma.h", 5}},
+           .syncs_grid = true},
           {{"sample.cu", "text"}},
           std::chrono::microseconds(1234)};
 }

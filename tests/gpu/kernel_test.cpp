@@ -45,6 +45,22 @@ TEST_CASE("J16: parameters reach the device exactly") {
   CHECK_EQ(std::string(s.read<char>().data()), text);
 }
 
+TEST_CASE("blocks that sync their grid see each other's values") {
+  const Kernel mirror = engine().kernel(R"(
+    #include <cooperative_groups.h>
+    __global__ void mirror(int* seen, int* posted) {
+      posted[blockIdx.x] = 10 * blockIdx.x;
+      cooperative_groups::this_grid().sync();
+      seen[blockIdx.x] = posted[gridDim.x - 1 - blockIdx.x];
+    })",
+                                        "mirror");
+  const DeviceMemory seen(12), posted(12);
+  CHECK_ERROR(mirror.launch({.grid = 1 << 20}, seen.as(), posted.as()), invalid_argument,
+              "at once");
+  mirror.launch({.grid = 3, .dependent_launch = true}, seen.as(), posted.as());
+  CHECK(seen.read<int>() == std::vector{20, 10, 0});
+}
+
 TEST_CASE("J7: an edited header's code is what runs") {
   const Scratch scratch;
   const Engine cached(scratch.config());

@@ -1,3 +1,5 @@
+#include "jit/source_tree.hpp"
+
 #include <random>
 
 #include "jit/directives.hpp"
@@ -135,6 +137,47 @@ TEST_CASE("headers with one name stay apart and one header with two names stays 
       .headers = {{"text/util.h", "#include \"c.h\""}, {"text/c.h", "struct C {};"}}};
   CHECK_NOTHROW(
       Engine(scratch.config()).kernel(Source::from_file(file), "k", {}, options).compile("sm_90"));
+}
+
+TEST_CASE("namesakes are numbered in turn and conditions keep their lines") {
+  KernelOptions options;
+  std::string source;
+  for (int i = 0; i < 3; ++i) {
+    options.headers[formatted("{}/util.h", i)] =
+        formatted("#if A{0}\n#endif\n\n#if B{0}\n#endif", i);
+    source += formatted("#include <{}/util.h>\n", i);
+  }
+  const SourceTree tree = read_source_tree(source, options);
+  std::vector<std::string> names;
+  for (const SourceFile& file : tree.files) names.push_back(file.name);
+  CHECK_EQ(join(names, " "), "kernel.cu util.h 2/util.h 3/util.h");
+  CHECK_HAS(tree.preprocessor_names.at("A1"), "1/util.h(1)");
+  CHECK_HAS(tree.preprocessor_names.at("B2"), "2/util.h(4)");
+}
+
+TEST_CASE("a source has what nvcc gives it unasked") {
+  const Engine engine({.cache_size = 0, .nvrtc = Config::from_environment().nvrtc});
+  for (const char* source : {
+           "static_assert(-INFINITY < 0 && NAN != NAN && HUGE_VALF > MAXFLOAT);",
+           "static_assert(M_PI > 3.14159 && M_SQRT1_2f < 0.71f && sizeof M_LN2f == 4);",
+           "static_assert(INT_MAX == RAND_MAX && sizeof(int64_t) + sizeof(ssize_t) + sizeof(uint) "
+           "== 20);",
+           "float f(float x) { return std::min(std::exp(x), std::numeric_limits<float>::max()); }",
+           "#if INT_MAX < 40000 || CUDART_VERSION < 12000 || !defined(INFINITY)\n#error\n#endif",
+           // A source that was written for NVRTC declares some itself.
+           "typedef unsigned long uint64_t; constexpr float FLT_MAX = 3e38f; static_assert(FLT_MAX "
+           "< INFINITY);",
+           "constexpr float M_PI = 3, INFINITY = 4; static_assert(M_PI + INFINITY == 7);",
+           "#ifndef M_PI\n#define M_PI 3\n#endif\nstatic_assert(M_PI == 3);",
+       }) {
+    INFO(std::string(source));
+    CHECK_EQ(
+        engine.kernel(formatted("{}\n__global__ void k() {{}}", source), "k").compile("90").log,
+        "");
+  }
+  CHECK_ERROR(
+      engine.kernel("__global__ void k(float* p) {\n*p = INFINITY + oops; }", "k").compile("90"),
+      compile, "kernel.cu(2)", "\"oops\" is undefined", "1 error");
 }
 
 TEST_CASE("a header is not found by its file name alone") {

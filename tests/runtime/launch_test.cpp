@@ -114,6 +114,27 @@ TEST_CASE("dependent launch needs the caller and the code and the settings to ag
   CHECK_FALSE(dependent(Engine(off).kernel(source, "k"), {.dependent_launch = true}));
 }
 
+TEST_CASE("a kernel that syncs its grid is launched cooperatively or refused") {
+  const char* source = R"(
+    #include <cooperative_groups.h>
+    __noinline__ int inner() { return cooperative_groups::this_grid().sync(), threadIdx.x; }
+    __noinline__ void outer(int* p) { *p = inner(); }
+    __noinline__ void other(int* p) { *p = cooperative_groups::this_grid().thread_rank(); }
+    __global__ void syncs(int* p) { outer(p); }
+    __global__ void does_not(int* p) { other(p); })";
+  const auto cooperative = [](const Kernel& kernel, const LaunchConfig& config) {
+    kernel.launch(config, nullptr);
+    return last_launch().cooperative;
+  };
+  const Kernel syncs = engine().kernel(source, "syncs"),
+               plain = engine().kernel(source, "does_not");
+  CHECK(cooperative(syncs, {.grid = 200}));
+  CHECK_ERROR(cooperative(syncs, {.grid = 201}), invalid_argument, "(201, 1, 1)", "at once");
+  CHECK_FALSE(cooperative(syncs, {.grid = 201, .cooperative = false}));
+  CHECK_FALSE(cooperative(plain, {.grid = 201}));
+  CHECK(cooperative(plain, {.cooperative = true}));
+}
+
 TEST_CASE("J12: a thread without a context launches on device 0 and is left without one") {
   const Kernel kernel = empty_kernel();
   in_threads(2, [&](int thread) {

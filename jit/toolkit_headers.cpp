@@ -1,0 +1,95 @@
+#include "jit/toolkit_headers.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "jit/directives.hpp"
+#include "jit/source_tree.hpp"
+#include "support/hash.hpp"
+#include "support/text.hpp"
+#include "support/value.hpp"
+
+namespace fusejit {
+namespace {
+
+/// Stands for the checksum of a header that must count as changed every time.
+constexpr std::uint64_t unknowable = 0;
+
+/// Every folder's file of that name, one after another, so that it does not matter which of them
+/// NVRTC takes. Nothing if no folder has one.
+std::optional<std::string> contents_of(const std::string& name, const Toolchain& toolchain) {
+  std::optional<std::string> contents;
+  for (const fs::path& folder : toolchain.include_dirs) {
+    if (!is_file(folder / name)) continue;
+    std::string text = read_file(folder / name, max_source_bytes);
+    contents = contents ? *contents + '\n' + text : std::move(text);
+  }
+  return contents;
+}
+
+bool has_nvidias_notice(std::string_view text) { return contains(text.substr(0, 4096), "NVIDIA"); }
+
+/// What the program's own files leave for NVRTC to find.
+std::set<std::string> included_by(const Program& program) {
+  std::set<std::string> names;
+  for (const SourceFile& file : *program.files) {
+    for (const Directives::Include& include : scan_directives(file.text).includes) {
+      if (include.angled && !is_standard_header(include.name)) names.insert(include.name);
+    }
+  }
+  for (const Param& param : program.params) {
+    const auto* dtype = std::get_if<DType>(&variant_of(param.value));
+    if (dtype != nullptr && !cuda_type(*dtype).header.empty())
+      names.emplace(cuda_type(*dtype).header);
+  }
+  return names;
+}
+
+}  // namespace
+
+std::vector<ToolkitHeader> toolkit_headers_of(const Program& program, const Toolchain& toolchain) {
+  const std::set<std::string> direct = included_by(program);
+  std::set<std::string> seen = direct;
+  std::vector<std::string> pending(direct.begin(), direct.end());
+  const auto follow = [&](const fs::path& path) {
+    if (std::string name = path.lexically_normal(); seen.insert(name).second)
+      pending.push_back(std::move(name));
+  };
+
+  std::vector<ToolkitHeader> headers;
+  while (!pending.empty()) {
+    const fs::path name = std::move(pending.back());
+    pending.pop_back();
+    const auto text = contents_of(name, toolchain);
+    if (!text) {
+      if (direct.contains(name)) headers.push_back({name, unknowable});  // It may appear later.
+      continue;
+    }
+    const Directives directives = scan_directives(*text);
+    // Thrust computes the names of its own headers. Anyone else's could be of any file.
+    const bool is_followed = directives.opaque.empty() || has_nvidias_notice(*text);
+    headers.push_back({name, is_followed ? checksum(*text) : unknowable});
+    for (const Directives::Include& include : directives.includes) {
+      if (!include.angled) follow(name.parent_path() / include.name);
+      if (!is_standard_header(include.name)) follow(include.name);
+    }
+  }
+  return headers;
+}
+
+bool have_changed(const std::vector<ToolkitHeader>& headers, const Toolchain& toolchain) {
+  return std::ranges::any_of(headers, [&](const ToolkitHeader& header) {
+    const auto text = contents_of(header.name, toolchain);
+    return text && checksum(*text) != header.checksum;
+  });
+}
+
+bool includes_foreign_header(const Program& program, const Toolchain& toolchain) {
+  return std::ranges::any_of(included_by(program), [&](const std::string& name) {
+    const auto text = contents_of(name, toolchain);
+    return text && !has_nvidias_notice(*text);
+  });
+}
+
+}  // namespace fusejit
