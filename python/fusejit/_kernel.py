@@ -85,8 +85,8 @@ class Kernel:
     def specialize(self, /, **params: Any) -> Kernel:
         """This kernel with more compile-time parameters, which are declared ahead of its source.
 
-        A dtype of torch or NumPy, or a DType, becomes a type alias. A bool, int or str becomes a
-        constant. A float becomes a `double`, and a `numpy.float32` or `ctypes.c_float` a `float`.
+        A dtype of torch, NumPy or JAX, or a DType, becomes a type alias. A bool, int or str becomes
+        a constant. A float becomes a `double`, and a `numpy.float32` or `ctypes.c_float` a `float`.
         """
         added = {name: to_param(name, value) for name, value in params.items()}
         key = tuple(added.items())
@@ -108,6 +108,7 @@ class Kernel:
         stream: object = None,
         device: object = None,
         dependent_launch: bool = False,
+        cooperative: bool | None = None,
         strided: bool = False,
     ) -> None:
         """Checks the arguments against the kernel's parameters, and launches it.
@@ -117,7 +118,8 @@ class Kernel:
         other type takes its bytes.
 
         The launch goes to the arrays' device and their library's current stream, unless `device`
-        or `stream` says otherwise.
+        or `stream` says otherwise. With arrays of a library other than torch and CuPy, the call
+        waits for the kernel. By default it is `cooperative` if the kernel syncs its whole grid.
         """
         self._native.launch(
             arguments,
@@ -126,6 +128,7 @@ class Kernel:
             -1 if stream is None else stream_handle(stream),
             -1 if device is None else device_index(device),
             bool(dependent_launch),
+            -1 if cooperative is None else int(bool(cooperative)),
             bool(strided),
         )
 

@@ -45,6 +45,7 @@ class Kernel:
         stream: int,
         device: int,
         dependent_launch: bool,
+        cooperative: int,
         strided: bool,
         /,
     ) -> None: ...

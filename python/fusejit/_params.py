@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from fusejit import _native
 
 TYPE_CHECKING = False
@@ -50,10 +52,18 @@ def to_param(name: str, value: Any) -> Param:
         return "string", value
     if library == "torch" and kind.__name__ == "dtype":
         return "dtype", str(value)
-    if isinstance(value, DType) or library == "numpy.dtypes":
+    if isinstance(value, DType):
         return "dtype", value.name
-    if isinstance(value, type) and value.__module__ == "numpy":
-        return "dtype", value.__name__.removesuffix("_")
+    if (numpy := sys.modules.get("numpy")) and _is_numpy_type(numpy, value):
+        return "dtype", numpy.dtype(value).name
     raise TypeError(
         f"the parameter {name} is a {kind.__name__}; it must be a bool, int, float, str or dtype"
     )
+
+
+def _is_numpy_type(numpy: Any, value: object) -> bool:
+    """A dtype, or a scalar type: NumPy's, ml_dtypes', or JAX's, which only names its dtype."""
+    if isinstance(value, type):
+        named = getattr(value, "dtype", None)
+        return issubclass(value, numpy.generic) or isinstance(named, numpy.dtype)
+    return isinstance(value, numpy.dtype)

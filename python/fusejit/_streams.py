@@ -6,8 +6,9 @@ from fusejit._errors import InvalidArgumentError
 
 
 def device_index(device: object) -> int:
-    """Of an index, "cuda:1", or torch's or CuPy's device object. -1 stands for the current one."""
-    text = str(getattr(device, "id", device))
+    """Of an index, "cuda:1", or a library's device object. -1 stands for the current one."""
+    # JAX's `id` counts the devices of all processes.
+    text = str(getattr(device, "local_hardware_id", getattr(device, "id", device)))
     if device is None or text == "cuda":
         return -1
     number = text.removeprefix("cuda:")
@@ -24,16 +25,35 @@ def stream_handle(stream: object) -> int:
         stream = stream.ptr
     elif hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
+    elif (torch := sys.modules.get("torch")) and isinstance(stream, torch.Stream):
+        if stream.device.type == "cuda":
+            stream = torch.cuda.Stream(
+                stream_id=stream.stream_id,
+                device_index=stream.device_index,
+                device_type=stream.device_type,
+            ).cuda_stream
     if not isinstance(stream, int) or stream < 0:
         raise InvalidArgumentError(f"stream is {stream!r}; it must be a CUDA stream or its handle")
     return stream
 
 
-def current_stream(array: object, device: int) -> int:
-    """For a launch without torch tensors. `array` is its first array, if any; -1 is no device."""
-    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+def stream_of(array: object, device: int) -> int | None:
+    """The stream that the library of an array other than torch's works on, if it tells."""
+    cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(array, cupy.ndarray):
         return stream_handle(cupy.cuda.get_current_stream(device))
-    if array is None and torch is not None and torch.cuda.is_initialized():
+    return None
+
+
+def is_immutable(array: object) -> bool:
+    """JAX does not flag its exports as read-only, but shares and caches its arrays' values."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(array, jax.Array)
+
+
+def stream_without_arrays(device: int) -> int:
+    """-1 is no device."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
         return stream_handle(torch.cuda.current_stream(None if device < 0 else device))
     return 0

@@ -7,6 +7,7 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include "runtime/stream_order.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -16,6 +17,14 @@ namespace {
 using Kind = Argument::Kind;
 
 std::string class_of(nb::handle object) { return nb::type_name(object.type()).c_str(); }
+
+nb::object ask_python(const char* function) {
+  return nb::module_::import_("fusejit._streams").attr(function);
+}
+
+Stream to_stream(nb::handle number) {
+  return reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(number));
+}
 
 /// Whether it could be an array. It saves plain numbers a failed attribute lookup.
 bool may_be_array(nb::handle object) {
@@ -79,13 +88,25 @@ std::size_t vector_alignment(std::string_view type) {
   return 1;
 }
 
+void check_writable(const Array& array, bool is_immutable) {
+  constexpr std::string_view advice = "; if the kernel only reads it, make the pointer const";
+  if (array.read_only) reject("the array is read-only{}", advice);
+  if (array.is_copy) reject("its library gave a copy, so that writes would be lost{}", advice);
+  if (is_immutable) {
+    reject(
+        "JAX's arrays are read-only{}. For a result, write to an array of CuPy's or torch's, and "
+        "pass that to jax.numpy.from_dlpack",
+        advice);
+  }
+}
+
 void check_array(const Array& array, std::string_view type, bool allow_strided) {
   if (!array.contiguous && !allow_strided) {
     reject(
         "the array is not contiguous, and the kernel gets only its address; copy it, or pass "
         "strided=True if the kernel is given the strides");
   }
-  if (!strip_pointer(type) && array.read_only) reject("the array is read-only");
+  strip_pointer(type);
   if (const std::size_t alignment = vector_alignment(type);
       reinterpret_cast<std::uintptr_t>(array.data) % alignment != 0) {
     reject("the array does not start on a multiple of {} bytes", alignment);
@@ -184,22 +205,49 @@ Arguments::Arguments(std::string_view kernel, const nb::tuple& given, LaunchConf
 
   if (has_tensor && torch->is_watched())
     nb::module_::import_("fusejit._watchers").attr("check_launch")(kernel, given);
-  if (!has_stream && has_tensor) {
-    config.stream = torch->current_stream(config.device);
-  } else if (!has_stream) {
-    const nb::handle array = foreign.empty() ? nb::handle(Py_None) : items_[foreign[0]].object;
-    config.stream = reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(
-        nb::module_::import_("fusejit._streams").attr("current_stream")(array, config.device)));
+  if (!has_stream && has_tensor) config.stream = torch->current_stream(config.device);
+  if (!foreign.empty()) {
+    read_foreign(foreign, config, has_stream || has_tensor);
+  } else if (!has_stream && !has_tensor) {
+    config.stream = to_stream(ask_python("stream_without_arrays")(config.device));
   }
-  for (const std::size_t index : foreign)
-    items_[index].array = read_dlpack(items_[index].object, config.stream);
+}
+
+/// DLPack orders a library's earlier work before the launch, and leaves its later work to us.
+void Arguments::read_foreign(const std::vector<std::size_t>& indices, LaunchConfig& config,
+                             bool has_stream) {
+  nb::object own_stream;
+  for (const Item* previous = nullptr; const std::size_t index : indices) {
+    Item& item = items_[index];
+    if (previous == nullptr || !previous->object.type().is(item.object.type()))
+      own_stream = ask_python("stream_of")(item.object, config.device);
+    if (previous == nullptr && !has_stream)
+      config.stream = own_stream.is_none() ? nullptr : to_stream(own_stream);
+    previous = &item;
+
+    item.array = read_dlpack(item.object, config.stream);
+    must_wait_ |= own_stream.is_none() || item.array->is_copy;
+    if (own_stream.is_none()) {
+      item.is_immutable = nb::cast<bool>(ask_python("is_immutable")(item.object));
+    } else if (to_stream(own_stream) != config.stream) {
+      later_stream_ = to_stream(own_stream);
+    }
+  }
+}
+
+void Arguments::order_after(const DeviceScope& scope, Stream stream) const {
+  if (must_wait_) {
+    wait_for_stream(scope, stream);
+  } else if (later_stream_) {
+    order_streams(scope, stream, *later_stream_);
+  }
 }
 
 void Arguments::read_tensor(const Torch& torch, Item& item) {
   if (!torch.read(item.object, item.array.emplace())) {
     reject(
-        "the tensor's values are not in memory; it may be fake, sparse or a lazy conjugate. To "
-        "trace a kernel, wrap it in torch.library.custom_op");
+        "the tensor's values are not in memory; it may be fake or sparse, or need resolve_neg() or "
+        "resolve_conj(). To trace a kernel, wrap it in torch.library.custom_op");
   }
   if (!item.array->on_gpu) reject("the tensor is not on a GPU");
   if (torch.needs_gradient(item.object)) {
@@ -237,6 +285,8 @@ Argument Arguments::convert(Item& item, const Function::Parameter& parameter, bo
     if (parameter.kind != Kind::pointer) reject("an array can only be passed to a pointer");
     if (!item.array->on_gpu) reject("the array is not on an NVIDIA GPU");
     check_array(*item.array, parameter.type, allow_strided);
+    if (std::string_view type = parameter.type; !strip_pointer(type))
+      check_writable(*item.array, item.is_immutable);
     item.bits = reinterpret_cast<std::uintptr_t>(item.array->data);
   } else if (parameter.kind == Kind::pointer) {
     if (may_be_array(item.object) && nb::hasattr(item.object, "__dlpack_device__"))

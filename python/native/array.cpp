@@ -103,6 +103,7 @@ Array read_dlpack(nb::handle object, Stream stream) {
     reject("the array is in DLPack {}; fusejit reads DLPack 1", versioned->major);
   array.adopt(versioned->tensor);
   array.read_only = (versioned->flags & dlpack::VersionedTensor::read_only) != 0;
+  array.is_copy = (versioned->flags & dlpack::VersionedTensor::is_copy) != 0;
   return array;
 }
 
@@ -130,6 +131,7 @@ Torch::Torch(nb::handle module)
       empty_like_(module.attr("empty_like")),
       forward_ad_(module.attr("autograd").attr("forward_ad")),
       python_dispatch_(module.attr("utils").attr("_python_dispatch")),
+      is_neg_(tensor_type_.attr("is_neg")),
       requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))),
       current_level_(nb::steal(PyUnicode_InternFromString("_current_level"))),
       in_mode_(nb::steal(PyUnicode_InternFromString("_is_in_torch_dispatch_mode"))),
@@ -172,6 +174,12 @@ bool Torch::is_traced_before_dispatch() const {
 }
 
 bool Torch::read(nb::handle tensor, Array& array) const {
+  // Negation and conjugation may be lazy, and then neither the memory nor DLPack shows them.
+  return read_memory(tensor, array) && !is_true(is_neg_(tensor)) &&
+         (array.typed || !is_true(tensor.attr("is_conj")()));
+}
+
+bool Torch::read_memory(nb::handle tensor, Array& array) const {
   if (exchange_ != nullptr) [[likely]] {
     dlpack::Tensor view;
     if (exchange_->borrow(tensor.ptr(), &view) != 0) {
@@ -188,11 +196,6 @@ bool Torch::read(nb::handle tensor, Array& array) const {
     }
   }
   array.owner = nb::borrow(tensor);
-  // z.conj().imag is negated lazily. Its elements are never adjacent, so most calls skip asking.
-  const bool adjacent = array.shaped && !array.shape.empty() && array.shape.back() > 1 &&
-                        (array.contiguous || array.strides.back() == 1);
-  if (!adjacent && is_true(tensor.attr("is_neg")())) return false;
-  if (!array.typed && is_true(tensor.attr("is_conj")())) return false;
   return array.empty || has_storage(tensor, array);
 }
 
@@ -253,7 +256,7 @@ Array Torch::empty_in_layout_of(const Array& like) const {
 
 Array Torch::read_new(const nb::object& tensor) const {
   Array array;
-  if (!read(tensor, array) || !array.on_gpu)
+  if (!read_memory(tensor, array) || !array.on_gpu)
     reject("torch allocated an output that has no GPU memory");
   return array;
 }

@@ -21,6 +21,7 @@ struct Array : Tensor {
   bool contiguous = false;
   bool empty = false;
   bool read_only = false;
+  bool is_copy = false;  ///< Its library exported a copy, in place of the array itself.
 };
 
 /// Reads an object that has `__dlpack__`, whose library then orders its work before `stream`.
@@ -68,6 +69,7 @@ class Torch {
   explicit Torch(nb::handle module);
 
   bool is_traced_before_dispatch() const;
+  bool read_memory(nb::handle tensor, Array& array) const;
   static bool has_storage(nb::handle tensor, const Array& array);
   void read_attributes(nb::handle tensor, Array& array) const;
   Array read_new(const nb::object& tensor) const;
@@ -77,6 +79,7 @@ class Torch {
   nb::object is_grad_enabled_, count_modes_, count_function_modes_, is_key_on_, pre_dispatch_key_;
   nb::object is_tracing_, increment_version_, empty_like_;
   nb::object forward_ad_, python_dispatch_;
+  nb::object is_neg_;
   nb::object requires_grad_, current_level_, in_mode_;  ///< Names, interned.
   std::vector<nb::object> dtypes_;                      ///< In the order of DType.
   const dlpack::ExchangeApi* exchange_ = nullptr;       ///< From torch 2.10 on.

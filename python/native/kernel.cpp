@@ -46,10 +46,10 @@ Dim3 to_extent(const char* name, nb::handle object) {
          nb::repr(object).c_str());
 }
 
-/// A negative `stream` stands for the arrays' current one.
+/// A negative `stream` stands for the arrays' current one, and `cooperative` for the default.
 void launch(BoundKernel& kernel, const nb::tuple& given, const nb::tuple& extents,
             std::int64_t shared_bytes, std::int64_t stream, int device, bool dependent_launch,
-            bool strided) {
+            int cooperative, bool strided) {
   if (shared_bytes < 0) reject("shared_bytes is {}; it must not be negative", shared_bytes);
   LaunchConfig config{.grid = to_extent("grid", extents[0]),
                       .block = to_extent("block", extents[1]),
@@ -57,7 +57,8 @@ void launch(BoundKernel& kernel, const nb::tuple& given, const nb::tuple& extent
                       .shared_bytes = static_cast<std::size_t>(shared_bytes),
                       .cluster = to_extent("cluster", extents[2]),
                       .dependent_launch = dependent_launch,
-                      .device = device};
+                      .device = device,
+                      .cooperative = cooperative < 0 ? std::optional<bool>() : cooperative != 0};
   Arguments arguments(kernel.program().name, given, config, stream >= 0);
 
   const std::shared_ptr<Specialization> current = kernel.current();
@@ -65,7 +66,10 @@ void launch(BoundKernel& kernel, const nb::tuple& given, const nb::tuple& extent
   const Function* function = current->find(scope);
   if (function == nullptr) function = without_gil([&] { return &current->load(scope); });
   const std::span<const Argument> converted = arguments.convert(*function, strided);
-  without_gil([&] { current->launch(scope, *function, config, converted); });
+  without_gil([&] {
+    current->launch(scope, *function, config, converted);
+    arguments.order_after(scope, config.stream);
+  });
   arguments.mark_written(*function);
 }
 

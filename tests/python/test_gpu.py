@@ -1,6 +1,8 @@
 """Streams, graphs, threads and forks, and users' kernels, on a real GPU."""
 
 import gc
+import importlib.util
+import os
 import shutil
 import threading
 import time
@@ -246,3 +248,57 @@ def test_cupy_arrays_and_streams():
     tensor = torch.zeros(8, 64, device="cuda", dtype=torch.float16)
     kernel.launch(tensor, out, 0.5, grid=8, block=64)
     assert (tensor == 3).all()
+
+
+LATE_COPY = """
+__global__ void late_copy(float* out, const float* x) {
+  for (long long start = clock64(); clock64() - start < 200'000'000;) {}
+  out[threadIdx.x] = x[threadIdx.x];
+}"""
+
+
+def test_cupy_waits_for_a_launch_on_torchs_stream():
+    cupy = pytest.importorskip("cupy")
+    kernel, x, out = fusejit.Kernel(LATE_COPY, "late_copy"), random(64), cupy.zeros(64, "f4")
+    kernel.preload()
+    assert out.sum() == 0
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        kernel.launch(out, x, grid=1, block=64)
+        assert out.tolist() == x.tolist()
+
+
+@pytest.mark.skipif(importlib.util.find_spec("jax") is None, reason="JAX is not installed")
+@in_new_process
+def test_jax_arrays_are_read_in_order_and_never_written():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+    import jax.numpy as jnp
+
+    kernel, out = fusejit.Kernel(LATE_COPY, "late_copy"), torch.zeros(64, device="cuda")
+    overwrite = jax.jit(lambda x: x - 5, donate_argnums=0)
+    for value in 1, 2:
+        x = jnp.full(64, value, jnp.float32)
+        kernel.launch(out, x, grid=1, block=64, device=x.device)
+        overwrite(x).block_until_ready()
+        assert jnp.from_dlpack(out).tolist() == [value] * 64
+    with pytest.raises(fusejit.InvalidArgumentError, match="JAX's arrays are read-only"):
+        kernel.launch(jnp.zeros(64), out, grid=1, block=64)
+
+    x, out = jnp.ones((1, 64), jnp.bfloat16), out.bfloat16()
+    for dtype in jnp.bfloat16, x.dtype, x.dtype.type:
+        scale(dtype, 64).launch(out.zero_(), x, 3, grid=1, block=64)
+        assert out.tolist() == [3] * 64
+
+
+def test_a_plain_torch_stream_takes_a_launch():
+    kernel, x, out = fusejit.Kernel(LATE_COPY, "late_copy"), random(64), random(64)
+    kernel.preload()
+    stream = torch.Stream(device="cuda")
+    torch.cuda.synchronize()
+    kernel.launch(out, x, grid=1, block=64, stream=stream)
+    assert not stream.query()
+    stream.synchronize()
+    assert torch.equal(out, x)
+    with pytest.raises(fusejit.InvalidArgumentError, match="must be a CUDA stream"):
+        kernel.launch(out, x, grid=1, block=64, stream=torch.Stream(device="cpu"))

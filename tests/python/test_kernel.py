@@ -28,6 +28,9 @@ def kernel_that_asserts(condition):
         (numpy.float32, "std::is_same_v<V, float>"),
         (numpy.bool_, "std::is_same_v<V, bool>"),
         (numpy.dtype("uint8"), "std::is_same_v<V, unsigned char>"),
+        # As JAX makes its scalar types.
+        (type("int16", (), {"dtype": numpy.dtype("int16")}), "std::is_same_v<V, short>"),
+        (numpy.longlong, "std::is_same_v<V, long long>"),
         (fusejit.DType("fp64"), "std::is_same_v<V, double>"),
         (True, "std::is_same_v<decltype(V), const bool> && V"),
         (-7, "std::is_same_v<decltype(V), const int> && V == -7"),
@@ -159,7 +162,13 @@ def test_tensors_that_a_kernel_cannot_take():
         fake_view = fake.narrow(0, 1, 3)
     conjugate, freed = torch.zeros(4, dtype=torch.cfloat).conj(), torch.zeros(4)[1:]
     freed.untyped_storage().resize_(0)
-    for tensor in fake, fake_view, freed, torch.zeros(4).to_sparse(), conjugate, conjugate.imag:
+    lazy = (
+        conjugate,
+        conjugate.imag,
+        conjugate.imag.as_strided([4], [1]),
+        torch._neg_view(torch.ones(4)),
+    )
+    for tensor in fake, fake_view, freed, torch.zeros(4).to_sparse(), *lazy:
         with pytest.raises(fusejit.InvalidArgumentError, match="values are not in memory"):
             kernel.launch(tensor, None, 1.0, grid=1, block=1)
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import struct
+import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -39,6 +41,11 @@ class OldDeviceArray(DeviceArray):
         return super().__dlpack__(stream=stream)
 
 
+class CopiedDeviceArray(DeviceArray):
+    def __dlpack__(self, *, stream, **version):
+        return super().__dlpack__(stream=stream, copy=True, **version)
+
+
 def floats(device=0):
     return DeviceArray(numpy.zeros(8, numpy.float32), device)
 
@@ -46,7 +53,8 @@ def floats(device=0):
 def driver():
     library = ctypes.CDLL("libcuda.so.1")
     library.stand_in_argument.restype = library.stand_in_new_stream.restype = ctypes.c_void_p
-    library.stand_in_summary.restype = ctypes.c_char_p
+    library.stand_in_summary.restype = library.stand_in_waits.restype = ctypes.c_char_p
+    library.stand_in_was_cooperative.restype = ctypes.c_bool
     return library
 
 
@@ -134,6 +142,52 @@ def test_arrays_are_checked_against_their_pointers():
     array.array.flags.writeable = False
     refused("float*", array, "read-only")
     assert passed("const float*", array, "Q") == (array.address,)
+
+
+@on_stand_in_driver
+def test_writes_that_would_be_lost_or_unseen_are_refused():
+    copied = CopiedDeviceArray(floats().array)
+    refused("float*", copied, "gave a copy")
+    assert passed("const float*", copied, "Q") != (copied.address,)
+
+    class Immutable(DeviceArray):
+        pass
+
+    sys.modules["jax"] = SimpleNamespace(Array=Immutable)
+    array = Immutable(floats().array)
+    refused("float*", array, "JAX's arrays are read-only")
+    assert passed("const float*", array, "Q") == (array.address,)
+
+
+@on_stand_in_driver
+def test_a_librarys_later_work_waits_for_the_launch():
+    class CuPyArray(DeviceArray):
+        pass
+
+    own, other = driver().stand_in_new_stream(0), driver().stand_in_new_stream(0)
+    cuda = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=own))
+    sys.modules["cupy"] = SimpleNamespace(ndarray=CuPyArray, cuda=cuda)
+    known, unknown = CuPyArray(floats().array), floats()
+    scale = fusejit.Kernel(SCALE, "scale<float, 8>")
+
+    def waits(*arrays, **options):
+        scale.launch(*arrays, 1, grid=1, block=1, **options)
+        return driver().stand_in_waits().decode()
+
+    assert waits(known, known) == waits(known, None, stream=own) == waits(None, None) == ""
+    assert waits(known, known, stream=other) == f"{own} waits for {other}"
+    assert waits(unknown, unknown) == "the host waits for 0"
+    assert waits(known, unknown) == f"the host waits for {own}"
+    assert unknown.stream == own
+    driver().stand_in_begin_graph(ctypes.c_void_p(other))
+    assert waits(unknown, unknown, stream=other) == waits(known, known, stream=other) == ""
+
+
+@on_stand_in_driver
+def test_cooperative_reaches_the_driver():
+    for options, wanted in ({}, False), ({"cooperative": True}, True):
+        passed("int", 0, "i", **options)
+        assert driver().stand_in_was_cooperative() == wanted
 
 
 @on_stand_in_driver

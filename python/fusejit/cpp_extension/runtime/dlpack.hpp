@@ -44,7 +44,7 @@ struct Tensor {
 
 /// What a capsule named "dltensor_versioned" holds. One named "dltensor" starts with its Tensor.
 struct VersionedTensor {
-  static constexpr std::uint64_t read_only = 1;
+  static constexpr std::uint64_t read_only = 1, is_copy = 2;
 
   std::uint32_t major, minor;
   void* owner;
