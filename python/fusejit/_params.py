@@ -39,7 +39,7 @@ def to_param(name: str, value: Any) -> Param:
         return "fp32", repr(float(value))
     if library == "ctypes" and kind.__name__ == "c_float":
         return "fp32", repr(value.value)
-    if library == "numpy" and getattr(value, "shape", None) == ():
+    if library == "numpy" and getattr(value, "shape", None) == () and hasattr(value, "item"):
         value = value.item()
 
     if isinstance(value, bool):

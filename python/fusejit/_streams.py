@@ -19,19 +19,19 @@ def device_index(device: object) -> int:
 
 def stream_handle(stream: object) -> int:
     """The CUstream of torch's, CuPy's or another library's stream object."""
+    torch = sys.modules.get("torch")
     if hasattr(stream, "cuda_stream"):
         stream = stream.cuda_stream
     elif hasattr(stream, "ptr"):
         stream = stream.ptr
     elif hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
-    elif (torch := sys.modules.get("torch")) and isinstance(stream, torch.Stream):
-        if stream.device.type == "cuda":
-            stream = torch.cuda.Stream(
-                stream_id=stream.stream_id,
-                device_index=stream.device_index,
-                device_type=stream.device_type,
-            ).cuda_stream
+    elif torch and isinstance(stream, torch.Stream) and stream.device.type == "cuda":
+        stream = torch.cuda.Stream(
+            stream_id=stream.stream_id,
+            device_index=stream.device_index,
+            device_type=stream.device_type,
+        ).cuda_stream
     if not isinstance(stream, int) or stream < 0:
         raise InvalidArgumentError(f"stream is {stream!r}; it must be a CUDA stream or its handle")
     return stream
