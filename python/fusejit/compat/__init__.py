@@ -8,6 +8,12 @@ from fusejit.compat._mamba import (
     selective_scan_fn,
     selective_state_update,
 )
+from fusejit.compat._references import (
+    causal_conv1d_ref,
+    causal_conv1d_update_ref,
+    selective_scan_ref,
+    selective_state_update_ref,
+)
 from fusejit.compat._transformer import (
     fused_add_rms_norm,
     fused_rmsnorm,
@@ -19,7 +25,9 @@ from fusejit.compat._transformer import (
 
 __all__ = [
     "causal_conv1d_fn",
+    "causal_conv1d_ref",
     "causal_conv1d_update",
+    "causal_conv1d_update_ref",
     "fused_add_rms_norm",
     "fused_rmsnorm",
     "fused_swiglu",
@@ -29,7 +37,9 @@ __all__ = [
     "rms_norm",
     "rms_norm_split_rope",
     "selective_scan_fn",
+    "selective_scan_ref",
     "selective_state_update",
+    "selective_state_update_ref",
     "set_communicator",
     "silu_and_mul",
 ]

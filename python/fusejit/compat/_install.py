@@ -7,6 +7,7 @@ from types import ModuleType
 
 from fusejit.compat import _conv_extension as extension
 from fusejit.compat import _mamba as mamba
+from fusejit.compat import _references as references
 
 _CONV = {
     "causal_conv1d_fn": mamba.causal_conv1d_fn,
@@ -16,7 +17,11 @@ _CONV = {
 # Each package's modules, parents first. The versions are those whose interfaces these follow.
 _MODULES: dict[str, dict[str, object]] = {
     "causal_conv1d": {"__version__": "1.6.1", **_CONV},
-    "causal_conv1d.causal_conv1d_interface": {**_CONV},
+    "causal_conv1d.causal_conv1d_interface": {
+        **_CONV,
+        "causal_conv1d_ref": references.causal_conv1d_ref,
+        "causal_conv1d_update_ref": references.causal_conv1d_update_ref,
+    },
     "causal_conv1d.cpp_functions": {
         "causal_conv1d_fwd_function": extension.forward,
         "causal_conv1d_bwd_function": extension.backward,
@@ -29,10 +34,14 @@ _MODULES: dict[str, dict[str, object]] = {
     },
     "mamba_ssm": {"__version__": "2.3.2", "selective_scan_fn": mamba.selective_scan_fn},
     "mamba_ssm.ops": {},
-    "mamba_ssm.ops.selective_scan_interface": {"selective_scan_fn": mamba.selective_scan_fn},
+    "mamba_ssm.ops.selective_scan_interface": {
+        "selective_scan_fn": mamba.selective_scan_fn,
+        "selective_scan_ref": references.selective_scan_ref,
+    },
     "mamba_ssm.ops.triton": {},
     "mamba_ssm.ops.triton.selective_state_update": {
-        "selective_state_update": mamba.selective_state_update
+        "selective_state_update": mamba.selective_state_update,
+        "selective_state_update_ref": references.selective_state_update_ref,
     },
 }
 
