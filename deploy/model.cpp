@@ -7,12 +7,11 @@
 
 #include "cache/bundle.hpp"
 #include "deploy/families.hpp"
-#include "deploy/json_file.hpp"
-#include "deploy/manifest_item.hpp"
+#include "deploy/model_config.hpp"
+#include "fusejit/manifest.hpp"
 #include "ops/operand.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
-#include "support/value.hpp"
 
 namespace fusejit {
 namespace {
@@ -21,31 +20,6 @@ using Node = JsonFile::Node;
 
 constexpr const char* advice =
     "To list any model's kernels, run it once with FUSEJIT_RECORD=kernels.json, and give that file";
-
-/// Python writes Infinity and NaN, as in Mamba-2's time_step_limit, though JSON has neither. It
-/// also reads a key that is given twice.
-JsonFile read_config(const fs::path& path) {
-  std::string text = decode_text(read_file(path, max_manifest_bytes));
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (in_string && text[i] == '\\') {
-      ++i;
-    } else if (text[i] == '"') {
-      in_string = !in_string;
-    }
-    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
-      if (!in_string && text.compare(std::min(i, text.size()), word.size(), word) == 0)
-        text.replace(i, word.size(), "null");
-    }
-  }
-  return {std::move(text), path, JsonFile::RepeatedKey::last_wins};
-}
-
-/// A member, unless it is absent or null.
-std::optional<Node> member(const std::optional<Node>& node, const std::string& key) {
-  if (!node || !node->has(key) || (*node)[key].json().is_null()) return std::nullopt;
-  return (*node)[key];
-}
 
 /// One config's values, as an op's parameters. Nothing but numbers and known names comes out.
 class Fields {
@@ -72,30 +46,50 @@ class Fields {
     if (name == "dtype") return std::string(name_of(dtype_));
     if (name.starts_with("hidden_act")) return activation(name);
     // Some versions of transformers read Gemma's "gelu" as the tanh form.
-    if (name == "gemma_act") return text("hidden_act") == "gelu" ? "gelu_tanh" : "";
-    if (contains(name, "eps")) return formatted("{}", number(name));
+    if (name == "gemma_act") return word("hidden_act") == "gelu" ? "gelu_tanh" : "";
+    if (contains(name, "eps")) return formatted("{}", number(name, "a number from 0 to 2^30"));
     return std::to_string(size(name));
   }
 
+  /// Only a field that is absent has the default. A null is there, and transformers refuses it.
+  std::optional<Node> given(const std::string& name) const {
+    if (!config_ || !config_->has(name)) return std::nullopt;
+    return (*config_)[name];
+  }
+
+  /// Empty if the field holds null, a list or an object.
   std::string text(const std::string& name) const {
-    const auto given = member(config_, name);
-    return given ? given->scalar() : std::string(family_.defaults.at(name));
+    const auto field = given(name);
+    if (!field) return std::string(family_.defaults.at(name));
+    return field->json().is_null() || field->json().is_structured() ? "" : field->scalar();
   }
 
   [[noreturn]] void refuse(const std::string& name, std::string_view wanted) const {
-    member(config_, name).value().refuse(formatted("'{}' is not {}", text(name), wanted));
+    refuse_field(given(name).value(), wanted);
   }
 
-  double number(const std::string& name) const {
+  std::string word(const std::string& name) const {
+    const auto field = given(name);
+    return field ? name_in(*field) : text(name);
+  }
+
+  bool flag(const std::string& name) const {
+    if (const auto field = given(name); field && !field->json().is_boolean())
+      refuse(name, "true or false");
+    return text(name) == "true";
+  }
+
+  double number(const std::string& name, std::string_view wanted) const {
     const double found = parse_number<double>(text(name)).value_or(-1);
-    if (std::isnan(found) || found < 0 || found > 1 << 30) refuse(name, "a number from 0 to 2^30");
+    if (std::isnan(found) || found < 0 || found > 1 << 30) refuse(name, wanted);
     return found;
   }
 
   std::int64_t whole(const std::string& name) const {
     if (name.ends_with("_rank") && text(name) == "auto") return (whole("hidden_size") + 15) / 16;
-    const double found = number(name);
-    if (found < 1 || std::trunc(found) != found) refuse(name, "a positive whole number");
+    constexpr const char* wanted = "a positive whole number up to 2^30";
+    const double found = number(name, wanted);
+    if (found < 1 || std::trunc(found) != found) refuse(name, wanted);
     return static_cast<std::int64_t>(found);
   }
 
@@ -105,13 +99,14 @@ class Fields {
     if (name == "inner_shard") return shard(size("inner_size"));
     if (name == "adjusted_mlp_size") return adjusted_mlp_size();
     if (name == "adjusted_mlp_shard") return shard(adjusted_mlp_size());
-    if (name == "head_size" && !member(config_, "head_dim"))
-      return whole("hidden_size") / whole("num_attention_heads");
-    return whole(name == "head_size" ? "head_dim" : name);
+    if (name == "head_size") return head_size();
+    return whole(name);
   }
 
   std::int64_t scaled(std::int64_t size, const std::string& factor) const {
-    return static_cast<std::int64_t>(static_cast<double>(size) * number(factor));
+    const double product = static_cast<double>(size) * number(factor, "a positive number");
+    if (product < 1) refuse(factor, formatted("a factor that leaves any of {} columns", size));
+    return static_cast<std::int64_t>(product);
   }
 
   std::int64_t shard(std::int64_t width) const {
@@ -120,13 +115,26 @@ class Fields {
     return width / ranks_;
   }
 
-  /// LFM2's.
+  /// LFM2's. A null head_dim leaves it to the other fields.
+  std::int64_t head_size() const {
+    if (optional_field(config_, "head_dim")) return whole("head_dim");
+    const std::int64_t hidden = whole("hidden_size");
+    const std::int64_t heads = whole("num_attention_heads");
+    if (heads > hidden)
+      config_.value().refuse(formatted("{} attention heads exceed the hidden_size", heads));
+    return hidden / heads;
+  }
+
+  /// LFM2's. A null multiplier skips the rounding up, too.
   std::int64_t adjusted_mlp_size() const {
-    const std::int64_t given =
-        whole(member(config_, "block_ff_dim") ? "block_ff_dim" : "intermediate_size");
-    if (!parse_bool(text("block_auto_adjust_ff_dim"))) return given;
+    const std::string name = given("block_ff_dim") ? "block_ff_dim" : "intermediate_size";
+    if (!flag("block_auto_adjust_ff_dim")) return whole(name);
+    const std::int64_t reduced = 2 * whole(name) / 3;
+    if (reduced == 0) refuse(name, "2 or more");
+    const std::string factor = "block_ffn_dim_multiplier";
+    if (const auto field = given(factor); field && field->json().is_null()) return reduced;
     const std::int64_t step = whole("block_multiple_of");
-    return (scaled(2 * given / 3, "block_ffn_dim_multiplier") + step - 1) / step * step;
+    return (scaled(reduced, factor) + step - 1) / step * step;
   }
 
   std::string activation(const std::string& name) const {
@@ -136,9 +144,9 @@ class Fields {
         {"gelu_python", "gelu"},    {"gelu_pytorch_tanh", "gelu_tanh"},
         {"gelu_new", "gelu_tanh"},  {"gelu_python_tanh", "gelu_tanh"},
         {"gelu_fast", "gelu_tanh"}, {"gelu_accurate", "gelu_tanh"}};
-    const auto found = ours.find(text(name));
+    const auto found = ours.find(word(name));
     if (found != ours.end()) return found->second;
-    log::warn("fusejit has no activation '{}', so its layers are left out", text(name));
+    log::warn("fusejit has no activation '{}', so its layers are left out", word(name));
     return {};
   }
 
@@ -188,26 +196,13 @@ const Family& find_family(const Node& root, const std::string& model_type) {
       formatted("the model type '{}' is not one of {}. {}", model_type, join(known, ", "), advice));
 }
 
-DType dtype_of(const Node& root, const std::optional<Node>& text) {
-  for (const auto& config : {std::optional(root), text}) {
-    for (const char* key : {"dtype", "torch_dtype"}) {
-      if (const auto given = member(config, key)) {
-        const std::string name = given->scalar();
-        return given->check([&] { return parse_dtype(name); });
-      }
-    }
-  }
-  log::warn("the config names no dtype, so it is taken to be fp32; --dtype gives another");
-  return DType::fp32;
-}
-
 }  // namespace
 
 fs::path model_config_at(const fs::path& path) {
   if (is_folder(path)) return path / "config.json";
   if (!is_file(path) || Bundle::is_bundle(path)) return {};
   try {
-    const JsonFile file = read_config(path);
+    const JsonFile file = read_model_config(path);
     const bool is_manifest = file.root().has("ops") || file.root().has("kernels");
     if (!is_manifest && (file.root().has("model_type") || path.filename() == "config.json"))
       return path;
@@ -220,29 +215,30 @@ fs::path model_config_at(const fs::path& path) {
 Manifest Manifest::from_model(const fs::path& path, const ModelOptions& options) {
   if (options.tensor_parallel < 1)
     reject("tensor_parallel is {}; it must be at least 1", options.tensor_parallel);
-  const JsonFile file = read_config(is_folder(path) ? path / "config.json" : path);
+  const JsonFile file = read_model_config(is_folder(path) ? path / "config.json" : path);
   const Node root = file.root();
-  if (!member(root, "model_type"))
+  if (!optional_field(root, "model_type"))
     root.refuse(formatted("a model's config must have a model_type. {}", advice));
 
-  std::string model_type = root["model_type"].scalar();
+  std::string model_type = name_in(root["model_type"]);
   const bool is_gemma3 = model_type == "gemma3";
-  std::optional<Node> text = member(root, "text_config");
+  std::optional<Node> text = nested_config(root, "text_config");
   if (is_gemma3) {
     model_type = "gemma3_text";
-  } else if (const auto inner = member(text, "model_type")) {
-    model_type = inner->scalar();
+  } else if (const auto inner = optional_field(text, "model_type")) {
+    model_type = name_in(*inner);
   } else {
     text = root;
   }
   const Family& family = find_family(root, model_type);
-  const DType dtype = options.dtype ? *options.dtype : dtype_of(root, text);
-  check_storage_type(file.name().c_str(), "the dtype", dtype);
 
   Manifest manifest;
-  add_family(manifest, family, text, dtype, options);
-  if (is_gemma3)
-    add_family(manifest, gemma3_vision(), member(root, "vision_config"), dtype, options);
+  for (const DType dtype : model_dtypes(root, options.dtype)) {
+    check_storage_type(file.name().c_str(), "the dtype", dtype);
+    add_family(manifest, family, text, dtype, options);
+    if (is_gemma3)
+      add_family(manifest, gemma3_vision(), nested_config(root, "vision_config"), dtype, options);
+  }
   return manifest;
 }
 

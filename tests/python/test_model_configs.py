@@ -1,6 +1,7 @@
 """Manifests derived from configs, against the modules that transformers builds from them."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,3 +84,34 @@ def test_a_config_and_a_patch_agree_on_every_activation(tmp_path):
         gates = [op["activation"] for op in ops if op["op"] == "act_and_mul"]
         assert gates == ([patched] if patched else []), name
     assert len(classes) > 15
+
+
+@pytest.mark.parametrize("saved", [torch.float32, torch.float16, torch.bfloat16])
+def test_every_quantizer_gets_the_type_that_transformers_runs_it_in(saved, tmp_path, monkeypatch):
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    names = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+    def runs_in(quantizer, dtype):
+        try:
+            return {names[quantizer.update_dtype(SimpleNamespace(), dtype)]}
+        except ValueError:
+            return set()
+
+    for method, quantizer in AUTO_QUANTIZER_MAPPING.items():
+        # Where transformers refuses the saved type, the user has to choose one that it takes.
+        wanted = runs_in(quantizer, saved) or set().union(*(runs_in(quantizer, t) for t in names))
+        config = {"model_type": "llama", "dtype": str(saved).removeprefix("torch.")}
+        ops = derived(tmp_path, config | {"quantization_config": {"quant_method": method}})
+        assert {op["dtype"] for op in ops} == wanted, method
+    assert len(AUTO_QUANTIZER_MAPPING) > 20
+
+
+def test_lfm2s_null_multiplier_means_what_it_does_to_its_mlp(tmp_path):
+    from transformers.models.lfm2.modeling_lfm2 import Lfm2MLP
+
+    fields = {"hidden_size": 64, "intermediate_size": 1000, "block_ffn_dim_multiplier": None}
+    mlp = Lfm2MLP(SimpleNamespace(**fields, block_auto_adjust_ff_dim=True))
+    ops = derived(tmp_path, {"model_type": "lfm2", "dtype": "bfloat16"} | fields)
+    assert [op["width"] for op in ops if op["op"] == "act_and_mul"] == [mlp.w1.out_features]
