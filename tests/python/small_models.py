@@ -1,5 +1,7 @@
 """A small, randomly initialised model of each family."""
 
+import copy
+
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -72,6 +74,28 @@ def pair(config, device, dtype=torch.float32):
     plain, patched = model_of(config, device, dtype), model_of(config, device, dtype)
     fusejit.patch(patched)
     return plain, patched
+
+
+# One layer for each forward() that patch() has: a family, and where the layer is in it.
+LAYERS = {
+    "norm": ("llama", "model.norm"),
+    "gemma norm": ("gemma", "model.norm"),
+    "weightless norm": ("falcon_mamba", "backbone.layers.0.mixer.b_layernorm"),
+    "gated norm": ("mamba2", "backbone.layers.0.mixer.norm"),
+    "mlp": ("llama", "model.layers.0.mlp"),
+    "lfm2 mlp": ("lfm2", "model.layers.0.feed_forward"),
+    "mixer": ("mamba", "backbone.layers.0.mixer"),
+}
+
+
+def layer_pair(name, device):
+    """The layer as it is, the same patched, and how many tensors of width 64 it takes."""
+    family, path = LAYERS[name]
+    sizes = {"hidden_size": 32, "num_heads": 4, "n_groups": 1} if family == "mamba2" else {}
+    plain = model_of(small_config(family, **sizes), device).get_submodule(path)
+    patched = copy.deepcopy(plain)
+    fusejit.patch(patched)
+    return plain, patched, 1 + (name == "gated norm")
 
 
 class Watch(TorchDispatchMode):

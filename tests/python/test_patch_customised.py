@@ -57,14 +57,16 @@ def test_a_class_that_another_library_changes_later_is_left(monkeypatch):
     assert "its class's forward()" in fusejit.patch(plain).left["model.norm"]
 
 
-def test_hooks_on_an_activation_still_run():
+def test_hooks_on_an_activation_still_run(recwarn):
     logits = []
     for model in pair(small_config("llama"), "cpu"):
         model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, x, y: y * 9)
         logits.append(model(tokens(model, 1, 5)).logits)
     torch.testing.assert_close(*logits)
+    assert "has hooks or has been changed, LlamaMLP runs without" in str(recwarn.pop().message)
 
 
+@pytest.mark.filterwarnings("ignore:with an activation")
 def test_global_hooks_still_see_an_activation():
     _, model = pair(small_config("llama"), "cpu")
     seen = []
@@ -110,6 +112,7 @@ def test_a_customised_layer_is_left_and_reported(change, monkeypatch):
     torch.testing.assert_close(model(tokens(model, 1, 5)).logits, wanted)
 
 
+@pytest.mark.filterwarnings("ignore:with an activation")
 @pytest.mark.parametrize("change", ["a namesake", "act.forward", "Act.forward"])
 def test_an_activation_may_change_after_patching(change, monkeypatch):
     models = pair(small_config("gemma", num_hidden_layers=1), "cpu")

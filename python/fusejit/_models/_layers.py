@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.modules import module as modules
 
 import fusejit
-from fusejit.compat import fused_rmsnorm
+from fusejit._models._reach import obstacle, warn_of_original
+from fusejit._models._shards import on_shards
+from fusejit.compat import fused_rmsnorm, fused_swiglu
 
 # By the names of transformers' classes. deploy/model.cpp has the same by their names in configs.
 _ACTIVATIONS: dict[str, Any] = {
@@ -96,6 +99,8 @@ class Layer(Replacement):
             raise UnfitError(f"in this version of transformers it also reads {min(others)}")
         if "group_size" in read and module.group_size != module.weight.numel():
             raise UnfitError("it normalises several groups in a row")
+        if "weight" in self._attributes and module.weight.numel() > 2**20:
+            raise UnfitError(f"its width is over {2**20}")
         if "act_fn" in self._attributes and _activation_of(module.act_fn) is None:
             name = type(module.act_fn).__name__
             if name in _ACTIVATIONS:
@@ -103,32 +108,72 @@ class Layer(Replacement):
             raise UnfitError(f"fusejit has no activation {name}")
 
 
-def _norm(self: Any, hidden_states: Tensor) -> Tensor:
-    return fused_rmsnorm(hidden_states, self.weight, self.variance_epsilon)
+def _normalise(
+    layer: Any, function: Callable[..., Tensor], eps: float, weight: Tensor | None, *inputs: Tensor
+) -> Any:
+    """function(*inputs, weight, eps), or else what the layer's original gives."""
+    reason = obstacle(*inputs, weight)
+    if reason is None:
+        return function(*inputs, weight, eps)
+    y = on_shards(lambda *parts: function(*parts, eps), inputs, weight, needs_whole_rows=True)
+    if y is not None:
+        return y
+    warn_of_original(reason, type(layer).__name__)
+    return layer._fusejit_original.forward(layer, *inputs)
 
 
-def _gemma_norm(self: Any, x: Tensor) -> Tensor:
-    return fusejit.rms_norm(x, self.weight, self.eps, weight_offset=1.0)
+def _norm(self: Any, hidden_states: Tensor) -> Any:
+    return _normalise(self, fused_rmsnorm, self.variance_epsilon, self.weight, hidden_states)
 
 
-def _weightless_norm(self: Any, x: Tensor) -> Tensor:
-    return fusejit.rms_norm(x, None, self.eps if hasattr(self, "eps") else self.variance_epsilon)
+def _gemma_norm(self: Any, x: Tensor) -> Any:
+    return _normalise(self, _offset_rms_norm, self.eps, self.weight, x)
 
 
-def _gated_norm(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
-    """As in the original, the product stays in fp32."""
-    wide = hidden_states.float()
-    if gate is not None:
-        wide = fusejit.act_and_mul(gate.float(), wide)
-    y = fusejit.rms_norm(wide, self.weight, self.variance_epsilon)
-    return y.to(torch.promote_types(hidden_states.dtype, self.weight.dtype))
+def _weightless_norm(self: Any, x: Tensor) -> Any:
+    eps = self.eps if hasattr(self, "eps") else self.variance_epsilon
+    return _normalise(self, fusejit.rms_norm, eps, None, x)
 
 
-def _gated(gate: Tensor, up: Tensor, activation: Any) -> Tensor:
+def _gated_norm(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
+    if gate is None:
+        return _norm(self, hidden_states)
+    eps = self.variance_epsilon
+    return _normalise(self, _gated_rms_norm, eps, self.weight, hidden_states, gate)
+
+
+def _offset_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return fusejit.rms_norm(x, weight, eps, weight_offset=1.0)
+
+
+def _gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """As in the original, the product stays in fp32, and its norm is rounded before weighting."""
+    product = fused_swiglu(gate.float(), x.float())
+    if x.dtype == torch.float32:
+        return fusejit.rms_norm(product, weight, eps)
+    # With a weight of ones, one kernel serves both the fp32 of a prompt and the steps after it.
+    return weight * fusejit.rms_norm(product, torch.ones_like(weight), eps).to(x.dtype)
+
+
+def _act_and_mul(gate: Tensor, up: Tensor, activation: Any) -> Tensor:
     if gate.dtype != up.dtype:
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = gate.to(dtype), up.to(dtype)
     return fusejit.act_and_mul(gate, up, activation=activation)
+
+
+def _gated(layer: Any, gate: Tensor, up: Tensor, activation: str, original: Any) -> Any:
+    """activation(gate) * up, where `original` is the layer's own form of that activation."""
+    reason = obstacle(gate, up)
+    if reason is None:
+        return _act_and_mul(gate, up, activation)
+    y = on_shards(
+        lambda a, b, _: _act_and_mul(a, b, activation), (gate, up), None, needs_whole_rows=False
+    )
+    if y is not None:
+        return y
+    warn_of_original(reason, type(layer).__name__)
+    return original(gate) * up
 
 
 def _has_hooks(module: Any) -> bool:
@@ -148,12 +193,13 @@ def _mlp(self: Any, x: Tensor) -> Any:
     act = self.act_fn
     activation = _activation_of(act)
     if activation is None or _has_hooks(act):  # It may have been swapped since, too.
+        warn_of_original("an activation that has hooks or has been changed", type(self).__name__)
         return self.down_proj(act(self.gate_proj(x)) * self.up_proj(x))
-    return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x), activation))
+    return self.down_proj(_gated(self, self.gate_proj(x), self.up_proj(x), activation, act))
 
 
 def _lfm2_mlp(self: Any, x: Tensor) -> Any:
-    return self.w2(_gated(self.w1(x), self.w3(x), "silu"))
+    return self.w2(_gated(self, self.w1(x), self.w3(x), "silu", functional.silu))
 
 
 norm = Layer(_norm, "rms_norm", "weight variance_epsilon")

@@ -3,7 +3,6 @@ that finds our functions under the names of the convolution and the scan."""
 
 import inspect
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,17 +14,22 @@ import fusejit
 from fusejit import compat
 from fusejit._models._functions import Function, helpers_of, parameters_of, with_globals
 from fusejit._models._layers import Replacement, UnfitError, is_stock
+from fusejit._models._reach import obstacle, warn_of_original
 from fusejit._watchers import needs_gradient
 
 _PASSED_ON = {"seq_idx", "cu_seqlens", "z"}
 """Options that change the result, though transformers' functions may take them as **kwargs."""
 _HINTS = {"chunk_size", "use_mambapy", "use_associative_scan"}
 """Options that do not."""
+_TENSOR_OPTIONS = {"bias", "D", "z", "delta_bias", "dt_bias", "initial_states"}
+"""The tensors that transformers may pass by name."""
 
 
 def _conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **_: Any
 ) -> Any:
+    if bias is not None and bias.dtype != weight.dtype:
+        weight, bias = weight.float(), bias.float()
     return compat.causal_conv1d_fn(x, weight, bias, activation=activation)
 
 
@@ -36,7 +40,16 @@ def _conv_update(
     bias: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    return compat.causal_conv1d_update(x, state, weight, bias, activation)
+    if bias is not None and bias.dtype != weight.dtype:
+        weight, bias = weight.float(), bias.float()
+    if state.dtype == x.dtype:
+        return compat.causal_conv1d_update(x, state, weight, bias, activation)
+    # The cache has the prompt's type, which autocast may since have changed. fp32 holds both.
+    wide_state = state.float()
+    y = compat.causal_conv1d_update(x.float(), wide_state, weight, bias, activation)
+    if state.dtype != torch.float32:
+        state.copy_(wide_state)
+    return y.to(x.dtype)
 
 
 def _scan(
@@ -46,6 +59,8 @@ def _scan(
 ) -> Any:  # fmt: skip
     if not u.dtype == dt.dtype == z.dtype:
         u, dt, z = u.float(), dt.float(), z.float()
+    if B.dtype != C.dtype:
+        B, C = B.float(), C.float()
     return compat.selective_scan_fn(
         u, dt, A, B, C, D, z, delta_bias, delta_softplus, return_last_state
     )
@@ -86,16 +101,20 @@ def scan_with_heads(
 def _unless_unfit(ours: Function, original: Function, label: str, is_update: bool) -> Function:
     """Calls that ours cannot serve go to the original, with a warning."""
     unknown = sorted((parameters_of(original) | _PASSED_ON) - parameters_of(ours) - _HINTS)
+    named_tensors = sorted(parameters_of(ours) & _TENSOR_OPTIONS)
 
     def call(*arguments: Any, **options: Any) -> Any:
+        tensors = (*arguments, *map(options.get, named_tensors))
+        reason: str | None
         if given := [name for name in unknown if options.get(name) is not None]:
             reason = " and ".join(given)
-        elif is_update and needs_gradient(*arguments):
+        elif is_update and needs_gradient(*tensors):
             reason = "gradients on"
         else:
+            reason = obstacle(*tensors)
+        if reason is None:
             return ours(*arguments, **options)
-        if not torch.compiler.is_compiling():
-            warnings.warn(f"with {reason}, {label} runs without fusejit", stacklevel=1)
+        warn_of_original(reason, label)
         return original(*arguments, **options)
 
     return call
