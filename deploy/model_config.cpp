@@ -112,7 +112,7 @@ std::string name_in(const JsonFile::Node& field) {
 std::vector<DType> model_dtypes(const JsonFile::Node& root, std::optional<DType> chosen) {
   const std::optional<DType> loaded = chosen ? chosen : saved_dtype(root);
   const std::optional<Quantizer> quantizer = quantizer_of(root);
-  if (quantizer && !(loaded && std::ranges::count(quantizer->keeps, *loaded) > 0)) {
+  if (quantizer && (!loaded || std::ranges::count(quantizer->keeps, *loaded) == 0)) {
     std::vector<DType> dtypes = quantizer->otherwise;
     // Whoever chooses a type may cast the model back to it, or run it with other code.
     if (loaded && (chosen || !quantizer->is_certain)) dtypes.push_back(*loaded);

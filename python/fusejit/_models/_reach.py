@@ -50,6 +50,7 @@ def _acts_as_plain(kind: Any) -> bool:
     )
 
 
-@torch.compiler.assume_constant_result  # So torch.compile calls it, once, and does not trace it.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def warn_of_original(reason: str, label: str) -> None:
+    """torch.compile cannot trace a warning, so it calls this while it compiles."""
     warnings.warn(f"with {reason}, {label} runs without fusejit", stacklevel=1)
