@@ -31,7 +31,7 @@ add_custom_command(OUTPUT embedded.cpp
 fusejit_layer(support   USES dep_fmt PRIVATE dep_llvm dep_spdlog dep_xxhash)
 fusejit_layer(templates SOURCES embedded.cpp)
 fusejit_layer(jit       USES support templates PRIVATE dep_nvrtc)
-fusejit_layer(cache     USES support PRIVATE dep_hiredis)
+fusejit_layer(cache     USES support PRIVATE dep_asio dep_hiredis dep_openssl)
 fusejit_layer(runtime   USES jit cache dep_cuda dep_xxhash)
 fusejit_layer(libraries USES runtime)
 fusejit_layer(ops       USES runtime libraries)

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 
 #include <hiredis/hiredis.h>
 
+#include "cache/tls.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -100,7 +102,12 @@ RedisReply convert(const redisReply& reply) {
 /// A server may quote a command's arguments, whole or in part, so its words about AUTH are dropped.
 [[noreturn]] void fail_refused(const RedisCommand& command, std::string_view why,
                                const std::string& password) {
-  if (command[0] == "AUTH") fail(ErrorKind::io, "it refused the user or the password");
+  if (command[0] == "AUTH") {
+    fail(ErrorKind::io, "it refused the user{}",
+         password.empty()
+             ? "; if that is a password, write a colon before it, as in redis://:password@host"
+             : " or the password");
+  }
   std::string words = password.empty() ? std::string(why) : replace_all(why, password, "***");
   std::ranges::replace_if(words, [](char c) { return c < ' ' || c > '~'; }, '?');
   const std::string& name = command[0];
@@ -125,31 +132,38 @@ const RedisReply& RedisReply::operator[](std::size_t index) const {
 }
 
 std::vector<RedisReply> Redis::ask_all(const std::vector<RedisCommand>& commands) {
+  std::optional<TlsClient> tls;  // Loading it is not held against the server.
+  if (!channel_ && url_.uses_tls) tls.emplace(ca_file_);
   const Deadline start = Deadline::clock::now(), deadline = start + timeout_;
-  if (!socket_) {
-    socket_.emplace(Socket::connect(url_.host, url_.port, deadline));
-    // These go on their own: if one fails, a command sent with it would run in the wrong place.
-    std::vector<RedisCommand> greeting;
-    if (!url_.user.empty()) {
-      greeting.push_back({"AUTH", url_.user, url_.password});
-    } else if (!url_.password.empty()) {
-      greeting.push_back({"AUTH", url_.password});
-    }
-    if (url_.database != 0) greeting.push_back({"SELECT", std::to_string(url_.database)});
-    for (const RedisReply& reply : exchange(greeting, deadline)) {
-      if (reply.text() != "OK") fail_nonsense();
-    }
+  if (!channel_) {
+    auto plain = connect_tcp(url_.host, url_.port, deadline);
+    channel_ = tls ? tls->secure(std::move(plain), url_.host, deadline) : std::move(plain);
+    log_in(deadline);
   }
   std::vector<RedisReply> replies = exchange(commands, deadline);
   lateness_ += Deadline::clock::now() - start - std::chrono::nanoseconds(timeout_) / 10;
   return replies;
 }
 
+/// These go on their own: if one fails, a command sent with it would run in the wrong place.
+void Redis::log_in(Deadline deadline) {
+  std::vector<RedisCommand> greeting;
+  if (!url_.user.empty()) {
+    greeting.push_back({"AUTH", url_.user, url_.password});
+  } else if (!url_.password.empty()) {
+    greeting.push_back({"AUTH", url_.password});
+  }
+  if (url_.database != 0) greeting.push_back({"SELECT", std::to_string(url_.database)});
+  for (const RedisReply& reply : exchange(greeting, deadline)) {
+    if (reply.text() != "OK") fail_nonsense();
+  }
+}
+
 std::vector<RedisReply> Redis::exchange(const std::vector<RedisCommand>& commands,
                                         Deadline deadline) {
   std::string bytes;
   for (const RedisCommand& command : commands) bytes += encode(command);
-  socket_->send(bytes, deadline);
+  if (!bytes.empty()) channel_->send(bytes, deadline);
 
   Parser parser;
   std::vector<char> buffer(64 << 10);
@@ -157,7 +171,7 @@ std::vector<RedisReply> Redis::exchange(const std::vector<RedisCommand>& command
   while (replies.size() < commands.size()) {
     const auto reply = parser.next();
     if (reply == nullptr) {
-      parser.feed(socket_->receive(buffer, deadline));
+      parser.feed(channel_->receive(buffer, deadline));
     } else if (reply->type == REDIS_REPLY_ERROR) {
       fail_refused(commands[replies.size()], {reply->str, reply->len}, url_.password);
     } else {

@@ -1,18 +1,19 @@
 /// A connection to Redis or Valkey that expects nothing good of the other end.
 ///
-/// hiredis writes and parses the protocol, but over our own socket. Its time limit would start anew
-/// with every byte, and it would take a reply of any size.
+/// hiredis writes and parses the protocol, but does not connect. Its time limit would start anew
+/// with every byte, it would take a reply of any size, and before 1.0 it has no TLS.
 #pragma once
 
 #include <chrono>
-#include <optional>
+#include <filesystem>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "cache/redis_url.hpp"
+#include "cache/tcp.hpp"
 #include "fusejit/error.hpp"
-#include "support/socket.hpp"
 
 namespace fusejit {
 
@@ -44,9 +45,9 @@ class Redis {
   /// Of all the replies to one ask().
   static constexpr std::size_t max_reply_bytes = 64 << 20;
 
-  /// Connects when it is first asked.
-  Redis(RedisUrl url, std::chrono::milliseconds timeout)
-      : url_(std::move(url)), timeout_(timeout) {}
+  /// Connects when it is first asked. `ca_file` is as for a TlsClient.
+  Redis(RedisUrl url, std::chrono::milliseconds timeout, std::filesystem::path ca_file = {})
+      : url_(std::move(url)), timeout_(timeout), ca_file_(std::move(ca_file)) {}
 
   /// Sends the commands together, and gives a reply for each. The time limit is for all of it,
   /// connecting included. An error from the server throws ErrorKind::io too, in words that never
@@ -59,12 +60,14 @@ class Redis {
   std::chrono::nanoseconds lateness() const { return lateness_; }
 
  private:
+  void log_in(Deadline deadline);
   std::vector<RedisReply> exchange(const std::vector<RedisCommand>& commands, Deadline deadline);
 
   RedisUrl url_;
   std::chrono::milliseconds timeout_;
+  std::filesystem::path ca_file_;
   std::chrono::nanoseconds lateness_{};
-  std::optional<Socket> socket_;
+  std::unique_ptr<Channel> channel_;
 };
 
 }  // namespace fusejit

@@ -44,17 +44,17 @@ RedisUrl RedisUrl::parse(std::string_view text) {
   text = trim(text);
   const std::size_t mark = text.find("://");
   const std::string scheme = mark == std::string_view::npos ? "" : lower(text.substr(0, mark));
-  require(scheme != "rediss" && scheme != "valkeys", "TLS is not supported, so use a tunnel");
-  require(scheme == "redis" || scheme == "valkey", "it does not start with redis://");
+  RedisUrl url;
+  url.uses_tls = scheme == "rediss" || scheme == "valkeys";
+  require(url.uses_tls || scheme == "redis" || scheme == "valkey",
+          "it does not start with redis:// or rediss://");
   text.remove_prefix(mark + 3);
   require(!contains(text, "?"), "it takes no options, and a ? in a password must be written %3F");
 
-  RedisUrl url;
   if (const std::size_t at = text.rfind('@'); at != std::string_view::npos) {
-    std::string_view first = text.substr(0, at);
-    const auto second = cut_tail(first, ':');
-    url.user = unescaped(second ? first : "");
-    url.password = unescaped(second.value_or(first));
+    std::string_view user = text.substr(0, at);
+    url.password = unescaped(cut_tail(user, ':').value_or(""));
+    url.user = unescaped(user);
     text.remove_prefix(at + 1);
   }
   if (const auto database = cut_tail(text, '/'); database && !database->empty()) {
@@ -68,13 +68,15 @@ RedisUrl RedisUrl::parse(std::string_view text) {
   }
   const bool is_closed = is_ipv6 && text.ends_with(']');
   url.host = is_closed ? text.substr(1, text.size() - 2) : text;
-  require(is_host(url.host, is_closed ? ":." : "-."), "it has no valid host");
+  // To OpenSSL, a name that starts with a dot stands for every name that ends so.
+  require(is_host(url.host, is_closed ? ":." : "-.") && !url.host.starts_with('.'),
+          "it has no valid host");
   return url;
 }
 
 std::string RedisUrl::name() const {
-  return formatted("redis://{}:{}/{}", contains(host, ":") ? '[' + host + ']' : host, port,
-                   database);
+  return formatted("{}://{}:{}/{}", uses_tls ? "rediss" : "redis",
+                   contains(host, ":") ? '[' + host + ']' : host, port, database);
 }
 
 }  // namespace fusejit

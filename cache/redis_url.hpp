@@ -5,7 +5,7 @@
 
 namespace fusejit {
 
-/// redis://[[user:]password@]host[:port][/database]
+/// redis[s]://[[user][:password]@]host[:port][/database]
 struct RedisUrl {
   /// Its errors repeat no part of the text: in a mistyped URL, any part may be the password.
   static RedisUrl parse(std::string_view text);
@@ -16,6 +16,7 @@ struct RedisUrl {
   std::string user, password, host;
   int port = 6379;
   int database = 0;
+  bool uses_tls = false;
 };
 
 }  // namespace fusejit

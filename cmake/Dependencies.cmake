@@ -20,6 +20,10 @@ fusejit_header_dependency(spdlog spdlog/logger.h libspdlog-dev DEFINE SPDLOG_FMT
 fusejit_header_dependency(xxhash xxhash.h libxxhash-dev DEFINE XXH_INLINE_ALL)
 fusejit_header_dependency(json nlohmann/json.hpp nlohmann-json3-dev)
 fusejit_header_dependency(cli11 CLI/CLI.hpp libcli11-dev)
+fusejit_header_dependency(asio asio/ip/tcp.hpp libasio-dev DEFINE ASIO_DISABLE_VISIBILITY)
+
+# Only OpenSSL's headers are needed: the machine's own libssl is opened at run time, for rediss://.
+fusejit_header_dependency(openssl openssl/core.h "libssl-dev, version 3")
 
 fusejit_header_dependency(hiredis hiredis/hiredis.h libhiredis-dev)
 find_library(FUSEJIT_HIREDIS libhiredis.a HINTS ${FUSEJIT_HIREDIS_INCLUDE_DIR}/../lib)
