@@ -1,11 +1,14 @@
 #include "cache/remote_cache.hpp"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <mutex>
 #include <thread>
 
 #include "cache/remote_record.hpp"
 #include "support/error.hpp"
+#include "support/file.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
 #include "support/text.hpp"
@@ -31,15 +34,42 @@ struct RemoteCache::Health {
   std::atomic<bool> warned_of_failure, warned_of_record, warned_of_size;
 };
 
+/// Many share a mapping, since a process has few to spare and Python's Engines are never destroyed.
+std::shared_ptr<RemoteCache::Health> RemoteCache::new_health() {
+  struct Block {
+    std::atomic<std::size_t> taken;
+    std::array<Health, 1000> places;
+  };
+  const ForkBarrier barrier;
+  static constinit std::mutex mutex;
+  static auto& block = *new std::shared_ptr(make_shared_with_forks<Block>());
+  for (const std::scoped_lock lock(mutex);; block = make_shared_with_forks<Block>()) {
+    if (const std::size_t place = block->taken++; place < block->places.size())
+      return {block, &block->places[place]};
+  }
+}
+
 RemoteCache::RemoteCache(const Config& config)
     : url_(within("remote", [&] { return RedisUrl::parse(config.remote); })),
+      ca_file_(config.remote_ca_file),
       secret_(trim(config.remote_secret)),
       is_read_only_(config.remote_read_only),
       timeout_(config.remote_timeout),
       expiry_(config.remote_expiry),
       lease_time_(std::min<std::chrono::milliseconds>(config.lock_timeout, 24h)),
-      health_(make_shared_with_forks<Health>()) {
+      health_(new_health()) {
   if (secret_.empty() && !config.remote_secret.empty()) reject("the remote's secret is blank");
+  if (secret_.empty() && !config.remote_run_unsigned_code) {
+    reject(
+        "the remote has no secret. Set FUSEJIT_REMOTE_SECRET (remote_secret) to one long random "
+        "text on every machine; or, to let whoever can write to {} run code on your GPUs, set "
+        "FUSEJIT_REMOTE_RUN_UNSIGNED_CODE (remote_run_unsigned_code)",
+        name());
+  }
+  if (!ca_file_.empty() && !url_.uses_tls)
+    reject("the remote has a CA file, but its URL does not start with rediss://, so it has no TLS");
+  if (!ca_file_.empty() && !is_file(ca_file_))
+    reject("the remote's CA file, {}, is not a file", ca_file_.string());
   if (timeout_ < 1ms || timeout_ > 1h) reject("the remote's timeout must be from 1 ms to an hour");
   if (expiry_ < 0ms || expiry_ > std::chrono::years(100))
     reject("the remote's expiry must be from 0, for never, to 100 years");
@@ -69,6 +99,7 @@ void RemoteCache::pause(std::atomic<Deadline>& until, std::string_view what,
 bool RemoteCache::attempt(const std::function<void(Redis&)>& work) const {
   if (is_paused()) return false;
   try {
+    const ForkBarrier barrier;  // OpenSSL takes locks.
     Redis redis = connect();
     work(redis);
     // A miss takes six exchanges, so a server that just makes each limit is far too slow.
@@ -105,11 +136,16 @@ std::vector<Entry> RemoteCache::open(const std::string& key, const RedisReply& r
   return entries;
 }
 
-std::vector<Entry> RemoteCache::open(const std::string& key, const RedisReply& records) const {
+std::vector<Entry> RemoteCache::open(const Key& key, const RedisReply& records) const {
+  const std::string place = RecordPlace::key_of(key.id());
   std::string problem;
-  std::vector<Entry> entries = open(key, records, [&](const Error& error) {
-    problem = formatted("ignoring {} in {}: {}", key, name(), error.what());
+  std::vector<Entry> entries = open(place, records, [&](const Error& error) {
+    problem = formatted("ignoring {} in {}: {}", place, name(), error.what());
   });
+  for (Entry& entry : entries) {
+    entry.key = key;
+    entry.is_unverified = secret_.empty();
+  }
   // Beside a good build it costs nothing, and no compile would come to replace it.
   if (!problem.empty())
     entries.empty() ? warn_once(health_->warned_of_record, problem) : log::info("{}", problem);
@@ -126,20 +162,21 @@ std::vector<Entry> RemoteCache::find(const Key& key) const {
   if (!may_share(key)) return entries;
   attempt([&](Redis& redis) {
     const std::string name = RecordPlace::key_of(key.id());
-    entries = open(name, redis.ask({"HGETALL", name}));
+    entries = open(key, redis.ask({"HGETALL", name}));
     if (!entries.empty()) renew(redis, name);
   });
   return entries;
 }
 
 Publication RemoteCache::publish(const Entry& entry) const {
-  if (is_read_only_ || !may_share(entry.key)) return Publication::not_wanted;
+  if (is_read_only_ || !may_share(entry.key) || (entry.is_unverified && !secret_.empty()))
+    return Publication::not_wanted;
   if (!may_write()) return Publication::failed;
   Publication result = Publication::failed;
   const bool worked = attempt([&](Redis& redis) {
     const RecordPlace place = RecordPlace::of(entry);
     const auto is_this = [&](const Entry& other) { return RecordPlace::of(other) == place; };
-    if (std::ranges::any_of(open(place.key, redis.ask({"HGETALL", place.key})), is_this)) {
+    if (std::ranges::any_of(open(entry.key, redis.ask({"HGETALL", place.key})), is_this)) {
       result = Publication::already_there;
     } else if (std::string record = seal_record(entry, secret_);
                record.size() <= max_record_bytes) {
@@ -174,7 +211,7 @@ RemoteCache::Lease RemoteCache::await_turn(
       const bool is_free = replies[0].is_nil() == only_reads;
       if (is_free && !only_reads)
         lease = Lease(nullptr, [this, name, token](void*) { release(name, token); });
-      if (take(open(kernel, replies[1])) || is_free) return;
+      if (take(open(key, replies[1])) || is_free) return;
       if (ForkBarrier::is_in_the_way()) break;
       std::this_thread::sleep_for(nap);
     }

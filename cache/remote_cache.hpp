@@ -31,7 +31,8 @@ class RemoteCache {
   /// Every build of a kernel that can be trusted. Any other is left out, with one warning.
   std::vector<Entry> find(const Key& key) const;
 
-  /// Makes sure that the server has this build, unless the settings say only to read.
+  /// Makes sure that the server has this build, unless the settings say only to read. What
+  /// was fetched unsigned is never signed.
   Publication publish(const Entry& entry) const;
 
   /// Tells the fleet that a kernel is being compiled, until it is destroyed or expires.
@@ -47,7 +48,7 @@ class RemoteCache {
   bool is_paused() const;
 
   /// A connection whose failures are the caller's to handle.
-  Redis connect() const { return {url_, timeout_}; }
+  Redis connect() const { return {url_, timeout_, ca_file_}; }
 
   /// The builds in a reply to HGETALL. `refused` is told why each other one is left out.
   std::vector<Entry> open(const std::string& key, const RedisReply& records,
@@ -58,15 +59,18 @@ class RemoteCache {
  private:
   struct Health;
 
+  static std::shared_ptr<Health> new_health();
+
   bool may_share(const Key& key) const;
   bool may_write() const;
   void pause(std::atomic<Deadline>& until, std::string_view what, std::string_view why) const;
   bool attempt(const std::function<void(Redis&)>& work) const;
-  std::vector<Entry> open(const std::string& key, const RedisReply& records) const;
+  std::vector<Entry> open(const Key& key, const RedisReply& records) const;
   void renew(Redis& redis, const std::string& key) const;
   void release(const std::string& lease, const std::string& token) const;
 
   RedisUrl url_;
+  std::filesystem::path ca_file_;
   std::string secret_;
   bool is_read_only_;
   std::chrono::milliseconds timeout_, expiry_, lease_time_;

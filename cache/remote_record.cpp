@@ -1,6 +1,9 @@
 #include "cache/remote_record.hpp"
 
+#include <algorithm>
+
 #include "cache/bytes.hpp"
+#include "support/text.hpp"
 
 namespace fusejit {
 namespace {
@@ -13,15 +16,30 @@ std::string signature_of(std::string_view entry, const RecordPlace& place,
   return {digest.begin(), digest.end()};
 }
 
+bool quotes_users_text(const Key& key) {
+  return key["kind"] != "op" && std::ranges::any_of(key.fields(), [](const Field& field) {
+           return contains(field.label, "flag") || contains(field.value, "\"");
+         });
+}
+
+/// The id of the kernel whose key this is, or stands in for.
+std::string id_named_by(const Key& key) {
+  return key["record"] == "2" ? std::string(key["id"]) : hex(key.id());
+}
+
 }  // namespace
 
 std::string RecordPlace::key_of(const Digest& id) { return std::string(remote_kernels) + hex(id); }
 
 RecordPlace RecordPlace::of(const Entry& entry) {
-  return {key_of(entry.key.id()), formatted("{:016x}", compiler_tag(entry.binary.compiler))};
+  return {std::string(remote_kernels) + id_named_by(entry.key),
+          formatted("{:016x}", compiler_tag(entry.binary.compiler))};
 }
 
-std::string seal_record(const Entry& entry, std::string_view secret) {
+std::string seal_record(Entry entry, std::string_view secret) {
+  entry.sources.clear();
+  entry.binary.log.clear();
+  if (quotes_users_text(entry.key)) entry.key = Key({{"record", "2"}, {"id", hex(entry.key.id())}});
   const std::string bytes = entry.encode();
   return ByteWriter().string(signature_of(bytes, RecordPlace::of(entry), secret)).raw(bytes).take();
 }

@@ -54,6 +54,7 @@ void print_details(const StoredFile& file, const Entry& entry,
                                            registers, shared, local, spill)});
     rows.push_back({"cubin", format_size(binary.cubin.size())});
   }
+  if (entry.is_unverified) rows.push_back({"origin", "a remote, unsigned"});
   if (entry.compile_time)
     rows.push_back({"compile time", formatted("{} ms", entry.compile_time->count() / 1000)});
   rows.push_back({"last use", format_time(file.last_use)});
@@ -109,6 +110,9 @@ int cache_show(const ShowOptions& options) {
 
   if (!options.cubin.empty() && !entry.binary.compiler.tool.empty())
     reject("{} is an extension's host code, not a cubin", short_id(file.id));
+  if (options.source && !options.json && entry.sources.empty())
+    fail(ErrorKind::not_cached, "{} is stored without its source, which the remote does not hold",
+         short_id(file.id));
   if (!options.cubin.empty()) write_cubin(options.cubin, entry.binary.cubin);
   if (options.json) {
     print_json(details_json(file, entry, options.source));

@@ -58,9 +58,7 @@ class Doctor {
 
   void check_settings() {
     try {
-      const Config config = Config::from_environment();
-      if (!config.remote.empty()) remote_.emplace(config);
-      config_ = config;
+      config_ = Config::from_environment();
     } catch (const Error& failure) {
       error("settings", failure.what(),
             "correct or unset it; the rest of this report uses the defaults");
@@ -190,18 +188,26 @@ class Doctor {
   }
 
   void check_remote() {
-    if (!remote_) return;
-    const std::string name = remote_->name();
+    if (config_.remote.empty()) return;
+    std::optional<RemoteCache> remote;
+    try {
+      remote.emplace(config_);
+    } catch (const Error& failure) {
+      return error("settings", failure.what(), "correct the setting, or unset FUSEJIT_REMOTE");
+    }
+    const std::string name = remote->name();
     if (config_.remote_secret.empty()) {
       warning("remote", "whoever can write to " + name + " can run code on your GPU",
-              "set FUSEJIT_REMOTE_SECRET to one long random text on every machine");
+              "set FUSEJIT_REMOTE_SECRET to one long random text on every machine, and unset "
+              "FUSEJIT_REMOTE_RUN_UNSIGNED_CODE");
     } else if (trim(config_.remote_secret).size() < 16) {
       warning("remote", "the secret is short enough to guess", "use 32 random characters or more");
     }
-    const RemoteSurvey found = survey(*remote_);
+    const RemoteSurvey found = survey(*remote);
     if (!found.error.empty()) {
       return error("remote", formatted("{} cannot be used: {}", name, found.error),
-                   "check the server and FUSEJIT_REMOTE, or raise FUSEJIT_REMOTE_TIMEOUT");
+                   "check the server, FUSEJIT_REMOTE and FUSEJIT_REMOTE_CA_FILE, or raise "
+                   "FUSEJIT_REMOTE_TIMEOUT");
     }
     ok("remote", formatted("{} holds {}", name, found.contents()));
     if (found.refused > 0) {
@@ -211,7 +217,7 @@ class Doctor {
               "give every machine the same FUSEJIT_REMOTE_SECRET, and run fusejit warm");
     }
     if (config_.remote_read_only) return;
-    if (const std::string problem = write_problem(*remote_); !problem.empty()) {
+    if (const std::string problem = write_problem(*remote); !problem.empty()) {
       error("remote", formatted("{} cannot be written: {}", name, problem),
             "make room there, or grant the right to write, or set FUSEJIT_REMOTE_READ_ONLY=on");
     }
@@ -283,7 +289,6 @@ class Doctor {
   }
 
   Config config_;
-  std::optional<RemoteCache> remote_;
   Json settings_ = Json::object();
   const Driver* driver_ = nullptr;
   std::vector<Finding> findings_;

@@ -34,13 +34,22 @@ const Toolchain& Fetcher::toolchain() {
   return *toolchain_;
 }
 
+bool Fetcher::trusts(const Entry& entry) const {
+  return !entry.is_unverified ||
+         (config_.remote_run_unsigned_code && config_.remote_secret.empty());
+}
+
+bool Fetcher::holds_only_unsigned(const Request& request) const {
+  const std::vector<Entry> builds = disk_ ? disk_->find(request.key.id()) : std::vector<Entry>{};
+  return !builds.empty() &&
+         std::ranges::none_of(builds, [&](const Entry& entry) { return trusts(entry); });
+}
+
 /// Prefers this machine's compiler, then the newest. A lone build is taken without looking for
 /// NVRTC at all.
 std::optional<Entry> Fetcher::choose(std::vector<Entry> builds, bool builtin, DriverLimit limit) {
   std::erase_if(builds, [&](const Entry& entry) {
-    // What was fetched before there was a secret must neither run nor be signed now.
-    return !limit.admits(entry.binary.compiler) ||
-           (entry.is_unverified && !config_.remote_secret.empty());
+    return !limit.admits(entry.binary.compiler) || !trusts(entry);
   });
   if (builds.empty()) return std::nullopt;
   if (builds.size() == 1 && !config_.exact_compiler) return std::move(builds[0]);
@@ -81,7 +90,6 @@ std::optional<Fetcher::Fetched> Fetcher::take_remote(const Request& request,
                                                      std::vector<Entry> builds, DriverLimit limit) {
   auto entry = choose(std::move(builds), request.program.builtin, limit);
   if (!entry) return std::nullopt;
-  entry->is_unverified = config_.remote_secret.empty();
   ++tally_.remote_hits;
   log::info("fetched {} from {}", request.describe(), remote_->name());
   std::string not_stored = store(*entry);
@@ -182,9 +190,9 @@ Fetcher::Fetched Fetcher::compile_once(const Request& request, DriverLimit limit
 
 std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) const {
   std::vector<Entry> builds = bundles_.find(request.key.id());
-  if (builds.empty() && disk_) builds = disk_->find(request.key.id());
-  if (!config_.remote_secret.empty() && std::ranges::any_of(builds, &Entry::is_unverified))
+  if (builds.empty() && holds_only_unsigned(request))
     return request.describe() + " is stored only as fetched from a remote without a secret";
+  if (builds.empty() && disk_) builds = disk_->find(request.key.id());
   if (builds.empty() && remote_) builds = remote_->find(request.key);
   if (!builds.empty()) {
     const CompilerId& compiler = builds[0].binary.compiler;

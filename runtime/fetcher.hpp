@@ -57,6 +57,9 @@ class Fetcher {
   /// Whether a bundle or the disk has a file for this request. Does not read it.
   bool holds(const Request& request) const;
 
+  /// Whether all that the disk has of it came from a remote unsigned, and so may not be used.
+  bool holds_only_unsigned(const Request& request) const;
+
   /// Found on first need. A failure is not remembered, so installing NVRTC cures a running process.
   const Toolchain& toolchain();
 
@@ -78,6 +81,7 @@ class Fetcher {
   std::optional<Fetched> find(const Request& request, DriverLimit limit, Stores stores);
   std::optional<Fetched> take_remote(const Request& request, std::vector<Entry> builds,
                                      DriverLimit limit);
+  bool trusts(const Entry& entry) const;
   std::optional<Entry> choose(std::vector<Entry> builds, bool builtin, DriverLimit limit);
   std::optional<Fetched> find_older(const Request& request, const Planner& plan, DriverLimit limit,
                                     Stores stores);

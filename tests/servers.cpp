@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "support/hash.hpp"
 #include "support/process.hpp"
 
 namespace fusejit::test {
@@ -30,13 +31,28 @@ std::string Port::url(const std::string& login, int database) const {
 
 Config Port::config(Config base) const {
   base.remote = url();
+  base.remote_secret = "secret";
   base.remote_timeout = 1min;
   return base;
 }
 
 Environment Port::environment(Environment changes) const {
-  changes.insert({{"FUSEJIT_REMOTE", url()}, {"FUSEJIT_REMOTE_TIMEOUT", "1m"}});
+  changes.insert({{"FUSEJIT_REMOTE", url()},
+                  {"FUSEJIT_REMOTE_SECRET", "secret"},
+                  {"FUSEJIT_REMOTE_TIMEOUT", "1m"}});
   return changes;
+}
+
+Config Port::unsigned_config(Config base) const {
+  base = config(std::move(base));
+  base.remote_secret.clear();
+  base.remote_run_unsigned_code = true;
+  return base;
+}
+
+Environment Port::unsigned_environment(Environment changes) const {
+  changes.insert({{"FUSEJIT_REMOTE_SECRET", ""}, {"FUSEJIT_REMOTE_RUN_UNSIGNED_CODE", "on"}});
+  return environment(std::move(changes));
 }
 
 void RedisServer::start() {
@@ -74,6 +90,35 @@ void RedisServer::alter(const std::function<void(std::string&)>& change) const {
       ask({"HSET", key, records[i].text(), record});
     }
   }
+}
+
+Authority::Authority() {
+  for (const char* name : {"ca", "server"})
+    openssl(formatted("genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out {}.key", name));
+  openssl("req -x509 -key ca.key -subj /CN=authority -days 2 -out ca.pem");
+  openssl("req -new -key server.key -subj /CN=server -out server.csr");
+  folder_.write("ca.cnf",
+                "database = issued\nunique_subject = no\nrand_serial = yes\npolicy = any\n"
+                "[any]\ncommonName = supplied\n");
+  folder_.write("issued", "");
+}
+
+void Authority::openssl(const std::string& arguments) const {
+  const Result result = Process(split("openssl " + arguments, " "), {}, folder_.path()).wait();
+  REQUIRE_MESSAGE(result.code == 0, result.err);
+}
+
+void Authority::certify(const RedisServer& server, const Port& port, const std::string& names,
+                        int end) const {
+  const std::string issued = random_token() + ".pem";  // Redis reads it only if its name is new.
+  folder_.write("names", "subjectAltName=" + names);
+  openssl(formatted(
+      "ca -batch -config ca.cnf -name default -cert ca.pem -keyfile ca.key -md sha256 -outdir . "
+      "-in server.csr -extfile names -startdate 20000101000000Z -enddate {}0101000000Z -out {}",
+      end, issued));
+  server.ask({"CONFIG", "SET", "tls-cert-file", folder_ / issued, "tls-key-file",
+              folder_ / "server.key", "tls-auth-clients", "no", "tls-port",
+              std::to_string(port.number())});
 }
 
 MockServer::MockServer(std::function<void(const std::string&, const Send&)> answer) {

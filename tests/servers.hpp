@@ -22,9 +22,14 @@ class Port {
   /// `login` is empty, or ends in '@'.
   std::string url(const std::string& login = "", int database = 0) const;
 
-  /// Settings for the server here. They are patient, for the sake of busy machines.
+  /// Settings for the server here. They have a secret, and are patient for the sake of busy
+  /// machines.
   Config config(Config base = {}) const;
   Environment environment(Environment changes = {}) const;
+
+  /// The same with no secret, and leave to go without.
+  Config unsigned_config(Config base = {}) const;
+  Environment unsigned_environment(Environment changes = {}) const;
 
  private:
   int descriptor_, number_;
@@ -48,6 +53,24 @@ class RedisServer : public Port {
  private:
   Scratch folder_;
   std::optional<Process> process_;
+};
+
+/// A certificate authority that openssl makes.
+class Authority {
+ public:
+  Authority();
+
+  fs::path certificate() const { return folder_ / "ca.pem"; }
+
+  /// Has `server` speak TLS on `port` too, with a certificate for `names`, such as "DNS:localhost".
+  /// It is valid from 2000 until the year `end`.
+  void certify(const RedisServer& server, const Port& port, const std::string& names,
+               int end = 2999) const;
+
+ private:
+  void openssl(const std::string& arguments) const;
+
+  Scratch folder_;
 };
 
 /// Reads a request from each connection, and leaves the answer to a function.

@@ -24,6 +24,13 @@ Config with_secret(Config config, std::string secret) {
   return config;
 }
 
+/// The bytes of the entry that comes back for this one.
+std::string as_published(Entry entry) {
+  entry.sources.clear();
+  entry.binary.log.clear();
+  return entry.encode();
+}
+
 /// Runs every operation, none of which may succeed, and gives the one warning.
 std::string warning_of(const Config& config) {
   const Entry entry = sample_entry(1);
@@ -48,11 +55,14 @@ TEST_CASE("remote: URLs are read as people write them") {
   CHECK_EQ(read(" Valkey://a-b.c:1/\n"), "||redis://a-b.c:1/0");
   CHECK_EQ(read("redis://me:p@ss:/w@h:7/3"), "me|p@ss:/w|redis://h:7/3");
   CHECK_EQ(read("redis://:a%3Fb%25@[::1]:7"), "|a?b%|redis://[::1]:7/0");
-  CHECK_EQ(read("redis://word@[::1]"), "|word|redis://[::1]:6379/0");
+  CHECK_EQ(read("redis://me@[::1]"), "me||redis://[::1]:6379/0");
+  CHECK_EQ(read("REDISS://:word@h"), "|word|rediss://h:6379/0");
+  CHECK_EQ(read("valkeys://h"), "||rediss://h:6379/0");
   for (const char* bad :
-       {"hunter2", "rediss://:hunter2@h", "redis://me:hunter2", "redis://hunter2@",
-        "redis://:hunter2%@h", "redis://h/hunter2", "redis://h?password=hunter2",
-        "redis://:hunter2@h:65536", "redis://:hunter2@h/-1", "redis://[hunter2"}) {
+       {"hunter2", "https://:hunter2@h", "rediss://:hunter2@.h", "redis://me:hunter2",
+        "redis://hunter2@", "redis://:hunter2%@h", "redis://h/hunter2",
+        "redis://h?password=hunter2", "redis://:hunter2@h:65536", "redis://:hunter2@h/-1",
+        "redis://[hunter2"}) {
     CHECK_ERROR(RedisUrl::parse(bad), invalid_argument, "write it like");
     CHECK_FALSE(contains(unmet([&] { RedisUrl::parse(bad); }, ErrorKind::io, {}), "hunter2"));
   }
@@ -67,7 +77,7 @@ TEST_CASE("remote: each compiler's build is published once and comes back whole"
   CHECK(remote.find(entry.key).empty());
   CHECK(remote.publish(entry) == done);
   CHECK(remote.publish(entry) == already_there);
-  CHECK(remote.find(entry.key).at(0).encode() == entry.encode());
+  CHECK(remote.find(entry.key).at(0).encode() == as_published(entry));
   entry.binary.compiler.major = 12;
   CHECK(remote.publish(entry) == done);
   CHECK_EQ(remote.find(entry.key).size(), 2);
@@ -81,8 +91,8 @@ TEST_CASE("remote: with a secret no byte of a record can change") {
   const Entry entry = sample_entry(1);
   const RecordPlace place = RecordPlace::of(entry);
   const std::string record = seal_record(entry, "secret");
-  CHECK(open_record(record, place, "secret").encode() == entry.encode());
-  CHECK(open_record(record, place, "").encode() == entry.encode());
+  CHECK(open_record(record, place, "secret").encode() == as_published(entry));
+  CHECK(open_record(record, place, "").encode() == as_published(entry));
   for (std::size_t i = 0; i < record.size(); ++i) {
     std::string altered = record;
     altered[i] ^= 1;
@@ -102,8 +112,8 @@ TEST_CASE("remote: what is unsigned or wrongly signed is a miss with one warning
   forged.binary.cubin = "other code, with a right checksum";
   for (const auto& [secret, why] : {std::pair{"", "not signed"}, {"guess", "another secret"}}) {
     server.ask({"FLUSHALL"});
-    RemoteCache(with_secret(server.config(), secret)).publish(forged);
-    const RemoteCache remote(with_secret(server.config(), "hunter2"));
+    RemoteCache(with_secret(server.unsigned_config(), secret)).publish(forged);
+    const RemoteCache remote(with_secret(server.unsigned_config(), "hunter2"));
     const std::string log = stderr_of([&] {
       CHECK(remote.find(genuine.key).empty());
       CHECK(remote.publish(genuine) == done);
@@ -115,11 +125,58 @@ TEST_CASE("remote: what is unsigned or wrongly signed is a miss with one warning
   }
 }
 
+TEST_CASE("remote: it needs a secret or leave to run unsigned code") {
+  const RedisServer server;
+  CHECK_ERROR(Engine(with_secret(server.config(), "")), invalid_argument, "FUSEJIT_REMOTE_SECRET",
+              "FUSEJIT_REMOTE_RUN_UNSIGNED_CODE");
+  CHECK_ERROR(Engine(with_secret(server.unsigned_config(), " ")), invalid_argument, "blank");
+
+  const RemoteCache open(server.unsigned_config());
+  open.publish(sample_entry(1));
+  const Entry fetched = open.find(sample_entry(1).key).at(0);
+  server.ask({"FLUSHALL"});
+  CHECK(RemoteCache(server.config()).publish(fetched) == not_wanted);
+  CHECK(server.keys("*").empty());
+}
+
+TEST_CASE("remote: no source, log, flag or string is published, and the entry has its key again") {
+  const RedisServer server;
+  const RemoteCache remote(server.config());
+  for (const Field& field : {Field{"param N", "2"},
+                             {"flag 1", "-DBODY=confidential"},
+                             {"nvcc flags", "-DBODY=confidential"},
+                             {"param S", R"("confidential")"}}) {
+    Entry entry = sample_entry(1);
+    entry.key = Key({{"name", "k"}, {"kind", "kernel"}, field});
+    entry.sources[0].value = entry.binary.log = "confidential";
+    CHECK(remote.publish(entry) == done);
+    CHECK(remote.publish(entry) == already_there);
+    CHECK(remote.find(entry.key).at(0).encode() == as_published(entry));
+    CHECK_ERROR(open_record(seal_record(entry, ""), RecordPlace::of(sample_entry(1)), ""), format,
+                "another kernel");
+  }
+  server.alter([](const std::string& record) { CHECK_FALSE(contains(record, "confidential")); });
+}
+
+TEST_CASE("remote: a user without a password is not sent as one") {
+  const RedisServer server;
+  server.ask({"ACL", "SETUSER", "me", "on", "nopass", "~*", "+@all"});
+  Config config = server.config();
+  config.remote = server.url("me@");
+  CHECK_EQ(RemoteCache(config).connect().ask({"ACL", "WHOAMI"}).text(), "me");
+
+  server.ask({"CONFIG", "SET", "requirepass", "hunter2"});
+  config.remote = server.url("hunter2@");
+  const std::string warning = warning_of(config);
+  CHECK_HAS(warning, "redis://:password@host");
+  CHECK_FALSE(contains(warning, "hunter"));
+}
+
 TEST_CASE("remote: host code travels only with a secret") {
   const RedisServer server;
   Entry host = sample_entry(1);
   host.key = Key({{"name", "module"}, {"kind", "host"}, {"arch", "x86_64"}});
-  const RemoteCache open(server.config()), signing(with_secret(server.config(), "secret"));
+  const RemoteCache open(server.unsigned_config()), signing(server.config());
   CHECK(open.publish(host) == not_wanted);
   CHECK(signing.publish(host) == done);
   CHECK_EQ(signing.find(host.key).size(), 1);
@@ -326,7 +383,7 @@ TEST_CASE("remote: a server that answers nonsense is asked once") {
 
 TEST_CASE("remote: a mangled reply is a miss or the whole entry") {
   const Entry entry = sample_entry(1);
-  const std::string record = seal_record(entry, "");
+  const std::string record = seal_record(entry, "secret");
   const std::string reply = formatted("*2\r\n$16\r\n{}\r\n${}\r\n{}\r\n",
                                       RecordPlace::of(entry).field, record.size(), record);
   std::mt19937 random(9);
@@ -340,7 +397,7 @@ TEST_CASE("remote: a mangled reply is a miss or the whole entry") {
   stderr_of([&] {
     for (int i = 0; i < 300; ++i) {
       for (const Entry& found : RemoteCache(server.config()).find(entry.key)) {
-        CHECK(found.encode() == entry.encode());
+        CHECK(found.encode() == as_published(entry));
         ++hits;
       }
     }

@@ -38,7 +38,9 @@ TEST_CASE("warm fills the remote from the compiler and from the disk") {
     return json::parse(run_cli(first, {"cache", "stats", "--json"}, server.environment()).out);
   };
   CHECK_EQ(stats().at("remote").at("kernel_count"), 6);
-  CHECK_GT(stats().at("remote").at("bytes"), stats().at("bytes"));
+  std::size_t bytes = 0;
+  server.alter([&](const std::string& record) { bytes += record.size(); });
+  CHECK_EQ(stats().at("remote").at("bytes"), bytes);
   CHECK_HAS(run_cli(first, {"cache", "stats"}, server.environment()).out, server.url(),
             "6 kernels");
 
@@ -66,7 +68,14 @@ TEST_CASE("doctor reports on the remote and no command shows a password or secre
   CHECK_HAS(run(warming("8")), "exit 0");
   CHECK_HAS(run({"cache", "stats", "--json"}), server.url());
   CHECK_HAS(run({"doctor"}), "holds 2 kernels", "(hidden)", "exit 0");
-  CHECK_HAS(run({"doctor", "--json"}, {{"FUSEJIT_REMOTE_SECRET", ""}}), "can run code", "exit 0");
+  CHECK_HAS(run({"doctor"}, {{"FUSEJIT_REMOTE_SECRET", ""}}), "has no secret", "exit 1");
+  CHECK_HAS(run(warming("8"), {{"FUSEJIT_REMOTE_SECRET", ""}}), "has no secret", "exit 2");
+  CHECK_HAS(run({"pack", "--arch", "90", "--op", "rms_norm dtype=bf16 hidden=8", "-o", "k.fjb"},
+                {{"FUSEJIT_REMOTE_SECRET", ""}}),
+            "has no secret", "exit 2");
+  CHECK_HAS(run({"doctor", "--json"},
+                {{"FUSEJIT_REMOTE_SECRET", ""}, {"FUSEJIT_REMOTE_RUN_UNSIGNED_CODE", "on"}}),
+            "can run code", "exit 0");
   CHECK_HAS(run({"doctor"}, {{"FUSEJIT_REMOTE_SECRET", "hunter3"}}), "short", "2 of 2", "exit 0");
   CHECK_HAS(run({"doctor"}, {{"FUSEJIT_REMOTE_SECRET", " "}}), "set but empty", "exit 1");
   CHECK_HAS(run({"doctor"}, {{"FUSEJIT_REMOTE_SECRT", "hunter2"}}), "FUSEJIT_REMOTE_SECRET");

@@ -1,4 +1,5 @@
-// The files in v1/ were written by the first release. They never change, and must always open.
+// The files in v1/ were written by the first release, and those in v2/ by the second. They never
+// change, and must always open.
 #include "cache/disk_cache.hpp"
 #include "cache/remote_record.hpp"
 #include "deploy/manifest_item.hpp"
@@ -57,6 +58,17 @@ TEST_CASE("a version 1 record of the remote opens whole") {
       "fusejit:v1:kernel:6d336ad6a6caf252c0b98d301fc01f4eab7827a107af8de81584579238bc0145",
       "04c7d73dedf41f08"};
   CHECK(open_record(slurp(sample("remote.record")), place, "secret").encode() == stored.encode());
+}
+
+TEST_CASE("a version 2 record of the remote opens whole") {
+  const Key key({{"name", "k"}, {"kind", "kernel"}, {"flag 1", "-DN=1"}});
+  const Entry stored = DiskCache(sample("cache"), 0).files().at(0).read();
+  const RecordPlace place{RecordPlace::key_of(key.id()), "04c7d73dedf41f08"};
+  const Entry entry =
+      open_record(slurp(source_folder() / "tests/formats/v2/remote.record"), place, "secret");
+  CHECK_EQ(entry.key["id"], hex(key.id()));
+  CHECK_EQ(entry.binary.symbol, stored.binary.symbol);
+  CHECK(entry.binary.cubin == stored.binary.cubin);
 }
 
 }  // namespace fusejit::test
