@@ -3,6 +3,7 @@
 #include "cli/cache_access.hpp"
 #include "cli/listing.hpp"
 #include "deploy/job.hpp"
+#include "runtime/settings.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -16,6 +17,13 @@ bool is_built_for(const StoredFile& file, const std::vector<Arch>& archs) {
   } catch (const Error&) {
     return false;
   }
+}
+
+/// It may be lower than a cap can be, if it has its unit and leaves room for the smallest entry.
+std::uint64_t parse_goal(const std::string& text) {
+  const std::uint64_t bytes = parse_size(text);
+  if (!contains(lower(text), "k") || bytes < 8 << 10) check_cache_size(bytes);
+  return bytes;
 }
 
 void remove_all(const DiskCache& cache, const std::vector<StoredFile>& files) {
@@ -55,7 +63,8 @@ int cache_prune(const PruneOptions& options) {
   if (!options.max_size && !options.older_than && options.archs.empty()) {
     reject("say what to prune: --max-size, --older-than or --arch");
   }
-  const std::uint64_t goal = options.max_size ? parse_size(*options.max_size) : 0;
+  const std::uint64_t goal =
+      within("--max-size", [&] { return parse_goal(options.max_size.value_or("0")); });
   const std::chrono::duration<double> age =
       options.older_than ? parse_duration(*options.older_than) : std::chrono::milliseconds::min();
   const std::vector<Arch> archs = parse_archs(options.archs);

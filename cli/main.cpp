@@ -6,6 +6,7 @@
 
 #include "cli/commands.hpp"
 #include "fusejit/version.hpp"
+#include "runtime/settings.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -175,6 +176,7 @@ class CommandLine {
     add("extract", "Write out a bundle's manifest and cubins", bundle_.json, 1,
         [this] { return bundle_extract(bundle_); })
         .add_option("-o,--output", bundle_.output, "The folder to write to")
+        ->transform([](const std::string& path) { return with_home(path).string(); })
         ->type_name("FOLDER")
         ->required();
   }

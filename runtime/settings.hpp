@@ -29,9 +29,16 @@ struct Setting {
 
 std::span<const Setting> all_settings();
 
+/// Throws for a size that is neither 0 nor enough for a few kernels. It would empty the cache, and
+/// more likely lacks its unit.
+void check_cache_size(std::uint64_t bytes);
+
+/// `path` with the home folder in place of a leading ~.
+std::filesystem::path with_home(const std::filesystem::path& path);
+
 /// `config` with the default cache folder filled in, and paths that a later chdir cannot change.
 /// The folder stays empty if there is no home: a shared temporary folder would let other users
-/// supply code.
+/// supply code. Throws for a path or a size that cannot be meant.
 Config settled(Config config);
 
 }  // namespace fusejit
