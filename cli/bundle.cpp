@@ -3,7 +3,9 @@
 #include <set>
 
 #include "cli/listing.hpp"
-#include "deploy/pack.hpp"
+#include "deploy/bundle_output.hpp"
+#include "deploy/manifest_item.hpp"
+#include "runtime/bundle_set.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -90,7 +92,7 @@ int bundle_verify(const BundleOptions& options) {
 }
 
 int bundle_merge(const BundleOptions& options) {
-  check_bundle_path(options.output);
+  const BundleOutput output(options.output);
   Manifest manifest;
   std::vector<std::string> entries;
   std::set<std::string> writers;
@@ -105,8 +107,8 @@ int bundle_merge(const BundleOptions& options) {
     for_each_entry(
         bundle, [&](const Entry& entry, const Bundle::Row&) { entries.push_back(entry.encode()); });
   }
-  const std::size_t bytes = write_bundle(options.output, std::move(entries), manifest,
-                                         join({writers.begin(), writers.end()}, " and "));
+  const std::size_t bytes =
+      output.write(std::move(entries), manifest, join({writers.begin(), writers.end()}, " and "));
   const std::size_t kernels = Bundle(options.output).size();
   if (fewest_items < manifest.size() && fewest_archs < ManifestAccess::archs(manifest).size()) {
     print_note(formatted(

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "cli/build.hpp"
+#include "deploy/bundle_output.hpp"
 #include "deploy/model.hpp"
 #include "runtime/engine_state.hpp"
 #include "support/text.hpp"
@@ -13,7 +14,8 @@ namespace {
 Config packing_config(const Inputs& inputs) {
   Config config = Config::from_environment();
   config.bundles.insert(config.bundles.end(), inputs.bundles.begin(), inputs.bundles.end());
-  if (!demand_local_compiler(config))
+  config = for_packing(std::move(config));
+  if (!config.exact_compiler)
     print_note("there is no NVRTC, so only kernels that are already built can be packed");
   return config;
 }
@@ -78,8 +80,8 @@ void write_depfile(const BuildOptions& options, const Manifest& manifest) {
 }  // namespace
 
 int pack(const BuildOptions& options) {
+  const BundleOutput output(options.output);
   const Inputs inputs = read_inputs(options);
-  check_bundle_path(options.output);
   if (!options.depfile.empty()) check_depfile(options);
 
   // Adding to a bundle never drops the architectures that it has.
@@ -99,8 +101,7 @@ int pack(const BuildOptions& options) {
     std::vector<std::string> entries = entries_of(outcomes);
     std::ranges::move(builds_to_keep(inputs, entries), std::back_inserter(entries));
     const std::size_t count = entries.size();
-    const std::size_t bytes =
-        write_bundle(options.output, std::move(entries), manifest, this_writer());
+    const std::size_t bytes = output.write(std::move(entries), manifest, this_writer());
     if (!options.depfile.empty()) write_depfile(options, manifest);
     json.update({{"bundle", options.output}, {"kernel_count", count}, {"bytes", bytes}});
     result =

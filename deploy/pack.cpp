@@ -1,24 +1,38 @@
 #include "deploy/pack.hpp"
 
+#include "deploy/bundle_output.hpp"
 #include "runtime/engine_state.hpp"
+#include "runtime/settings.hpp"
 #include "support/error.hpp"
 
 namespace fusejit {
+namespace {
 
-bool demand_local_compiler(Config& config) {
+Fetcher::Fetched fetch_for_packing(Fetcher& fetcher, const Request& request) try {
+  return fetcher.fetch(request);
+} catch (const Error& error) {
+  if (!fetcher.holds_only_unsigned(request)) throw;
+  fail(error.kind(), "what was fetched unsigned is never packed, and {}", error.what());
+}
+
+}  // namespace
+
+Config for_packing(Config config) {
+  if (std::exchange(config.remote_run_unsigned_code, false) && config.remote_secret.empty())
+    config.remote.clear();
   try {
     find_toolchain(config.nvrtc);
   } catch (const Error&) {
-    return false;
+    return config;
   }
   config.exact_compiler = true;
-  return true;
+  return config;
 }
 
 Outcome pack_one(Fetcher& fetcher, const Job& job) {
   using enum Outcome::Status;
   try {
-    Fetcher::Fetched fetched = fetcher.fetch(job.request());
+    Fetcher::Fetched fetched = fetch_for_packing(fetcher, job.request());
     Entry entry{std::move(fetched.entry.key), std::move(fetched.entry.binary)};
     entry.binary.log.clear();
     return {fetched.compiled ? compiled : cached, entry.encode(), fetched.publication};
@@ -33,39 +47,22 @@ std::vector<std::string> entries_of(std::vector<Outcome>& outcomes) {
   return entries;
 }
 
-void check_bundle_path(const fs::path& path) {
-  std::error_code error;
-  if (!is_folder(fs::absolute(path, error).parent_path())) {
-    reject("cannot write {}: its folder does not exist", path.string());
-  }
-  if (!fs::exists(path, error)) return;
-  const bool replaceable = is_file(path) && (path.extension() == ".fjb" ||
-                                             fs::is_empty(path, error) || Bundle::is_bundle(path));
-  if (!replaceable) reject("{} exists and is not a bundle; choose another name", path.string());
-}
-
-std::size_t write_bundle(const fs::path& path, std::vector<std::string> entries,
-                         const Manifest& manifest, const std::string& writer) {
-  const std::string bytes = Bundle::encode(std::move(entries), manifest.to_json(), writer);
-  save_file(path, bytes, Durability::flushed);
-  return bytes.size();
-}
-
-WarmReport pack(Config config, const Manifest& manifest, const fs::path& path,
-                const WarmOptions& options) {
-  check_bundle_path(path);
+WarmReport pack(const Config& config, Manifest manifest, const fs::path& path,
+                const WarmOptions& options, Existing existing) {
+  const BundleOutput output(path);
+  if (existing == Existing::extended && Bundle::is_bundle(path))
+    manifest.add(manifest_of(Bundle(path)));
   Manifest packed = ManifestAccess::without_archs(manifest);
   for (const Arch arch : choose_archs(options.archs, manifest)) ManifestAccess::add(packed, arch);
   packed.to_json();  // Fails now, rather than after the compiles, if it cannot be written down.
 
-  demand_local_compiler(config);
-  const Engine engine(config);
+  const Engine engine(for_packing(settled(config)));
   const std::vector<Job> jobs = jobs_for(packed, ManifestAccess::archs(packed));
   std::vector<Outcome> outcomes(jobs.size());
   in_parallel(jobs.size(), worker_count(options.jobs),
               [&](std::size_t i) { outcomes[i] = pack_one(state_of(engine).fetcher, jobs[i]); });
   WarmReport report = summarise(jobs, outcomes);
-  if (report.failures.empty()) write_bundle(path, entries_of(outcomes), packed, this_writer());
+  if (report.failures.empty()) output.write(entries_of(outcomes), packed, this_writer());
   return report;
 }
 

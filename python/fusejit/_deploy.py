@@ -23,12 +23,15 @@ class Manifest:
 
     def __init__(self) -> None:
         self._native = _native.Manifest()
+        self._files: set[str] = set()
+        """The real paths that it was read from."""
 
     @classmethod
     def from_file(cls, path: StrPath) -> Manifest:
         """Reads a manifest file, the manifest that a bundle carries, or a model."""
         manifest = cls()
         manifest._native = _native.Manifest.from_file(os.fspath(path))
+        manifest._files.add(_real(path))
         return manifest
 
     @classmethod
@@ -81,10 +84,11 @@ class Manifest:
 
     def add(self, other: Manifest) -> Manifest:
         self._native.add(other._native)
+        self._files |= other._files
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Manifest.from_json, (self.to_json(),)
+        return Manifest.from_json, (self.to_json(),), {"_files": self._files}
 
     def __len__(self) -> int:
         return self._native.size()
@@ -110,23 +114,32 @@ def warm(
     the manifest's or else this machine's. `jobs` is the number of threads; 0 is one per core.
     If any kernel fails, the rest are built and then BuildError is raised.
     """
-    return _report(*_native.warm(_open(manifest), _listed(archs), _counted(jobs)))
+    return _report(*_native.warm(_open(manifest)._native, _listed(archs), _counted(jobs)))
 
 
 def pack(
     manifest: Manifest | StrPath, path: StrPath, *, archs: str | Sequence[str] = (), jobs: int = 0
 ) -> WarmReport:
-    """Like warm(), and writes the kernels to a bundle file. After a failure it writes nothing."""
-    return _report(*_native.pack(_open(manifest), path, _listed(archs), _counted(jobs)))
+    """Like warm(), and writes the kernels to a bundle file. After a failure it writes nothing.
+
+    If the manifest was read from that bundle, what others have added to the bundle since is kept.
+    """
+    opened = _open(manifest)
+    extends = _real(path) in opened._files
+    return _report(*_native.pack(opened._native, path, _listed(archs), _counted(jobs), extends))
 
 
 def preload(manifest: Manifest | StrPath, *, device: object = None) -> None:
     """Loads a manifest's kernels onto a device, so that no first call compiles or waits."""
-    _native.preload(_open(manifest), device_index(device))
+    _native.preload(_open(manifest)._native, device_index(device))
 
 
-def _open(manifest: Manifest | StrPath) -> _native.Manifest:
-    return (manifest if isinstance(manifest, Manifest) else Manifest.from_file(manifest))._native
+def _open(manifest: Manifest | StrPath) -> Manifest:
+    return manifest if isinstance(manifest, Manifest) else Manifest.from_file(manifest)
+
+
+def _real(path: StrPath) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _listed(archs: str | Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@
 
 #include "deploy/pack.hpp"
 #include "native/kernel.hpp"
+#include "runtime/settings.hpp"
 #include "support/value.hpp"
 
 namespace fusejit::python {
@@ -28,12 +29,13 @@ nb::tuple report_of(Build build) {
 void bind_deploy(nb::module_& module) {
   nb::class_<Manifest>(module, "Manifest")
       .def(nb::init<>())
-      .def_static("from_file", &Manifest::from_file)
+      .def_static("from_file",
+                  [](const fs::path& path) { return Manifest::from_file(with_home(path)); })
       .def_static("from_model",
                   [](const fs::path& path, std::string_view dtype, int ranks, bool training) {
                     ModelOptions options{.tensor_parallel = ranks, .training = training};
                     if (!dtype.empty()) options.dtype = parse_dtype(dtype);
-                    return Manifest::from_model(path, options);
+                    return Manifest::from_model(with_home(path), options);
                   })
       .def_static("from_json", &Manifest::from_json)
       .def("to_json", &Manifest::to_json)
@@ -50,11 +52,12 @@ void bind_deploy(nb::module_& module) {
                          const Engine& engine) { return warm(engine, manifest, options); });
   });
   module.def("pack", [](const Manifest& manifest, const fs::path& path,
-                        std::vector<std::string> archs, unsigned jobs) {
-    return report_of(
-        [manifest, path, options = WarmOptions{std::move(archs), jobs}](const Engine& engine) {
-          return pack(engine.config(), manifest, path, options);
-        });
+                        std::vector<std::string> archs, unsigned jobs, bool extends) {
+    return report_of([manifest, path, extends,
+                      options = WarmOptions{std::move(archs), jobs}](const Engine& engine) {
+      return pack(engine.config(), manifest, with_home(path), options,
+                  extends ? Existing::extended : Existing::replaced);
+    });
   });
   module.def("preload", [](const Manifest& manifest, int device) {
     without_gil(

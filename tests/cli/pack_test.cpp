@@ -1,6 +1,9 @@
+#include <list>
+
 #include <nlohmann/json.hpp>
 
 #include "cache/bundle.hpp"
+#include "deploy/bundle_output.hpp"
 #include "tests/cache/samples.hpp"
 #include "tests/helpers.hpp"
 
@@ -75,6 +78,45 @@ TEST_CASE("a pack that fails leaves its output as it was") {
   CHECK_EQ(result.code, 1);
   CHECK_HAS(result.out, "4 failed; m.fjb was not written");
   CHECK_EQ(slurp(scratch / "m.fjb"), "old");
+}
+
+TEST_CASE("additions to one bundle at once all land, by whichever path") {
+  const Scratch scratch;
+  const auto op = [](int width) { return formatted("rms_norm hidden={} dtype=bf16", width); };
+  run_cli(scratch, {"pack", "--op", op(8), "--arch", "90", "-o", "a.fjb"});
+  run_cli(scratch, {"pack", "--op", op(16), "--arch", "90", "-o", "b.fjb"});
+  fs::create_directory_symlink(".", scratch / "here");
+  const std::string command = build_folder() / "../fusejit";
+  std::list<Process> writers;
+  const auto start = [&](const std::vector<std::string>& words) {
+    writers.emplace_back(words, sandbox(scratch), scratch.path());
+  };
+  start({command, "pack", "a.fjb", "--op", op(24), "-o", "a.fjb"});
+  start({command, "pack", "./a.fjb", "--op", op(32), "-o", "here/a.fjb"});
+  start({command, "bundle", "merge", "a.fjb", "b.fjb", "-o", scratch / "a.fjb"});
+  for (Process& writer : writers) CHECK_EQ(writer.wait().code, 0);
+  CHECK_EQ(Manifest::from_file(scratch / "a.fjb").size(), 4);
+  CHECK_EQ(Bundle(scratch / "a.fjb").size(), 8);
+}
+
+TEST_CASE("a bundle's writers share one lock through links, and leave none behind") {
+  const Scratch scratch;
+  const fs::path bundle = scratch.write("store/a.fjb", "old");
+  fs::create_symlink(bundle, scratch / "link.fjb");
+  scratch.write("store/.fusejit-pack-0123456789abcdef.lock", "");
+  const auto locks_for = [&](const fs::path& path) {
+    const BundleOutput output(path);
+    std::vector<fs::path> locks = scratch.files("", ".lock");
+    CHECK(is_locked(locks.at(0)));
+    return locks;
+  };
+  CHECK(locks_for(bundle) == locks_for(scratch / "link.fjb"));
+  CHECK(scratch.files("", ".lock").empty());
+
+  const BundleOutput output(bundle);
+  scratch.write(bundle, "from a writer that took no turn");
+  CHECK_ERROR(output.write({}, Manifest(), ""), io, "another process changed");
+  CHECK_EQ(slurp(bundle), "from a writer that took no turn");
 }
 
 TEST_CASE("bundles are listed and merged and extracted") {

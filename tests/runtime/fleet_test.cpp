@@ -2,6 +2,8 @@
 #include <csignal>
 #include <list>
 
+#include "cache/disk_cache.hpp"
+#include "deploy/pack.hpp"
 #include "tests/servers.hpp"
 
 namespace fusejit::test {
@@ -22,8 +24,7 @@ class Fleet {
       for (int i = 0; i < key_count; ++i)
         command.push_back(formatted("launch={}", 8 + 8 * ((i + 5 * node) % key_count)));
       nodes_.emplace_back(command, sandbox(disks_.emplace_back(),
-                                           server.environment({{"FUSEJIT_LOCK_TIMEOUT", "10m"},
-                                                               {"FUSEJIT_REMOTE_SECRET", "s"}})));
+                                           server.environment({{"FUSEJIT_LOCK_TIMEOUT", "10m"}})));
     }
   }
 
@@ -44,6 +45,30 @@ class Fleet {
  private:
   std::list<Scratch> disks_;
   std::list<Process> nodes_;
+};
+
+/// A remote with an unsigned kernel that someone has altered, and a machine that has fetched it.
+struct Poisoned {
+  Poisoned() {
+    scratch.write("m.json", manifest.to_json());
+    const Scratch elsewhere;
+    warm(Engine(elsewhere.config()), manifest);
+    Entry entry = DiskCache(elsewhere / "cache", 0).files().at(0).read();
+    entry.binary.cubin += poison;
+    RemoteCache(server.unsigned_config()).publish(entry);
+    fetch();
+  }
+
+  void fetch() const {
+    fs::remove_all(scratch / "cache");
+    REQUIRE_EQ(warm(Engine(server.unsigned_config(scratch.config())), manifest).cached, 1);
+  }
+
+  static constexpr const char* poison = "a stranger's code";
+  const char* const source = "__global__ void k() {}";
+  const Manifest manifest = Manifest().add_kernel(source, "k").add_arch("sm_90");
+  const RedisServer server;
+  const Scratch scratch;
 };
 
 }  // namespace
@@ -93,7 +118,7 @@ TEST_CASE("fleet: an altered entry is compiled again and replaced") {
     const RedisServer server;
     const auto launch = [&] {
       return run_probe(Scratch(), {"launch=8"},
-                       server.environment({{"FUSEJIT_REMOTE_SECRET", secret}}));
+                       server.unsigned_environment({{"FUSEJIT_REMOTE_SECRET", secret}}));
     };
     launch();
     server.alter([](std::string& record) { record.at(record.find("\177ELF") + 1) ^= 4; });
@@ -112,13 +137,69 @@ TEST_CASE("fleet: what was fetched without a secret is neither run nor signed wi
   const RedisServer server;
   const Scratch node;
   const auto launch = [&](const Scratch& disk, const char* secret) {
-    return run_probe(disk, {"launch=8"}, server.environment({{"FUSEJIT_REMOTE_SECRET", secret}}));
+    return run_probe(disk, {"launch=8"},
+                     server.unsigned_environment({{"FUSEJIT_REMOTE_SECRET", secret}}));
   };
   launch(Scratch(), "");
   CHECK_EQ(count_in(launch(node, ""), "remote_hits"), 1);
   CHECK_EQ(count_in(launch(node, ""), "disk_hits"), 1);
   CHECK_EQ(count_in(launch(node, "secret"), "compiles"), 1);
   CHECK_EQ(count_in(launch(node, "secret"), "disk_hits"), 1);
+}
+
+TEST_CASE_FIXTURE(Poisoned,
+                  "fleet: what was fetched unsigned runs only with leave, even with no remote") {
+  Config config = scratch.config();
+  config.compile = CompileMode::off;
+  CHECK_ERROR(Engine(config).kernel(source, "k").launch({}), not_cached, "without a secret");
+  CHECK_EQ(run_cli(scratch, {"warm", "--check", "m.json"}).code, 1);
+  config.remote_run_unsigned_code = true;
+  CHECK_NOTHROW(Engine(config).kernel(source, "k").launch({}));
+  CHECK_EQ(warm(Engine(scratch.config()), manifest).compiled, 1);
+}
+
+TEST_CASE_FIXTURE(Poisoned, "fleet: what is unsigned is neither packed nor published signed") {
+  const fs::path bundle = scratch / "k.fjb";
+  const auto check_and_poison_again = [&] {
+    CHECK_FALSE(contains(slurp(bundle), poison));
+    fs::remove(bundle);
+    fetch();
+  };
+  const std::vector<std::string> packing{"pack", "m.json", "-o", bundle};
+  for (const Environment& variables :
+       {Environment{}, server.unsigned_environment(),
+        server.unsigned_environment({{"FUSEJIT_CACHE_SIZE", "0"}})}) {
+    CHECK_HAS(run_cli(scratch, packing, variables).out, "1 compiled");
+    check_and_poison_again();
+  }
+  CHECK_EQ(pack(server.unsigned_config(scratch.config()), manifest, bundle, {}).compiled, 1);
+  check_and_poison_again();
+  CHECK_HAS(
+      run_cli(scratch, packing, server.unsigned_environment({{"FUSEJIT_NVRTC", "/none"}})).err,
+      "fetched unsigned is never packed");
+  CHECK_FALSE(fs::exists(bundle));
+
+  const Environment signing = server.unsigned_environment({{"FUSEJIT_REMOTE_SECRET", "secret"}});
+  CHECK_HAS(run_cli(scratch, {"warm", "m.json"}, signing).out, "1 compiled", "1 published");
+  server.alter([](const std::string& record) { CHECK_FALSE(contains(record, poison)); });
+}
+
+TEST_CASE("fleet: nothing that a kernel's author wrote as text is published") {
+  const RedisServer server;
+  const char* source = "#include \"k.h\"\n__global__ void k(int* p) { int confidential; *p = N; }";
+  const Manifest manifest = Manifest().add_arch("sm_90").add_kernel(
+      source, "k", {},
+      {.headers = {{"k.h", "// confidential"}},
+       .flags = {"-lineinfo", "-DN=sizeof(\"confidential\")"}});
+  const Scratch first, second;
+  CHECK_EQ(warm(Engine(server.config(first.config())), manifest).published, 1);
+  CHECK_HAS(DiskCache(first / "cache", 0).files().at(0).read().binary.log, "confidential");
+  server.alter([](const std::string& record) { CHECK_FALSE(contains(record, "confidential")); });
+
+  CHECK_EQ(warm(Engine(server.config(second.config())), manifest).cached, 1);
+  const std::string id = hex(DiskCache(second / "cache", 0).files().at(0).id);
+  CHECK_HAS(run_cli(second, {"cache", "show", id}).out, "-lineinfo");
+  CHECK_HAS(run_cli(second, {"cache", "show", id, "--source"}).err, "without its source");
 }
 
 TEST_CASE("fleet: with compiling off the remote serves and a miss names its failure") {
