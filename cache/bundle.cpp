@@ -14,8 +14,12 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
+
+#include <sys/stat.h>
 
 #include "cache/bytes.hpp"
+#include "support/process.hpp"
 
 namespace fusejit {
 namespace {
@@ -27,6 +31,23 @@ constexpr std::size_t row_size = 52;
 
 std::string_view bytes_of(const Digest& id) {
   return {reinterpret_cast<const char*>(id.data()), id.size()};
+}
+
+/// Opens the file, unless some Bundle has it open. While it is, no other file can get its inode.
+std::shared_ptr<const File> open_once(const fs::path& path) {
+  auto file = std::make_shared<const File>(File::for_reading(path));
+  struct stat status{};
+  if (fstat(file->descriptor(), &status) != 0) fail_io("read", path);
+
+  const ForkBarrier barrier;
+  static constinit std::mutex mutex;
+  static auto& opened = *new std::map<std::pair<dev_t, ino_t>, std::weak_ptr<const File>>;
+  const std::scoped_lock lock(mutex);
+  std::weak_ptr<const File>& known = opened[{status.st_dev, status.st_ino}];
+  if (auto earlier = known.lock()) return earlier;
+  known = file;
+  std::erase_if(opened, [](const auto& each) { return each.second.expired(); });
+  return file;
 }
 
 }  // namespace
@@ -70,8 +91,7 @@ bool Bundle::is_bundle(const fs::path& path) {
 }
 
 // Read, not mapped: a mapped file that someone truncates kills the process.
-Bundle::Bundle(const fs::path& path)
-    : name_(path), file_(File::for_reading(path)), length_(file_->size()) {
+Bundle::Bundle(const fs::path& path) : name_(path), file_(open_once(path)), length_(file_->size()) {
   read_table();
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,7 +12,8 @@
 namespace fusejit {
 
 /// A read-only file of entries, with an index and the manifest that they were built from. Opening
-/// it reads just the index. Any number of threads may use it.
+/// it reads just the index. Any number of threads may use it. All the Bundles of one file share a
+/// descriptor.
 class Bundle {
  public:
   /// An entry's place.
@@ -37,7 +38,7 @@ class Bundle {
 
   /// Its path, or what stands for it in messages.
   const std::string& name() const { return name_; }
-  bool is_file() const { return file_.has_value(); }
+  bool is_file() const { return file_ != nullptr; }
 
   /// Identifies the fusejit whose templates the entries were built from.
   const std::string& writer() const { return writer_; }
@@ -55,7 +56,7 @@ class Bundle {
   void read_table();
 
   std::string name_;
-  std::optional<File> file_;
+  std::shared_ptr<const File> file_;
   std::string_view memory_;
   std::uint64_t length_;
   std::string table_;

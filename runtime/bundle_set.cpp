@@ -45,13 +45,32 @@ BundleSet::BundleSet(const std::vector<fs::path>& paths) {
 void BundleSet::add(Bundle bundle) {
   const ForkBarrier barrier;
   const std::scoped_lock lock(mutex_);
-  members_.push_back(std::make_shared<Member>(std::move(bundle)));
+  owned_.push_back(std::make_shared<Member>(std::move(bundle)));
+  places_.push_back({owned_.back()->bundle.name(), owned_.back()});
 }
 
-std::vector<std::shared_ptr<BundleSet::Member>> BundleSet::members() const {
+std::shared_ptr<void> BundleSet::hand_over() {
+  const ForkBarrier barrier;
+  auto all = std::make_shared<Members>(members());
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(owned_, [](const auto& member) { return member->bundle.is_file(); });
+  return all;
+}
+
+BundleSet::Members BundleSet::members() const {
   const ForkBarrier barrier;
   const std::scoped_lock lock(mutex_);
-  return members_;
+  Members all;
+  for (Place& place : places_) {
+    try {
+      std::shared_ptr<Member> member = place.member.lock();
+      if (member == nullptr) place.member = member = std::make_shared<Member>(Bundle(place.path));
+      all.push_back(std::move(member));
+    } catch (const Error& error) {
+      if (!std::exchange(place.warned, true)) log::warn("ignoring a bundle: {}", error.what());
+    }
+  }
+  return all;
 }
 
 std::vector<Entry> BundleSet::find(const Digest& id) const {

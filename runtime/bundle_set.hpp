@@ -24,6 +24,10 @@ class BundleSet {
 
   void add(Bundle bundle);
 
+  /// Hands the open files to the caller, for an Engine that will outlive its use. They close with
+  /// the last copy of the result. From then on a lookup, or another call, opens their paths again.
+  std::shared_ptr<void> hand_over();
+
   /// Every intact build of a kernel.
   std::vector<Entry> find(const Digest& id) const;
   bool holds(const Digest& id) const;
@@ -49,10 +53,19 @@ class BundleSet {
     std::atomic<bool> warned_of_age = false;
   };
 
-  std::vector<std::shared_ptr<Member>> members() const;
+  using Members = std::vector<std::shared_ptr<Member>>;
+
+  struct Place {
+    std::string path;
+    std::weak_ptr<Member> member;
+    bool warned = false;
+  };
+
+  Members members() const;
 
   mutable std::mutex mutex_;
-  std::vector<std::shared_ptr<Member>> members_;
+  mutable std::vector<Place> places_;
+  Members owned_;
   std::vector<std::string> problems_;
 };
 

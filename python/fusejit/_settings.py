@@ -34,6 +34,8 @@ if TYPE_CHECKING:
         remote_read_only: bool
         remote_expiry: float | str
         remote_timeout: float | str
+        remote_ca_file: StrPath | None
+        remote_run_unsigned_code: bool
 
 
 class Counters(SimpleNamespace):
@@ -56,7 +58,8 @@ class _Change:
 
     def __init__(self, changes: dict[str, object]) -> None:
         before = settings()
-        _native.configure(changes, False)
+        # The bundles stay open for as long as there is a way back to them.
+        self._earlier_bundles = _native.configure(changes, False)
         self._earlier = {name: before[name] for name in changes}
 
     def __enter__(self) -> None:
@@ -64,6 +67,7 @@ class _Change:
 
     def __exit__(self, *exception: object) -> None:
         _native.configure(self._earlier, True)
+        self._earlier_bundles = None
 
 
 def settings() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 // The process's Engines: one for each set of settings that has been in force.
 #include "runtime/settings.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <deque>
 
@@ -9,8 +10,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "cache/bundle.hpp"
 #include "native/module.hpp"
+#include "runtime/engine_state.hpp"
 #include "support/error.hpp"
 #include "support/overloaded.hpp"
 #include "support/text.hpp"
@@ -26,7 +27,36 @@ std::deque<Engine>& engines() {
   return all;
 }
 
-const Engine* in_force = nullptr;  // Guarded by the GIL, as engines() is.
+const Engine* in_force = nullptr;  // Guarded by the GIL, as all of these are.
+
+/// Keeps bundle files open. No Engine does, since none is ever destroyed.
+struct OpenBundles {
+  std::shared_ptr<void> files;
+};
+
+OpenBundles& bundles_in_force() {
+  static auto& bundles = *new OpenBundles;
+  return bundles;
+}
+
+/// These need no Engine yet, so that configure() can still supply the secret for FUSEJIT_REMOTE.
+Config& settings_in_force() {
+  static auto& config = *new Config(settled(Config::from_environment()));
+  return config;
+}
+
+/// A process loads one library of a name, and Python's ssl may need a later OpenSSL than the one
+/// that a search would find for us. So Python goes first.
+void share_pythons_openssl(const Config& config) {
+  if (config.remote.empty() || !RedisUrl::parse(config.remote).uses_tls) return;
+  if (!nb::steal(PyImport_ImportModule("_ssl")).is_valid()) PyErr_Clear();
+}
+
+void put_in_force(const Engine& engine) {
+  bundles_in_force() = {state_of(engine).fetcher.bundles().hand_over()};
+  settings_in_force() = engine.config();
+  in_force = &engine;
+}
 
 /// A setting that configure() takes back, but that shows no password or secret when it is printed.
 struct Hidden {
@@ -110,16 +140,33 @@ Config changed(Config config, const nb::dict& changes) {
 }
 
 /// A fresh Engine opens its bundles again and has loaded nothing, so it records all that is used.
-/// Going back takes the latest one that has the settings, with what it has loaded.
-void configure(const nb::dict& changes, bool going_back) {
-  const Config config = changed(current_engine().config(), changes);
+/// Going back takes the latest one that has the settings, with what it has loaded. Where
+/// none has, it leaves the Engine to the next call. Returns the bundles that were in force.
+OpenBundles configure(const nb::dict& changes, bool going_back) {
+  const Config config = changed(settings_in_force(), changes);
   const nb::dict wanted = within("remote", [&] { return to_python(config); });
-  for (auto engine = engines().rbegin(); going_back && engine != engines().rend(); ++engine) {
-    if (!to_python(engine->config()).equal(wanted)) continue;
-    in_force = &*engine;
-    return;
+  share_pythons_openssl(config);
+  OpenBundles earlier = bundles_in_force();
+  if (!going_back) {
+    put_in_force(engines().emplace_back(config));
+    return earlier;
   }
-  in_force = &engines().emplace_back(config);
+  const auto latest = std::find_if(engines().rbegin(), engines().rend(), [&](const Engine& engine) {
+    return to_python(engine.config()).equal(wanted);
+  });
+  if (latest != engines().rend()) {
+    put_in_force(*latest);
+  } else {
+    bundles_in_force() = {};
+    settings_in_force() = config;
+    in_force = nullptr;
+  }
+  return earlier;
+}
+
+[[gnu::cold, gnu::noinline]] void start_engine() {
+  share_pythons_openssl(settings_in_force());  // Other threads may run during an import.
+  if (in_force == nullptr) put_in_force(engines().emplace_back(settings_in_force()));
 }
 
 nb::dict counters() {
@@ -151,7 +198,7 @@ nb::dict counters() {
 
 const Engine& current_engine() {
   if (in_force == nullptr) [[unlikely]]
-    in_force = &engines().emplace_back();
+    start_engine();
   return *in_force;
 }
 
@@ -161,10 +208,11 @@ void bind_settings(nb::module_& module) {
       .def(
           "__eq__", [](const Hidden& self, const Hidden& other) { return self.text == other.text; },
           nb::is_operator());
-  module.def("settings", [] { return to_python(current_engine().config()); });
+  const nb::class_<OpenBundles> open_bundles(module, "OpenBundles");
+  module.def("settings", [] { return to_python(settings_in_force()); });
   module.def("configure", configure);
   module.def("counters", counters);
-  module.def("check_bundle", [](const fs::path& path) { const Bundle opened(path); });
+  module.def("check_bundle", [](const fs::path& path) { const Bundle opened(with_home(path)); });
 }
 
 }  // namespace fusejit::python

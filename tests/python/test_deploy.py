@@ -1,5 +1,8 @@
 import json
+import os
 import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -53,6 +56,65 @@ def test_record_pack_and_run_from_the_bundle(empty_cache, tmp_path):
     assert fusejit.settings()["bundles"] == []
 
 
+def test_additions_to_one_bundle_at_once_all_land(empty_cache, tmp_path):
+    bundle = tmp_path / "k.fjb"
+    fusejit.pack(fusejit.Manifest().add_kernel(scale(8)), bundle, archs="sm_90")
+    (tmp_path / "here").symlink_to(tmp_path)
+    first = fusejit.Manifest.from_file(bundle).add_kernel(scale(9))
+    second = fusejit.Manifest().add_kernel(scale(10)).add(fusejit.Manifest.from_file(bundle))
+    with ThreadPoolExecutor() as pool:
+        manifests = [first, pickle.loads(pickle.dumps(second))]
+        list(pool.map(fusejit.pack, manifests, [bundle, tmp_path / "here/k.fjb"]))
+    assert len(fusejit.Manifest.from_file(bundle)) == 3
+
+    fusejit.pack(fusejit.Manifest().add_kernel(scale(8)), bundle, archs="sm_90")
+    assert len(fusejit.Manifest.from_file(bundle)) == 1
+
+
+def open_files(folder):
+    links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+    return sum(link.startswith(str(folder)) for link in links)
+
+
+def test_a_bundle_keeps_one_descriptor_while_it_is_in_force(empty_cache, tmp_path):
+    for width in (8, 9):
+        manifest = fusejit.Manifest().add_kernel(scale(width))
+        fusejit.pack(manifest, tmp_path / f"{width}.fjb", archs="sm_90")
+    with fusejit.configure(bundles=[], compile="off", cache_size=0):
+        for number in range(5):
+            fusejit.add_bundle(shutil.copy(tmp_path / "8.fjb", tmp_path / f"copy{number}.fjb"))
+            with fusejit.configure(lock_timeout=number):
+                assert open_files(tmp_path) == number + 1
+
+        fusejit.configure(bundles=[])
+        for width, other in [(8, 9), (9, 8)] * 3:
+            os.replace(shutil.copy(tmp_path / f"{width}.fjb", tmp_path / "new"), tmp_path / "k.fjb")
+            fusejit.add_bundle(tmp_path / "k.fjb")
+            scale(width).compile("sm_90")
+            with pytest.raises(fusejit.NotCachedError):
+                scale(other).compile("sm_90")
+            assert open_files(tmp_path) == len(fusejit.settings()["bundles"]) == 1
+
+        (tmp_path / "k.fjb").unlink()
+        with fusejit.configure(bundles=[]):
+            pass
+        scale(9).compile("sm_90")
+    assert open_files(tmp_path) == 0
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(tmp_path)
+    with fusejit.configure(cache_dir="~/cache"), fusejit.record("~/k.json"):
+        scale(8).compile("sm_90")
+        fusejit.pack("~/k.json", "~/k.fjb")
+        with fusejit.add_bundle("~/k.fjb"):
+            assert fusejit.settings()["bundles"] == [home / "k.fjb"]
+    assert os.listdir(tmp_path) == ["home"]
+    assert sorted(os.listdir(home)) == ["cache", "k.fjb", "k.json"]
+
+
 def test_a_failure_is_raised_after_the_rest_is_built(empty_cache, tmp_path):
     manifest = fusejit.Manifest().add_kernel(fusejit.Kernel("oops", "k")).add_kernel(scale(8))
     with pytest.raises(fusejit.BuildError, match=r"(?s)1 of 2 kernels failed.*error") as caught:
@@ -78,7 +140,7 @@ def test_settings_are_read_back_and_restored(tmp_path):
     before = fusejit.settings()
     changes = {
         "cache_dir": tmp_path / "a",
-        "cache_size": 2048,
+        "cache_size": 2_000_000,
         "bundles": [tmp_path],
         "compile": "warn",
         "record": tmp_path / "b",
@@ -93,6 +155,8 @@ def test_settings_are_read_back_and_restored(tmp_path):
         "remote_read_only": True,
         "remote_expiry": 60.0,
         "remote_timeout": 0.5,
+        "remote_ca_file": tmp_path / "f",
+        "remote_run_unsigned_code": True,
     }
     with fusejit.configure(**changes):
         assert fusejit.settings() == changes
@@ -117,6 +181,10 @@ def test_a_block_takes_back_only_its_own_changes():
         ({"cachedir": "x"}, "cache_dir"),
         ({"compile": "maybe"}, "compile: .*maybe"),
         ({"cache_size": -1}, "cache_size"),
+        ({"cache_size": 10}, "cache_size: 10 bytes"),
+        ({"cache_size": "0.5"}, "hardly a kernel"),
+        ({"cache_dir": "$HOME/x"}, "cache_dir: .*no shell"),
+        ({"remote": "redis://127.0.0.1:1"}, "has no secret"),
         ({"bundles": "one.fjb"}, "not a list of paths"),
         ({"record": 3}, "3 is not a path"),
         ({"lock_timeout": float("nan")}, "lock_timeout"),

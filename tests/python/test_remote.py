@@ -1,6 +1,10 @@
+import os
+from pathlib import Path
+
 import torch
 
 import fusejit
+from processes import run_python
 from sources import SCALE
 
 
@@ -24,3 +28,61 @@ def test_settings_hide_the_password_and_the_secret(redis_url):
     assert str(settings["remote"]) == redis_url.replace(":hunter2@", "")
     with fusejit.configure(**settings):
         assert fusejit.settings() == settings
+
+
+def test_the_secret_may_be_given_in_code_for_a_remote_in_the_environment(redis_url):
+    script = """
+import fusejit
+kernel = fusejit.Kernel("__global__ void in_code() {}", "in_code")
+def attempt():
+    try:
+        print(fusejit.warm(fusejit.Manifest().add_kernel(kernel), archs="sm_90").published)
+    except fusejit.InvalidArgumentError as error:
+        print(str(error).partition(".")[0])
+attempt()
+with fusejit.configure(remote_secret="hunter2"):
+    attempt()
+attempt()"""
+    lines = run_python("-c", script, FUSEJIT_REMOTE=redis_url, FUSEJIT_REMOTE_TIMEOUT="1m")
+    assert lines.splitlines() == ["the remote has no secret", "1", "the remote has no secret"]
+
+
+def test_what_is_unsigned_is_compiled_again_for_a_bundle(redis_url, tmp_path):
+    manifest = fusejit.Manifest().add_kernel(fusejit.Kernel("__global__ void k() {}", "k"))
+    with fusejit.configure(remote=redis_url, remote_run_unsigned_code=True, remote_timeout="1m"):
+        for machine, compiled in [("first", 1), ("second", 0)]:
+            with fusejit.configure(cache_dir=tmp_path / machine):
+                assert fusejit.warm(manifest, archs="sm_90").compiled == compiled
+        with fusejit.configure(cache_dir=tmp_path / "second"):
+            assert fusejit.pack(manifest, tmp_path / "k.fjb", archs="sm_90").compiled == 1
+
+
+def test_changing_settings_piles_up_no_socket_and_no_mapping(redis_url, empty_cache):
+    def usage():
+        return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count(" rw-s ")
+
+    kernel = fusejit.Kernel("__global__ void k() {}", "k")
+    with fusejit.configure(remote=redis_url, remote_secret="hunter2", remote_timeout="1m"):
+        kernel.compile("sm_90")
+        before, hits = usage(), fusejit.counters().remote_hits
+        for _ in range(50):
+            with fusejit.configure(cache_size=0):
+                kernel.compile("sm_90")
+        assert (usage(), fusejit.counters().remote_hits) == (before, hits + 50)
+
+
+def test_tls_uses_the_openssl_that_python_does():
+    script = """
+import socket, sys, fusejit
+def loaded():
+    return {line.split()[-1] for line in open("/proc/self/maps") if "/libssl.so.3" in line}
+assert not loaded()
+with socket.socket() as closed:
+    closed.bind(("127.0.0.1", 0))
+    fusejit.configure(remote="rediss://%s:%d" % closed.getsockname(), remote_secret="hunter2")
+    assert "_ssl" in sys.modules
+    fusejit.Kernel("__global__ void k() {}", "k").compile("sm_90")
+import ssl
+ssl.create_default_context()
+print(len(loaded()))"""
+    assert run_python("-c", script, FUSEJIT_CACHE_SIZE=0) == "1\n"

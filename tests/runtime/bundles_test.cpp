@@ -49,6 +49,24 @@ TEST_CASE_FIXTURE(Packed, "bundles load from a file or a folder or memory and wr
   CHECK_ERROR(Engine().add_bundle(std::as_bytes(std::span(bytes).first(100))), format, "in memory");
 }
 
+TEST_CASE_FIXTURE(Packed,
+                  "Engines share a bundle's descriptor, and each keeps the file that it opened") {
+  const auto descriptors = [] { return list_folder("/proc/self/fd").size(); };
+  const std::size_t before = descriptors();
+  fs::create_symlink(file, scratch / "link");
+  const Config config{
+      .cache_size = 0, .bundles = {file, scratch / "link"}, .compile = CompileMode::off};
+  std::vector<Engine> engines;
+  for (int i = 0; i < 5; ++i) engines.emplace_back(config);
+  CHECK_EQ(descriptors(), before + 1);
+
+  fs::rename(scratch.write("new", Bundle::encode({}, "", "")), file);
+  CHECK_ERROR(preload(Engine(config), Manifest().add_op(op)), not_cached);
+  CHECK_NOTHROW(preload(engines[4], Manifest().add_op(op)));
+  engines.clear();
+  CHECK_EQ(descriptors(), before);
+}
+
 TEST_CASE_FIXTURE(Packed, "J6: a bundle's sm_80 cubin serves sm_86 and sm_89 and no other major") {
   const char* source = "__global__ void k() {}";
   scratch.write("k.json", Manifest().add_kernel(source, "k").add_arch("80").to_json());
