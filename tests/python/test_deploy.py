@@ -184,7 +184,6 @@ def test_a_block_takes_back_only_its_own_changes():
         ({"cache_size": 10}, "cache_size: 10 bytes"),
         ({"cache_size": "0.5"}, "hardly a kernel"),
         ({"cache_dir": "$HOME/x"}, "cache_dir: .*no shell"),
-        ({"remote": "redis://127.0.0.1:1"}, "has no secret"),
         ({"bundles": "one.fjb"}, "not a list of paths"),
         ({"record": 3}, "3 is not a path"),
         ({"lock_timeout": float("nan")}, "lock_timeout"),

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import pytest
 import torch
 
 import fusejit
@@ -28,6 +29,12 @@ def test_settings_hide_the_password_and_the_secret(redis_url):
     assert str(settings["remote"]) == redis_url.replace(":hunter2@", "")
     with fusejit.configure(**settings):
         assert fusejit.settings() == settings
+
+
+def test_a_remote_without_a_secret_is_refused(redis_url):
+    with pytest.raises(ValueError, match="has no secret"), fusejit.configure(remote=redis_url):
+        pass
+    assert fusejit.settings()["remote"] is None
 
 
 def test_the_secret_may_be_given_in_code_for_a_remote_in_the_environment(redis_url):
