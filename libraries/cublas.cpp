@@ -113,12 +113,8 @@ const Cublas* Cublas::get(const DeviceScope& scope, const fs::path& setting) {
 }
 
 Cublas::Cublas(const Api& api, const Driver& driver) : api_(api) {
-  // Making a handle allocates, which a graph's capture would otherwise refuse.
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  driver.check(driver.exchange_capture_mode(&mode), "relax the capture mode");
-  const int status = api.create(&handle_);
-  driver.exchange_capture_mode(&mode);
-  api.check(status);
+  const RelaxedCapture relaxed(driver);  // Making a handle allocates.
+  api.check(api.create(&handle_));
 }
 
 bool Cublas::multiply(Stream stream, const MatrixProduct& product, void* workspace) const {

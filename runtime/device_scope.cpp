@@ -7,8 +7,10 @@ namespace fusejit {
 int DeviceScope::multiprocessors() const {
   CUcontext context = nullptr;
   driver_.check(driver_.current_context(&context), "read the current context");
+  static auto* const get_resource =
+      driver_.library.function<decltype(cuCtxGetDevResource)>("cuCtxGetDevResource");
   CUdevResource resource{};
-  driver_.check(driver_.context_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM),
+  driver_.check(get_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM),
                 "count the context's multiprocessors");
   return static_cast<int>(resource.sm.smCount);
 }

@@ -68,7 +68,6 @@ struct Driver {
   FUSEJIT_IMPORT(current_context, cuCtxGetCurrent);
   FUSEJIT_IMPORT(context_id, cuCtxGetId);
   FUSEJIT_IMPORT(context_device, cuCtxGetDevice);
-  FUSEJIT_IMPORT(context_resource, cuCtxGetDevResource);
   FUSEJIT_IMPORT(push_context, cuCtxPushCurrent_v2);
   FUSEJIT_IMPORT(pop_context, cuCtxPopCurrent_v2);
   FUSEJIT_IMPORT(stream_context, cuStreamGetCtx);
@@ -83,6 +82,21 @@ struct Driver {
  private:
   static const Driver& open();
   static inline constinit std::atomic<const Driver*> instance = nullptr;
+};
+
+/// Lets this thread allocate and free while a graph is being captured.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Driver& driver) : driver_(driver) {
+    driver_.check(driver_.exchange_capture_mode(&mode_), "relax the capture mode");
+  }
+  ~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  const Driver& driver_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 }  // namespace fusejit

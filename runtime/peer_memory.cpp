@@ -42,21 +42,6 @@ struct Allocations {
   std::vector<PeerMemory::Share> shares;
 };
 
-/// Lets this thread free memory while a graph is being captured, as a garbage collector may.
-class RelaxedCapture {
- public:
-  explicit RelaxedCapture(const Driver& driver) : driver_(driver) {
-    driver_.exchange_capture_mode(&mode_);
-  }
-  ~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-
- private:
-  const Driver& driver_;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 /// CUDA 12's and 13's headers give this version different names.
 using GetCaptureInfo = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                 const CUgraphNode**, const void**, std::size_t*);
@@ -198,7 +183,7 @@ bool PeerMemory::free(const Driver& driver) {
     return true;
   const Api api{driver};
   const DeviceScope scope(stream_, current_device);
-  const RelaxedCapture relaxed(driver);
+  const RelaxedCapture relaxed(driver);  // A garbage collector may come at any time.
   // This one is first, since it waits for the kernels that are still running.
   if (on_device_ != 0) driver.check(api.free(std::exchange(on_device_, 0)), "free memory");
   if (on_host_ != nullptr) api.free_on_host(std::exchange(on_host_, nullptr));

@@ -42,7 +42,7 @@ struct Binary {
   std::string log;
 
   // Only for users' kernels. A build by 0.1.0 has no list, and does not tell whether it syncs.
-  std::optional<std::vector<ToolkitHeader>> toolkit_headers;
+  std::optional<std::vector<ToolkitHeader>> toolkit_headers = {};
   bool syncs_grid = false;  ///< Whether the code needs a cooperative launch.
 };
 

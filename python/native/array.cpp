@@ -132,7 +132,7 @@ Torch::Torch(nb::handle module)
       forward_ad_(module.attr("autograd").attr("forward_ad")),
       python_dispatch_(module.attr("utils").attr("_python_dispatch")),
       is_neg_(tensor_type_.attr("is_neg")),
-      requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))),
+      any_requires_grad_(module.attr("_C").attr("_any_requires_grad")),
       current_level_(nb::steal(PyUnicode_InternFromString("_current_level"))),
       in_mode_(nb::steal(PyUnicode_InternFromString("_is_in_torch_dispatch_mode"))),
       exchange_(find_exchange_api(tensor_type_)) {
@@ -155,8 +155,17 @@ bool Torch::is_plain_tensor(nb::handle object) const {
   return object.type().is(tensor_type_) || object.type().is(parameter_type_);
 }
 
-bool Torch::needs_gradient(nb::handle tensor) const {
-  return is_true(nb::getattr(tensor, requires_grad_)) && is_true(is_grad_enabled_());
+bool Torch::any_needs_gradient(const nb::tuple& objects) const {
+  // One call for all of them is quickest, as long as it is not given what is no tensor.
+  std::array<PyObject*, max_arguments> tensors;
+  std::size_t count = 0;
+  for (const nb::handle object : objects) {
+    if (is_tensor(object)) tensors.at(count++) = object.ptr();
+  }
+  const nb::object any =
+      nb::steal(PyObject_Vectorcall(any_requires_grad_.ptr(), tensors.data(), count, nullptr));
+  if (!any.is_valid()) throw nb::python_error();
+  return is_true(any) && is_true(is_grad_enabled_());
 }
 
 bool Torch::is_watched() const {

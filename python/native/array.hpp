@@ -39,7 +39,10 @@ class Torch {
   /// has none, or may want to see the ops that are called on it.
   bool is_plain_tensor(nb::handle object) const;
 
-  bool needs_gradient(nb::handle tensor) const;
+  static constexpr std::size_t max_arguments = 32;
+
+  /// Whether a tensor among a call's arguments needs a gradient.
+  bool any_needs_gradient(const nb::tuple& objects) const;
 
   /// Whether a tracer, a dispatch mode or forward-mode autograd is active, and so would miss a bare
   /// launch.
@@ -79,10 +82,10 @@ class Torch {
   nb::object is_grad_enabled_, count_modes_, count_function_modes_, is_key_on_, pre_dispatch_key_;
   nb::object is_tracing_, increment_version_, empty_like_;
   nb::object forward_ad_, python_dispatch_;
-  nb::object is_neg_;
-  nb::object requires_grad_, current_level_, in_mode_;  ///< Names, interned.
-  std::vector<nb::object> dtypes_;                      ///< In the order of DType.
-  const dlpack::ExchangeApi* exchange_ = nullptr;       ///< From torch 2.10 on.
+  nb::object is_neg_, any_requires_grad_;
+  nb::object current_level_, in_mode_;             ///< Names, interned.
+  std::vector<nb::object> dtypes_;                 ///< In the order of DType.
+  const dlpack::ExchangeApi* exchange_ = nullptr;  ///< From torch 2.10 on.
 };
 
 }  // namespace fusejit::python

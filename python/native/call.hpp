@@ -33,8 +33,7 @@ class Call {
   bool read(nb::handle object, Array& array) {
     const bool allowed =
         caller_ == Caller::dispatcher ? torch_.is_tensor(object) : torch_.is_plain_tensor(object);
-    if (!allowed || (caller_ == Caller::user && torch_.needs_gradient(object))) return false;
-    if (!torch_.read(object, array)) return false;
+    if (!allowed || !torch_.read(object, array)) return false;
     if (device_ == current_device) device_ = array.device;
     return array.on_gpu && array.typed && array.shaped;
   }
@@ -102,10 +101,12 @@ class Call {
 /// Makes `op` the function `name(caller, arguments)`, which returns NotImplemented to decline.
 template <class... Args>
 void def_op(nb::module_& module, const char* name, nb::object (*op)(Call&, Args...)) {
+  static_assert(sizeof...(Args) <= Torch::max_arguments);
   module.def(name, [op](std::uint8_t number, const nb::tuple& given) -> nb::object {
     const auto caller = static_cast<Caller>(number);
     const Torch* torch = Torch::get();
     if (torch == nullptr || given.size() != sizeof...(Args)) return nb::not_implemented();
+    if (caller == Caller::user && torch->any_needs_gradient(given)) return nb::not_implemented();
     if (caller != Caller::dispatcher && torch->is_watched()) return nb::not_implemented();
     Call call(*torch, caller);
     std::tuple<std::remove_cvref_t<Args>...> arguments;
