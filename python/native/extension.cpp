@@ -1,4 +1,5 @@
 // What fusejit.cpp_extension needs of the core: its stores, NVRTC and the driver.
+#include <algorithm>
 #include <cstdlib>
 #include <memory>
 
@@ -95,6 +96,10 @@ std::vector<std::string> device_archs() {
   return names;
 }
 
+bool cubin_runs_on(int built_for, int device) {
+  return std::ranges::count(Arch{device}.runnable(), Arch{built_for}) > 0;
+}
+
 std::optional<std::string> demangle(const std::string& name) {
   const std::unique_ptr<char, void (*)(void*)> text(
       abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr), std::free);
@@ -119,6 +124,7 @@ void bind_extensions(nb::module_& module) {
   module.def("find_kernel", find_kernel);
   module.def("demangle", demangle);
   module.def("device_archs", device_archs);
+  module.def("cubin_runs_on", cubin_runs_on);
   module.def("memory_file", memory_file);
 
   nb::class_<Artifact>(module, "Artifact")

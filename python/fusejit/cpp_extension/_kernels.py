@@ -84,6 +84,8 @@ def _own_headers() -> list[tuple[str, bytes]]:
 def compile_kernels(
     files: dict[str, str], flags: list[str], arch: str, expressions: list[str]
 ) -> Compiled:
+    if arch.endswith("f"):
+        raise RefusalError(f"sm_{arch} is for a family of GPUs")
     texts = [(name, text.encode("latin-1")) for name, text in files.items()]
     try:
         cubin, ptx, kernels = _native.compile_kernels(

@@ -41,9 +41,10 @@ class Target(NamedTuple):
     def runs_on(self, device: Target) -> bool:
         if self.arch.endswith("a"):
             return self.number == device.number
-        crosses_families = self.is_ptx and not self.arch.endswith("f")
-        same_family = self.number // 10 == device.number // 10
-        return self.number <= device.number and (same_family or crosses_families)
+        if self.is_ptx and not self.arch.endswith("f"):
+            return self.number <= device.number
+        # A family's code, even as PTX, reaches the same GPUs as a plain cubin.
+        return _native.cubin_runs_on(self.number, device.number)
 
 
 def visible_devices() -> list[Target]:
