@@ -14,6 +14,7 @@ import fusejit
 from extension_sources import load_norm, write_files
 from fusejit import _native
 from fusejit.cpp_extension import _builds, load, load_inline
+from fusejit.cpp_extension._targets import Target
 from processes import on_stand_in_runtime
 from test_launch import driver, last_launch
 
@@ -230,6 +231,57 @@ def test_each_device_gets_code_for_its_architecture():
     assert module.run(2, x) == 0
     with pytest.raises(fusejit.DriverError, match="built for sm_80, and device 0 is sm_90"):
         module.run(0, x)
+
+
+@on_stand_in_runtime
+def test_a_tegras_cubin_is_offered_to_no_other_gpu():
+    cuda = r"""
+        __global__ void k() {}
+        int run(int device, torch::Tensor) {
+          cudaSetDevice(device);
+          k<<<1, 1>>>();
+          return cudaGetLastError();
+        }"""
+    _native.device_archs = lambda: ["sm_89"] * 4  # Device 2 still runs only sm_80 and sm_86.
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "8.6;8.7"
+    assert build(cuda).run(2, torch.zeros(1)) == 0
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "8.7"
+    with pytest.raises(fusejit.DriverError, match="built for sm_87, and device 2 is sm_89"):
+        build(cuda).run(2, torch.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("target", "devices"),
+    [
+        ("sm_80", [80, 86, 89]),
+        ("sm_87", [87]),
+        ("sm_88", [88]),
+        ("sm_100", [100, 103]),
+        ("sm_100a", [100]),
+        ("sm_100f", [100, 103]),
+        ("sm_101", [101]),
+        ("sm_120f", [120, 121]),
+        ("compute_100a", [100]),
+        ("compute_100f", [100, 103]),
+        ("compute_101f", [101]),
+        ("compute_103", [103, 110, 120, 121]),
+    ],
+)
+def test_a_target_serves_only_the_gpus_that_can_run_it(target, devices):
+    every = [75, 80, 86, 87, 88, 89, 90, 100, 101, 103, 110, 120, 121]
+    assert [n for n in every if Target.parse(target).runs_on(Target(str(n)))] == devices
+
+
+@on_stand_in_runtime
+def test_from_blob_checks_the_pointers_device():
+    cpp = """torch::Tensor run(int64_t address, torch::Device device) {
+      return torch::from_blob(reinterpret_cast<void*>(address), {1}, device);
+    }"""
+    module = load_inline("blob", cpp, functions="run", routes="nvrtc")
+    with pytest.raises(ValueError, match="device cuda:0, and a pointer to memory on cuda:2"):
+        module.run(3, torch.device("cuda:0"))
+    with pytest.raises(RuntimeError, match="a pointer to host memory"):
+        module.run(torch.ones(1).data_ptr(), torch.device("cuda"))
 
 
 @on_stand_in_runtime

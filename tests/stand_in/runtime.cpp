@@ -1,5 +1,6 @@
 // Stands in for the few functions of the CUDA runtime that an extension's launches use, and passes
 // them to the stand-in driver. It is preloaded, and takes only the driver's kernel handles.
+#include <cstdint>
 #include <utility>
 
 #include <cuda.h>
@@ -29,6 +30,15 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDevice(int* device) {
   *device = current_device;
+  return cudaSuccess;
+}
+
+/// The addresses 1 to 4 are on the devices 0 to 3, and all others are the host's.
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  const auto device = reinterpret_cast<std::uintptr_t>(pointer) - 1;
+  *attributes = {};
+  attributes->type = device < 4 ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
+  attributes->device = device < 4 ? static_cast<int>(device) : cudaInvalidDeviceId;
   return cudaSuccess;
 }
 

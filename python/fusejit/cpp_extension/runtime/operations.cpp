@@ -5,19 +5,41 @@
 #include "python.h"
 
 namespace fusejit::python {
+namespace {
 
-aten::Tensor make(const char* function, Arguments arguments, const aten::TensorOptions& options,
-                  bool like, std::optional<aten::MemoryFormat> format) {
+aten::Tensor call_factory(const char* function, Arguments arguments,
+                          const aten::TensorOptions& options, std::optional<aten::Device> device,
+                          std::optional<aten::MemoryFormat> format) {
   const auto when = [](bool set) { return set ? Argument(true) : Argument(std::nullopt); };
-  if (!format) format = options.memory_format_opt();
-  // Only empty() and the functions that copy a tensor heed a format.
-  const bool takes_format = like || std::string_view(function) == "empty";
   return aten::Tensor(call(torch_function(function), arguments,
                            {{"dtype", options.given_dtype()},
-                            {"device", like ? options.device_opt() : options.device()},
-                            {"memory_format", takes_format ? format : std::nullopt},
+                            {"device", device},
+                            {"memory_format", format},
                             {"pin_memory", when(options.pinned_memory())},
                             {"requires_grad", when(options.requires_grad())}}));
+}
+
+}  // namespace
+
+aten::Tensor make(const char* function, Arguments arguments, const aten::TensorOptions& options) {
+  return call_factory(function, arguments, options, options.device(), std::nullopt);
+}
+
+aten::Tensor make_formatted(const char* function, Arguments arguments,
+                            const aten::TensorOptions& options,
+                            std::optional<aten::MemoryFormat> format) {
+  TORCH_CHECK(!format || !options.memory_format_opt(), function,
+              " is given a memory format twice: in its options, and after them");
+  const bool copies = std::string_view(function) != "empty";
+  return call_factory(function, arguments, options,
+                      copies ? options.device_opt() : options.device(),
+                      format ? format : options.memory_format_opt());
+}
+
+aten::TensorOptions refusing_gradients(const aten::TensorOptions& options) {
+  TORCH_CHECK(!options.requires_grad(),
+              "this function takes no options with requires_grad; the factories in torch:: do");
+  return options;
 }
 
 Numbers::Numbers(const Numbers* begin, const Numbers* end) {
@@ -42,10 +64,11 @@ Object tuple_of(std::initializer_list<indexing::TensorIndex> indices) {
   return tuple;
 }
 
-/// `options`, with the tensor's own type and device where they name none.
+/// What new_empty and its kin heed of `options`. The tensor has the type and device that they lack.
 TensorOptions completed(const TensorOptions& options, const Tensor& tensor) {
-  return options.dtype(options.given_dtype().value_or(tensor.scalar_type()))
-      .device(options.device_opt().value_or(tensor.device()));
+  return TensorOptions(options.given_dtype().value_or(tensor.scalar_type()))
+      .device(options.device_opt().value_or(tensor.device()))
+      .pinned_memory(options.pinned_memory());
 }
 
 }  // namespace
@@ -97,6 +120,7 @@ Tensor Tensor::contiguous(MemoryFormat format) const {
 }
 
 Tensor Tensor::to(TensorOptions options, bool non_blocking, bool copy) const {
+  python::refusing_gradients(options);
   return Tensor(python::call_method("to", {*this,
                                            {"device", options.device_opt()},
                                            {"dtype", options.given_dtype()},
@@ -149,17 +173,6 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   out << python::to_text(Argument(tensor).object);
   ++python::epoch;
   return out;
-}
-
-Tensor from_blob(void* data, IntArrayRef sizes, TensorOptions options) {
-  const Tensor like = empty(sizes, options.device(kMeta));
-  Device device = options.device();
-  if (device.is_cuda() && !device.has_index()) device = empty({0}, device).device();
-  const Object storage =
-      python::call("_construct_storage_from_data_pointer",
-                   {reinterpret_cast<int64_t>(data), device, static_cast<int64_t>(like.nbytes())});
-  return Tensor(python::call_method(
-      "set_", {empty({0}, options), storage, int64_t{0}, sizes, like.strides()}));
 }
 
 indexing::Slice::Slice(optional<int64_t> start, optional<int64_t> stop, optional<int64_t> step)

@@ -6,9 +6,16 @@
 
 namespace fusejit::python {
 
-/// Calls a factory. Where `options` name no device, `like` leaves that to the tensor being copied.
-aten::Tensor make(const char* function, Arguments arguments, const aten::TensorOptions& options,
-                  bool like, std::optional<aten::MemoryFormat> format = {});
+/// Calls a factory that takes no memory format.
+aten::Tensor make(const char* function, Arguments arguments, const aten::TensorOptions& options);
+
+/// Calls empty, or a factory that copies a tensor, whose device it takes if `options` name none.
+aten::Tensor make_formatted(const char* function, Arguments arguments,
+                            const aten::TensorOptions& options,
+                            std::optional<aten::MemoryFormat> format);
+
+/// Gives `options`, and throws if they ask for gradients.
+aten::TensorOptions refusing_gradients(const aten::TensorOptions& options);
 
 /// What torch::tensor takes: a number, or lists of them.
 struct Numbers {
@@ -40,34 +47,46 @@ struct Numbers {
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 // Each factory is in at, where it ignores requires_grad, and again in torch.
-#define FUSEJIT_FACTORY_IN(space, chosen, name, like, parameters, ...)          \
-  namespace space {                                                             \
-  inline Tensor name(FUSEJIT_UNWRAP parameters, TensorOptions options = {},     \
-                     optional<MemoryFormat> format = nullopt) {                 \
-    return ::fusejit::python::make(#name, {__VA_ARGS__}, chosen, like, format); \
-  }                                                                             \
+#define FUSEJIT_FACTORY_IN(space, chosen, name, parameters, ...)              \
+  namespace space {                                                           \
+  inline Tensor name(FUSEJIT_UNWRAP parameters, TensorOptions options = {}) { \
+    return ::fusejit::python::make(#name, {__VA_ARGS__}, chosen);             \
+  }                                                                           \
   }
 #define FUSEJIT_FACTORY(...)                                                   \
   FUSEJIT_FACTORY_IN(fusejit::aten, options.requires_grad(false), __VA_ARGS__) \
   FUSEJIT_FACTORY_IN(torch, options, __VA_ARGS__)
+// Only these heed a memory format, and in at they refuse requires_grad.
+#define FUSEJIT_FORMATTED_IN(space, chosen, name, parameters, ...)                  \
+  namespace space {                                                                 \
+  inline Tensor name(FUSEJIT_UNWRAP parameters, TensorOptions options = {},         \
+                     optional<MemoryFormat> format = nullopt) {                     \
+    return ::fusejit::python::make_formatted(#name, {__VA_ARGS__}, chosen, format); \
+  }                                                                                 \
+  }
+#define FUSEJIT_FORMATTED(...)                                                          \
+  FUSEJIT_FORMATTED_IN(fusejit::aten, python::refusing_gradients(options), __VA_ARGS__) \
+  FUSEJIT_FORMATTED_IN(torch, options, __VA_ARGS__)
 // Python's torch takes a microsecond longer to read sizes that have no keyword.
-#define FUSEJIT_FAMILY(name)                                         \
-  FUSEJIT_FACTORY(name, false, (IntArrayRef sizes), {"size", sizes}) \
-  FUSEJIT_FACTORY(name##_like, true, (const Tensor& other), other)
-FUSEJIT_FAMILY(empty)
-FUSEJIT_FAMILY(zeros)
-FUSEJIT_FAMILY(ones)
-FUSEJIT_FAMILY(rand)
-FUSEJIT_FAMILY(randn)
-FUSEJIT_FACTORY(full, false, (IntArrayRef sizes, const Scalar& value), sizes, value)
-FUSEJIT_FACTORY(full_like, true, (const Tensor& other, const Scalar& value), other, value)
-FUSEJIT_FACTORY(empty_strided, false, (IntArrayRef sizes, IntArrayRef strides), sizes, strides)
-FUSEJIT_FACTORY(eye, false, (std::int64_t n), n)
-FUSEJIT_FACTORY(arange, false, (const Scalar& end), end)
-FUSEJIT_FACTORY(arange, false, (const Scalar& start, const Scalar& end), start, end)
-FUSEJIT_FACTORY(arange, false, (const Scalar& start, const Scalar& end, const Scalar& step), start,
-                end, step)
+#define FUSEJIT_FAMILY(KIND, name)                 \
+  KIND(name, (IntArrayRef sizes), {"size", sizes}) \
+  FUSEJIT_FORMATTED(name##_like, (const Tensor& other), other)
+FUSEJIT_FAMILY(FUSEJIT_FORMATTED, empty)
+FUSEJIT_FAMILY(FUSEJIT_FACTORY, zeros)
+FUSEJIT_FAMILY(FUSEJIT_FACTORY, ones)
+FUSEJIT_FAMILY(FUSEJIT_FACTORY, rand)
+FUSEJIT_FAMILY(FUSEJIT_FACTORY, randn)
+FUSEJIT_FACTORY(full, (IntArrayRef sizes, const Scalar& value), sizes, value)
+FUSEJIT_FORMATTED(full_like, (const Tensor& other, const Scalar& value), other, value)
+FUSEJIT_FACTORY(empty_strided, (IntArrayRef sizes, IntArrayRef strides), sizes, strides)
+FUSEJIT_FACTORY(eye, (std::int64_t n), n)
+FUSEJIT_FACTORY(arange, (const Scalar& end), end)
+FUSEJIT_FACTORY(arange, (const Scalar& start, const Scalar& end), start, end)
+FUSEJIT_FACTORY(arange, (const Scalar& start, const Scalar& end, const Scalar& step), start, end,
+                step)
 #undef FUSEJIT_FAMILY
+#undef FUSEJIT_FORMATTED
+#undef FUSEJIT_FORMATTED_IN
 #undef FUSEJIT_FACTORY
 #undef FUSEJIT_FACTORY_IN
 
@@ -145,6 +164,8 @@ FUSEJIT_FUNCTION(norm,
                  (const Tensor& x, const optional<Scalar>& p, IntArrayRef dims,
                   bool keepdim = false),
                  x, p, dims, keepdim)
+// So that norm(x, p, {}) is not taken for the one above.
+Tensor norm(const Tensor& x, const optional<Scalar>& p, ScalarType dtype) = delete;
 FUSEJIT_FUNCTION(instance_norm,
                  (const Tensor& x, const optional<Tensor>& weight, const optional<Tensor>& bias,
                   const optional<Tensor>& mean, const optional<Tensor>& variance, bool from_input,
@@ -177,7 +198,7 @@ FUSEJIT_OUT(addmm,
             x, a, b, {"beta", beta}, {"alpha", alpha})
 #undef FUSEJIT_OUT
 
-/// A contiguous tensor over memory that it does not own.
+/// A contiguous tensor over memory that it does not own, on the device where that memory is.
 Tensor from_blob(void* data, IntArrayRef sizes, TensorOptions options = {});
 
 #define FUSEJIT_OPERATOR(op, name, reversed)                                        \
@@ -223,7 +244,7 @@ namespace torch {
 
 /// Integers become int64 and reals the default type. at::tensor has other rules, and is left out.
 inline Tensor tensor(const ::fusejit::python::Numbers& numbers, TensorOptions options = {}) {
-  return ::fusejit::python::make("tensor", {numbers.object}, numbers.complete(options), false);
+  return ::fusejit::python::make("tensor", {numbers.object}, numbers.complete(options));
 }
 
 }  // namespace torch

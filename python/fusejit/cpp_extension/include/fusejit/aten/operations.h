@@ -2,7 +2,7 @@
 /// result, the name, the parameters after the tensor, and what is passed to Python.
 ///
 /// A name must have every overload of torch's that its arguments could convert to. Otherwise a call
-/// would build, and mean something else.
+/// would build, and mean something else. A test checks this against torch's schemas.
 #ifndef FUSEJIT_ATEN_OPERATIONS_H
 #define FUSEJIT_ATEN_OPERATIONS_H
 
@@ -57,7 +57,7 @@
   X(TensorPair, max, (int64_t dim, bool keepdim = false), dim, keepdim) \
   X(TensorPair, min, (int64_t dim, bool keepdim = false), dim, keepdim) \
   X(TensorPair, sort, (int64_t dim = -1, bool descending = false), dim, descending) \
-  X(TensorPair, sort, (optional<bool> stable, int64_t dim, bool descending), \
+  X(TensorPair, sort, (optional<bool> stable, int64_t dim = -1, bool descending = false), \
     {"stable", stable.value_or(false)}, {"dim", dim}, {"descending", descending}) \
   X(TensorPair, topk, (int64_t k, int64_t dim = -1, bool largest = true, bool sorted = true), \
     k, dim, largest, sorted) \
@@ -84,6 +84,8 @@
   X(Tensor, outer, (const Tensor& other), other) \
   X(Tensor, diag, (int64_t diagonal = 0), diagonal) \
   X(Tensor, argsort, (int64_t dim = -1, bool descending = false), dim, descending) \
+  X(Tensor, argsort, (bool stable, int64_t dim = -1, bool descending = false), \
+    {"stable", stable}, {"dim", dim}, {"descending", descending}) \
   X(Tensor, tril, (int64_t diagonal = 0), diagonal) \
   X(Tensor, triu, (int64_t diagonal = 0), diagonal) \
   X(Tensor, clone, (optional<MemoryFormat> format = nullopt), {"memory_format", format}) \

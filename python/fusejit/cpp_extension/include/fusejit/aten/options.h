@@ -175,7 +175,9 @@ class TensorOptions {
   TensorOptions(TypeMeta type) : dtype_(type.toScalarType()) {}
   TensorOptions(Device device) : device_(device) {}
   TensorOptions(DeviceType type) : device_(type) {}
-  TensorOptions(const char* device) : device_(device) {}
+  /// A template, so that a literal 0 is not taken for a name.
+  template <class Char, std::enable_if_t<std::is_same_v<Char, char>, int> = 0>
+  TensorOptions(const Char* device) : device_(device) {}
   TensorOptions(MemoryFormat format) : memory_format_(format) {}
 
   [[nodiscard]] TensorOptions dtype(optional<ScalarType> type) const;
