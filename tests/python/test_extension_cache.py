@@ -10,6 +10,10 @@ import pytest
 import fusejit
 from extension_sources import load_run, write_files
 from fusejit.cpp_extension import _routes, load, load_inline
+from fusejit.cpp_extension._halves import make_halves
+from fusejit.cpp_extension._request import read_source
+from fusejit.cpp_extension._snapshot import Snapshot
+from fusejit.cpp_extension._tools import toolkit_of_nvrtc
 from processes import run_python
 
 KERNEL = """
@@ -73,12 +77,6 @@ def test_a_header_in_cpath_is_tracked_whatever_its_name(tmp_path, monkeypatch):
         assert load_inline("found", "#include <cuda_utils.h>", functions="f").f() == number
 
 
-def test_a_header_that_cannot_be_tracked_turns_caching_off():
-    with pytest.warns(RuntimeWarning, match=r"not cached.*elf\.h"):
-        assert numbered("untracked", "EM_CUDA", extra="#include <elf.h>").f() == 190
-    assert entries("untracked") == []
-
-
 def test_two_extensions_of_one_name_share_nothing():
     code = "inline int& n() { static int n = %d; return n; } int f() { return ++n(); }"
     first, second = (load_inline("same", code % n, functions="f") for n in (10, 20))
@@ -113,6 +111,42 @@ print(tests.numbered("together", 1).f(), fusejit.counters().compiles)"""
     command = [sys.executable, "-c", script]
     started = [subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) for _ in range(3)]
     assert sorted(each.communicate()[0] for each in started) == [b"1 0\n", b"1 0\n", b"1 1\n"]
+
+
+def lines_run(work):
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+@pytest.mark.parametrize(
+    "line",
+    ['#include "{0}/same.h"\nint f{0}();', "#ifdef N{0}\n__device__ void f{0}() {{}}\n#endif"],
+)
+def test_reading_sources_takes_work_in_proportion_to_their_size(line, tmp_path):
+    def work(count):
+        write_files(tmp_path, {f"{n}/same.h": f"int g{n}();" for n in range(count)})
+        write_files(tmp_path, {"main.cu": "\n".join(map(line.format, range(count)))})
+
+        def read():
+            snapshot = Snapshot(None)
+            snapshot.add_unit(read_source(tmp_path / "main.cu"), [])
+            make_halves(0, snapshot, [], toolkit_of_nvrtc(), [])
+
+        return lines_run(read)
+
+    work(1)  # Patterns are compiled once.
+    assert work(300) < 10.5 * work(30)
 
 
 @pytest.mark.parametrize("secret", [None, "hunter2"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from extension_sources import DEVICE_SYMBOL, THRUST_SORT, load_norm, load_run
+from fusejit.cpp_extension import load_inline
 
 pytestmark = pytest.mark.gpu
 each_route = pytest.mark.parametrize("route", ["nvrtc", "nvcc"])
@@ -80,6 +81,33 @@ def test_thrust_and_device_symbols():
     x = torch.randn(100, device="cuda")
     assert torch.equal(load_run(THRUST_SORT).run(x), x.sort().values)
     assert torch.equal(load_run(DEVICE_SYMBOL).run(x.clone()), x * 3)
+
+
+def test_from_blob_takes_the_gpus_memory_and_not_the_hosts():
+    cpp = """torch::Tensor run(torch::Tensor x) {
+      return torch::from_blob(x.data_ptr(), x.sizes(), torch::requires_grad().device(torch::kCUDA));
+    }"""
+    module, x = load_inline("blob", cpp, functions="run", routes="nvrtc"), torch.randn(2, 3).cuda()
+    seen = module.run(x)
+    assert (seen.data_ptr(), seen.device, seen.requires_grad) == (x.data_ptr(), x.device, True)
+    assert torch.equal(seen, x)
+    with pytest.raises(RuntimeError, match="a pointer to host memory"):
+        module.run(torch.ones(3))
+
+
+@each_route
+def test_a_predicate_of_a_number_is_zero_or_one(route):
+    module = load_run(
+        r"""
+        __global__ void k(double* x) {
+          const double y = x[threadIdx.x];
+          x[threadIdx.x] = isnan(y) + 2 * isinf(y) + 4 * isfinite(y) + 8 * signbit(y);
+        }
+        torch::Tensor run(torch::Tensor x) { k<<<1, 4>>>(x.data_ptr<double>()); return x; }""",
+        routes=route,
+    )
+    x = torch.tensor([torch.nan, -torch.inf, -0.0, 3.0], dtype=torch.float64).cuda()
+    assert module.run(x).tolist() == [1, 10, 12, 4]
 
 
 def test_ptx_serves_a_newer_gpu(monkeypatch):

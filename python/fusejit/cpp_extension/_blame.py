@@ -67,8 +67,8 @@ def torch_defines(macro: str) -> bool:
     return _search([torch_folder() / "include", _python_headers()], macro, rf"define\s+{macro}\b")
 
 
-def are_torchs(headers: Iterable[str]) -> bool:
-    return all(is_torchs(name) or (_python_headers() / name).is_file() for name in headers)
+def _comes_with_torch(header: str) -> bool:
+    return is_torchs(header) or (_python_headers() / header).is_file()
 
 
 @functools.cache
@@ -105,7 +105,7 @@ def _is_users(log: str, plan: Plan) -> bool:
     if first is None or place is None:
         return False
     if missing := _MISSING_HEADER.search(first[0]):
-        return not are_torchs([missing[1]]) and not os.environ.get("CUDNN_HOME")
+        return not _comes_with_torch(missing[1]) and not os.environ.get("CUDNN_HOME")
     number = int(place["edg"] or place["gcc"])
     line = plan.snapshot.quote(place["file"], number)
     if not set(filter(_MACRO_OF_TORCH.fullmatch, re.findall(r"\w+", line))) <= _our_words():

@@ -17,10 +17,19 @@ from fusejit.cpp_extension._blame import torch_defines
 from fusejit.cpp_extension._halves import Halves, make_halves
 from fusejit.cpp_extension._host import Host
 from fusejit.cpp_extension._image import DeviceBinary, Image
-from fusejit.cpp_extension._plan import Plan
+from fusejit.cpp_extension._installed import Record
+from fusejit.cpp_extension._plan import Plan, search_path
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._split import device_spelling
-from fusejit.cpp_extension._tools import Toolkit, find_nvcc, toolkit_of_nvcc, toolkit_of_nvrtc
+from fusejit.cpp_extension._survey import Survey, installed_includes
+from fusejit.cpp_extension._tools import (
+    Toolkit,
+    find_cxx,
+    find_nvcc,
+    standard_folders,
+    toolkit_of_nvcc,
+    toolkit_of_nvrtc,
+)
 
 _OLDEST_FOR_NVRTC = 12080
 """The first CUDA runtime that is documented to take a driver's handle in place of a kernel."""
@@ -39,6 +48,17 @@ def build(plan: Plan, route: str) -> tuple[Image, str]:
                 pool.shutdown(cancel_futures=True)
     except OSError as error:
         raise RefusalError(f"cannot use a scratch folder: {error}", is_lasting=False) from None
+
+
+def record_refused(plan: Plan) -> Record:
+    """A change to one of these may let a route of ours build what none could."""
+    survey = Survey(plan.search_path("torch"))
+    survey.follow(_includes_of(file.text for file in plan.snapshot.files.values()))
+    return survey.record
+
+
+def _includes_of(texts: Iterable[str]) -> list[str]:
+    return [name for text in texts for name in installed_includes(text.encode("latin-1"))]
 
 
 def _check_sources(plan: Plan, words: set[str]) -> None:
@@ -72,6 +92,9 @@ class _Build:
         words = set(re.findall(r"\w+", re.sub(r"#\s*include\s*<.*>", "", "\n".join(texts))))
         _check_sources(plan, words)
         self._toolkit = self._find_toolkit() if plan.request.with_cuda else None
+        self._survey = Survey(search_path(self._toolkit, plan.snapshot.system_folders))
+        self._texts_for_nvrtc: set[str] = set()
+        self._other_texts: set[str] = set()
         self._host = Host(plan, folder, self._toolkit, words)
 
     def _find_toolkit(self) -> Toolkit:
@@ -100,6 +123,8 @@ class _Build:
         objects: list[Future[Path]] = []
         binaries: list[Future[list[DeviceBinary]]] = []
         for index, unit in enumerate(self._snapshot.units):
+            if not (is_split and files[unit].source.is_cuda):
+                self._other_texts.update(f.text for f in self._snapshot.files_of(unit).values())
             if not files[unit].source.is_cuda:
                 objects.append(self._pool.submit(self._compile_cpp, plain, unit))
             elif is_split:
@@ -107,10 +132,23 @@ class _Build:
             else:
                 objects.append(self._pool.submit(self._compile_with_nvcc, plain, unit))
 
+        standard = self._pool.submit(standard_folders, find_cxx())
         library = self._host.link([each.result() for each in (*objects, runtime)], is_split)
         found = [binary for each in binaries for binary in each.result()]
         found.sort(key=lambda binary: self._plan.targets.index(binary.target))
-        return Image(self._route, library, found), ", ".join(sorted(self._host.untracked))
+        self._survey_headers(standard.result())
+        untracked = sorted(self._host.untracked)
+        if not self._survey.still_holds():
+            untracked.append("a header that changed during the build")
+        return Image(self._route, self._survey.record, library, found), ", ".join(untracked)
+
+    def _survey_headers(self, standard: list[str]) -> None:
+        survey = self._survey
+        survey.follow(_includes_of(self._texts_for_nvrtc))
+        if survey.opaque:
+            raise RefusalError(f"{survey.opaque[0]} reads a file without spelling out its name")
+        survey.follow([*self._host.own_includes, *_includes_of(self._other_texts)])
+        survey.add(self._host.read, standard)
 
     def _compile_cpp(self, folder: Path, unit: str) -> Path:
         files = self._snapshot.files_of(unit).values()
@@ -151,6 +189,7 @@ class _Build:
         flags = replace(self._plan.cuda_flags.host, macros=self._cuda_macros())
         split = functools.partial(make_halves, index, self._snapshot, flags.macros, self._toolkit)
         halves = split(())
+        self._other_texts.update(halves.host.values())
         folder, unit = self._write(f"host{index}", halves.host), self._snapshot.units[index]
         host_object = self._pool.submit(self._host.compile, folder, unit, flags, True)
         for arch in dict.fromkeys(target.arch for target in self._plan.targets):
@@ -168,11 +207,11 @@ class _Build:
     ) -> list[DeviceBinary]:
         """Only the host's compiler knows which instances of a template are launched. Where their
         names say so, NVRTC need not wait for it."""
-        compiled = None
+        compiled, device = None, halves.device
         if halves.certain_kernels:
             with contextlib.suppress(RefusalError):  # One is overloaded, or in a dead branch.
                 compiled = _kernels.compile_kernels(
-                    halves.device, self._nvrtc_flags, arch, halves.certain_kernels
+                    device, self._nvrtc_flags, arch, halves.certain_kernels
                 )
         kernels = _kernels.needed_kernels(host.result())
         if not kernels:
@@ -181,5 +220,6 @@ class _Build:
             expressions = [kernel.expression for kernel in kernels]
             device = split(re.findall(r"\w+", " ".join(expressions))).device
             compiled = _kernels.compile_kernels(device, self._nvrtc_flags, arch, expressions)
+        self._texts_for_nvrtc.update(device.values())
         targets = [target for target in self._plan.targets if target.arch == arch]
         return [_kernels.binary_of(compiled, kernels, target) for target in targets]

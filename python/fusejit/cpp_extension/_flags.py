@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 from fusejit.cpp_extension._request import RefusalError
 
+# The patterns stay text, since compiling them all would take a tenth of a warm load.
 _FOLDERS = {"-I", "-isystem", "--include-path", "--system-include"}
 _MACROS = {"-D": "-D", "--define-macro": "-D", "-U": "-U", "--undefine-macro": "-U"}
-_FOR_THE_LINKER = re.compile(r"-[lL].*|--library(-path)?|-Wl,.*|-shared")
+_FOR_THE_LINKER = r"-[lL].*|--library(-path)?|-Wl,.*|-shared"
 
-_HOST_ALLOWED = re.compile(r"-(O\w*|g[\w-]*|w|W(?![pa],).*|[fm].+|std=.+|pthread|pipe|pedantic)")
+_HOST_ALLOWED = r"-(O\w*|g[\w-]*|w|W(?![pa],).*|[fm].+|std=.+|pthread|pipe|pedantic)"
 # These read other files, or change the layout of what an extension shares with its runtime.
-_HOST_REFUSED = re.compile(
+_HOST_REFUSED = (
     r"-f(plugin|profile|auto-profile|lto|no-rtti|no-exceptions|pack-struct|short-enums|abi|module"
     r"|sanitize|openacc|syntax-only|no-(pic|PIC))|-m(32|x32)|-D_GLIBCXX_DEBUG"
 )
@@ -29,7 +30,7 @@ _NVCC_TAKES_A_VALUE = {
     *"-maxrregcount --maxrregcount -ccbin --compiler-bindir -diag-suppress --diag-suppress".split(),
     *"-default-stream --default-stream -rdc --relocatable-device-code -Werror --Werror".split(),
 }
-_NVCC_REFUSED = re.compile(
+_NVCC_REFUSED = (
     r"--?(include|pre-include|optf|options-file|rdc|relocatable-device-code|dc|device-c|dlto|dlink"
     r"|apply-controls|cudart|x)"
 )
@@ -75,14 +76,14 @@ class HostFlags:
     def read(self, words: Sequence[str]) -> None:
         for name, value in _options(words, {"-I", "-isystem", "-D", "-U", "-l", "-L"}):
             flag = name + (value or "")
-            if _HOST_REFUSED.match(flag):
+            if re.match(_HOST_REFUSED, flag):
                 raise RefusalError(f"the flag {flag} is not supported")
             if name in _FOLDERS:
                 self.folders.append(value or "")
             elif name in _MACROS:
                 self.macros.append(flag)
-            elif not _FOR_THE_LINKER.fullmatch(name):
-                if not _HOST_ALLOWED.fullmatch(flag):
+            elif not re.fullmatch(_FOR_THE_LINKER, name):
+                if not re.fullmatch(_HOST_ALLOWED, flag):
                     raise RefusalError(f"the flag {flag} is not supported")
                 self.options.append(flag)
 
@@ -98,7 +99,7 @@ class CudaFlags:
 
     def read(self, words: Sequence[str]) -> None:
         for name, value in _options(words, _NVCC_TAKES_A_VALUE):
-            if _NVCC_REFUSED.fullmatch(name.partition("=")[0]) or not name.startswith("-"):
+            if re.fullmatch(_NVCC_REFUSED, name.partition("=")[0]) or not name.startswith("-"):
                 raise RefusalError(f"the nvcc flag {name} is not supported")
             if name in _FOLDERS:
                 self.host.folders += (value or "").split(",")
@@ -135,8 +136,8 @@ class CudaFlags:
             elif plain in ("Xptxas", "ptxas-options"):
                 parts = (value or "").replace(",", " ").split()
                 flags += [f"--ptxas-options={p}" for p in parts if p not in ("-v", "--verbose")]
-            elif not _LEAVES_KERNELS_ALONE.fullmatch(
-                plain if value is None else f"{plain}={value}"
+            elif not re.fullmatch(
+                _LEAVES_KERNELS_ALONE, plain if value is None else f"{plain}={value}"
             ):
                 raise RefusalError(f"NVRTC has nothing like the flag {name}")
         return flags
@@ -151,7 +152,7 @@ _NVRTC_SPELLINGS = {
     "lineinfo": "--generate-line-info",
     "G": "--device-debug",
 }
-_LEAVES_KERNELS_ALONE = re.compile(
+_LEAVES_KERNELS_ALONE = (
     r"(O|optimize|arch|gpu-architecture|gencode|generate-code|t|threads|diag-suppress|Xfatbin)=.*"
     r"|(Xcompiler|compiler-options)=(?!.*-[DU]|.*-f(un)?signed-char).*|Xcudafe=--diag_suppress.*"
     r"|default-stream=(legacy|null)|(expt-)?(relaxed-constexpr|extended-lambda)|g|debug|m64|w"

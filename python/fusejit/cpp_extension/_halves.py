@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from fusejit.cpp_extension._integers import declare_integers
 from fusejit.cpp_extension._request import RefusalError
-from fusejit.cpp_extension._snapshot import STANDARD_HEADER, Snapshot
+from fusejit.cpp_extension._snapshot import Snapshot, is_standard_header
 from fusejit.cpp_extension._split import NVCC_MACROS, Half, Split
 from fusejit.cpp_extension._tools import Toolkit
 
@@ -20,18 +21,20 @@ _TRIGGERS = {
     r"cuda_fp16\.h": r".*half|CUDART_\w+_FP16|__h[a-z]",
     r"cuda_bf16\.h": r".*bfloat16|CUDART_\w+_BF16",
     r"cuda_fp8\.h": r".*fp8",
-    r"cublas.*": r"(?i)cublas",
-    r"cudnn.*": r"(?i)cudnn",
-    r"curand.*": r"(?i)curand",
+    r"cublas(_v2|_api|Lt|Xt)?\.h": r"(?i)cublas",
+    r"cudnn\.h": r"(?i)cudnn",
+    r"curand(_kernel)?\.h": r"(?i)curand",
     r"mma\.h": r"wmma|nvcuda",
-    r"cooperative_groups.*": r"cooperative_groups",
+    r"cooperative_groups(\.h|/.*)": r"cooperative_groups",
     r"cub/.*": r"cub$",
     r"thrust/.*": r"thrust$",
 }
-_FOR_DEVICE_ONLY = re.compile(r"mma\.h|cooperative_groups.*|cub/.*|cuda_(pipeline|awbarrier).*")
+_FOR_DEVICE_ONLY = re.compile(
+    r"mma\.h|cooperative_groups(\.h|/.*)|cub/.*|cuda_(pipeline|awbarrier)(_primitives)?\.h"
+)
 _FOR_HOST_ONLY = re.compile(
     r"fusejit/(torch|context)\.h|cuda_runtime(_api)?\.h|device_(launch_parameters|functions)\.h"
-    r"|cu(blas|dnn|sparse|fft|solver).*|curand\.h|nccl\.h|nvToolsExt\.h|nvtx3/.*"
+    r"|cu(blas|dnn|sparse|fft|solver)(_v2|_api|Lt|Xt|Dn|Sp)?\.h|curand\.h|nccl\.h|nvToolsExt\.h|nvtx3/.*"
 )
 _BROUGHT_BY_TORCH = ("cuda_fp16.h", "cuda_bf16.h")
 
@@ -90,9 +93,9 @@ def make_halves(
 
     texts = []
     for half in (split.host, split.device):
-        _choose_includes(split, half, toolkit)
+        includes = _choose_includes(split, half, toolkit)
         texts.append(half.texts())
-        head = _head(half, half is split.device, toolkit) + _must_be_undefined(unsure)
+        head = _head(half, half is split.device, toolkit, includes) + _must_be_undefined(unsure)
         tail = _must_be_undefined([name for name in unsure if name not in split.macros])
         texts[-1][unit] = f"{head}#line 1\n{texts[-1][unit]}\n\n{tail}"
     return Halves(texts[0], texts[1], split.certain_kernels())
@@ -105,13 +108,14 @@ def _is_wanted(header: str, half: Half) -> bool:
     return True
 
 
-def _head(half: Half, is_device: bool, toolkit: Toolkit) -> str:
+def _head(half: Half, is_device: bool, toolkit: Toolkit, includes: list[str]) -> str:
     major, minor = toolkit.version // 1000, toolkit.version % 1000 // 10
     values = {"__CUDACC_VER_MAJOR__": major, "__CUDACC_VER_MINOR__": minor}
     lines = [f"#define FUSEJIT{name} {values.get(name, 1)}" for name in sorted(NVCC_MACROS)]
     lines.append(f"#define CUDA_VERSION {toolkit.version}")
     if is_device:  # CUDART_VERSION itself is NVRTC's version, and libcu++ insists on that.
         lines.append(f"#define fusejit_CUDART_VERSION {toolkit.version}")
+        lines += declare_integers(includes)
     lines.append(f"#include <fusejit/{'device' if is_device else 'host'}_half.h>")
     lines += [f"#include <{header}>" for header in _BROUGHT_BY_TORCH if _is_wanted(header, half)]
     return "\n".join(lines) + "\n"
@@ -125,21 +129,25 @@ def _must_be_undefined(names: Sequence[str]) -> str:
     )
 
 
-def _choose_includes(split: Split, half: Half, toolkit: Toolkit) -> None:
-    is_device = half is split.device
+def _choose_includes(split: Split, half: Half, toolkit: Toolkit) -> list[str]:
+    """Gives the installed headers that the half keeps."""
+    is_device, kept = half is split.device, []
     for name, directives in split.directives.items():
         for directive in directives:
             if directive.kind != "include" or directive.operands[:1] != ["<"]:
                 continue
             header = "".join(directive.operands[1:-1])
             is_others = (_FOR_HOST_ONLY if is_device else _FOR_DEVICE_ONLY).fullmatch(header)
-            is_in_head = is_device and STANDARD_HEADER.fullmatch(header)
+            is_in_head = is_device and is_standard_header(header)
             if is_others or is_in_head or not _is_wanted(header, half):
                 half.edits[name].erase(directive.tokens)
-            elif header == "cub/cub.cuh":
+                continue
+            kept.append(header)
+            if header == "cub/cub.cuh":
                 half.edits[name].erase(directive.tokens[2:])
                 half.edits[name].insert(directive.tokens[2].start, '"fusejit_cub.cuh"')
                 half.extra["fusejit_cub.cuh"] = _parts_of_cub(half.words, toolkit)
+    return kept
 
 
 def _parts_of_cub(words: set[str], toolkit: Toolkit) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 import re
 import shlex
@@ -14,8 +15,10 @@ from fusejit import _native
 from fusejit._settings import settings
 from fusejit.cpp_extension import _torch
 from fusejit.cpp_extension._flags import HostFlags
-from fusejit.cpp_extension._plan import PACKAGE, Plan, make_key, own_digest, python_tag
+from fusejit.cpp_extension._plan import PACKAGE, Plan, make_key, own_digest, python_tag, search_path
 from fusejit.cpp_extension._request import RefusalError
+from fusejit.cpp_extension._snapshot import is_standard_header
+from fusejit.cpp_extension._survey import Survey, installed_includes, paths_in_rule
 from fusejit.cpp_extension._tools import Toolkit, describe_cxx, find_cxx, identify, run
 
 # Macros that change what the standard library's or the toolkit's headers declare.
@@ -49,7 +52,13 @@ class Host:
         self._preludes: dict[tuple[str, ...], Path] = {}
         self._prelude_locks: dict[tuple[str, ...], threading.Lock] = {}
         self.untracked: set[str] = set()
-        """What the build has read that its key does not cover."""
+        """What the linker has read that the key does not cover."""
+        self.read: set[str] = set()
+        """The installed headers that the compilers have listed."""
+        self.own_includes = [*_standard_includes(), *(["cuda_runtime.h"] if toolkit else [])]
+        """Those that the precompiled headers and the runtime start from."""
+        self._own_survey = Survey(search_path(toolkit))
+        self._own_survey.follow(self.own_includes)
 
         saturates = any("e4m3" in word for word in words) and _torch.e4m3_saturates()
         self.own_macros = [
@@ -89,12 +98,10 @@ class Host:
         return self.make_object([*command, "-x", "c++"], folder, unit)
 
     def make_object(self, compiler: Sequence[str], folder: Path, unit: str) -> Path:
-        foreign = self._plan.snapshot.foreign
-        listing = ["-MD", "-MF", f"{unit}.d"] if foreign else []
-        self.run([*compiler, *listing, "-c", unit, "-o", f"{unit}.o"], folder)
-        if foreign:
-            read = (folder / f"{unit}.d").read_text(errors="replace")
-            self.untracked |= {name for name in foreign if f"/{name}" in read}
+        self.run([*compiler, "-MD", "-MF", f"{unit}.d", "-c", unit, "-o", f"{unit}.o"], folder)
+        listed = paths_in_rule((folder / f"{unit}.d").read_bytes())
+        ours = (f"{PACKAGE}/", f"{self._folder}/")
+        self.read.update([path for path in listed if not path.startswith(ours)])
         return folder / f"{unit}.o"
 
     def _cached(
@@ -108,6 +115,7 @@ class Host:
             "compiler": shlex.join([identify(self._cxx[0]), *self._cxx[1:]]),
             "flags": shlex.join(flags),
             "cuda": str(self._toolkit.version if self._toolkit else None),
+            "installed headers": self._own_survey.digest(),
             "python": python_tag(),
             "fusejit": own_digest(),
         }
@@ -115,7 +123,8 @@ class Host:
         try:
             if not artifact.copy_to(path):
                 make()
-                artifact.store(path.read_bytes(), *self._maker, [])
+                if self._own_survey.still_holds():
+                    artifact.store(path.read_bytes(), *self._maker, [])
         finally:
             artifact.end_turn()
 
@@ -185,6 +194,13 @@ class Host:
         flags += [f"-l{name}" for name in ("cudart", *used)]
         root = self._toolkit.include_dirs[0].parent
         return [*(paths.get(flag, flag) for flag in flags), f"-L{root}/lib64", f"-L{root}/lib"]
+
+
+@functools.cache
+def _standard_includes() -> set[str]:
+    texts = (path.read_bytes() for path in PACKAGE.glob("include/**/*.h"))
+    names = {name for text in texts for name in installed_includes(text)}
+    return set(filter(is_standard_header, names))
 
 
 def _isystem(folders: Sequence[Path]) -> list[str]:

@@ -2,7 +2,7 @@
 
 It is a zip archive:
 
-    about.json    the route, the reason, and for each device binary its unit, target and kernels
+    about.json    the route, the reason, the installed headers, and each binary's target and kernels
     module.so     the host code; absent if the extension is left to torch
     N.bin         the Nth device binary, a cubin or PTX; only on the route through NVRTC
 """
@@ -22,6 +22,7 @@ from types import ModuleType
 
 from fusejit import _native
 from fusejit._errors import DriverError
+from fusejit.cpp_extension._installed import Record
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._targets import Target, visible_devices
 
@@ -41,18 +42,20 @@ class DeviceBinary:
 @dataclass
 class Image:
     route: str
+    installed: Record
     library: bytes = b""
     binaries: list[DeviceBinary] = field(default_factory=list)
     """For each unit, the best target comes first."""
     reason: str = ""
     tools: str = ""
-    """The tools that refused, if the route is torch's."""
+    """Those that built it, or refused to."""
 
     def encode(self) -> bytes:
         binaries = [{"target": str(each.target), "kernels": each.kernels} for each in self.binaries]
         about = {"route": self.route, "reason": self.reason, "tools": self.tools}
+        lists = {"installed": self.installed, "binaries": binaries}
         members = {
-            "about.json": json.dumps(about | {"binaries": binaries}).encode(),
+            "about.json": json.dumps(about | lists).encode(),
             "module.so": self.library,
             **{f"{index}.bin": each.code for index, each in enumerate(self.binaries)},
         }
@@ -73,7 +76,9 @@ class Image:
                 for n, each in enumerate(about["binaries"])
             ]
             library = archive.read("module.so")
-        return Image(about["route"], library, binaries, about["reason"], about["tools"])
+        return Image(
+            about["route"], about["installed"], library, binaries, about["reason"], about["tools"]
+        )
 
     def open(self, name: str) -> ModuleType:
         bind = _open_library(name, self.library).fusejit_bind

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -13,9 +14,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusejit.cpp_extension._flags import CudaFlags, HostFlags, split_words
+from fusejit.cpp_extension._installed import SearchPath
 from fusejit.cpp_extension._request import RefusalError, Request
 from fusejit.cpp_extension._snapshot import Snapshot
 from fusejit.cpp_extension._targets import choose_targets
+from fusejit.cpp_extension._tools import Toolkit, toolkit_of
 from fusejit.cpp_extension._torch import torch_version
 
 PACKAGE = Path(__file__).resolve().parent
@@ -57,6 +60,11 @@ def _folders_in_environment() -> list[str]:
     return [folder for each in lists for folder in each.split(":") if folder]
 
 
+def search_path(toolkit: Toolkit | None, given: Sequence[Path] = ()) -> SearchPath:
+    inherited = filter(os.path.isabs, _folders_in_environment())
+    return SearchPath([*(toolkit.include_dirs if toolkit else ()), *given, *inherited])
+
+
 class Plan:
     def __init__(self, request: Request) -> None:
         if not re.fullmatch(r"[A-Za-z_]\w*", request.name, re.ASCII):
@@ -89,6 +97,13 @@ class Plan:
         """torch compiles in its build folder, which holds no headers unless the caller chose it."""
         base = self.request.build_directory
         return [Path(base or "", folder) for folder in given if base or os.path.isabs(folder)]
+
+    def search_path(self, route: str) -> SearchPath:
+        toolkit = None
+        if self.request.with_cuda:
+            with contextlib.suppress(RefusalError):  # A machine that only loads needs none.
+                toolkit = toolkit_of(route)
+        return search_path(toolkit, self.snapshot.system_folders)
 
     def key(self, routes: Sequence[str]) -> Key:
         """As with a kernel, the compilers' versions are no part of it."""

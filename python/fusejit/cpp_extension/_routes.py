@@ -9,19 +9,26 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusejit import _native
 from fusejit._errors import CompileError, InvalidArgumentError, NotCachedError
 from fusejit._settings import settings
 from fusejit.cpp_extension._image import Image
-from fusejit.cpp_extension._plan import Plan
+from fusejit.cpp_extension._installed import changes_since
+from fusejit.cpp_extension._plan import Key, Plan
 from fusejit.cpp_extension._request import RefusalError, Request
 from fusejit.cpp_extension._tools import describe_cxx, find_cxx, identify_tools
 
 ROUTES = ("nvrtc", "nvcc", "torch")
 
-_modules: dict[tuple[tuple[str, bytes], ...], ModuleType] = {}
+
+class _Loaded(NamedTuple):
+    image: Image
+    module: ModuleType
+
+
+_modules: dict[tuple[tuple[str, bytes], ...], _Loaded] = {}
 
 
 def choose_routes(given: str | Sequence[str] | None) -> list[str]:
@@ -68,29 +75,49 @@ class Loader:
         return self._leave_to_torch(self._reason())
 
     def _find_or_build(self, plan: Plan) -> Any:
-        key = plan.key(self._routes)
-        if (module := _modules.get(tuple(key))) is not None:
-            return module
-        tools = identify_tools(plan.request.with_cuda)
-        artifact = _native.Artifact(key, tools, True)
-        try:
-            image = Image.decode(data) if (data := artifact.found()) else None
-            if image is not None and image.route == "torch":
-                if image.tools == tools:
-                    return self._leave_to_torch(image.reason)
-            elif image is not None and (module := self._open_cached(image)):
-                return _modules.setdefault(tuple(key), module)
+        """If installed headers differ from those of the entry under a key, the differences make the
+        next key. So machines with the same headers agree on it, and no entry replaces another."""
+        key, tools = plan.key(self._routes), identify_tools(plan.request.with_cuda)
+        while True:
+            if (loaded := _modules.get(tuple(key))) is not None:
+                if not (changes := _changes_since(loaded.image, plan, tools)):
+                    return loaded.module
+            else:
+                artifact = _native.Artifact(key, tools, True)
+                try:
+                    image = Image.decode(data) if (data := artifact.found()) else None
+                    if image is None or not (changes := _changes_since(image, plan, tools)):
+                        return self._open_or_build(plan, key, tools, artifact, image)
+                finally:
+                    artifact.end_turn()
+            key = [*key, (f"installed headers {len(key)}", changes.encode())]
 
-            module, is_cached = self._build(plan, artifact)
-            if module is not None:
-                return _modules.setdefault(tuple(key), module) if is_cached else module
-            artifact.end_turn()
-            result = self._leave_to_torch(self._reason())
-            if is_cached and all(refusal.is_lasting for refusal in self._refusals.values()):
-                _store(artifact, Image("torch", reason=self._reason(), tools=tools), plan)
-            return result
-        finally:
-            artifact.end_turn()
+    def _open_or_build(
+        self, plan: Plan, key: Key, tools: str, artifact: _native.Artifact, image: Image | None
+    ) -> Any:
+        if image is not None and image.route == "torch":
+            if image.tools == tools:
+                return self._leave_to_torch(image.reason)
+        elif image is not None and (module := self._open_cached(image)):
+            return _modules.setdefault(tuple(key), _Loaded(image, module)).module
+
+        if (built := self._build(plan)) is not None:
+            (image, module), untracked = built
+            if untracked:
+                _warn(f"{self._name} is not cached, because its key cannot cover {untracked}")
+                return module
+            image.tools = tools
+            _store(artifact, image, plan)
+            return _modules.setdefault(tuple(key), _Loaded(image, module)).module
+
+        from fusejit.cpp_extension import _builds  # A warm load does not need it.
+
+        artifact.end_turn()
+        installed = _builds.record_refused(plan)
+        result = self._leave_to_torch(self._reason())
+        if all(refusal.is_lasting for refusal in self._refusals.values()):
+            _store(artifact, Image("torch", installed, reason=self._reason(), tools=tools), plan)
+        return result
 
     def _open_cached(self, image: Image) -> Any:
         """None if it must be built again, as when another machine's libraries are newer."""
@@ -102,8 +129,8 @@ class Loader:
             problem = f"compiling is off, and the cached {self._name} does not load: {refusal}"
             raise NotCachedError(problem) from None
 
-    def _build(self, plan: Plan, artifact: _native.Artifact) -> tuple[Any, bool]:
-        """The module, if a route of ours builds it, and whether the key covers all that it read."""
+    def _build(self, plan: Plan) -> tuple[_Loaded, str] | None:
+        """None if no route of ours builds it. Also gives what it read that cannot be tracked."""
         from fusejit.cpp_extension import _blame, _builds  # A warm load needs neither.
 
         for route in self._routes:
@@ -121,12 +148,8 @@ class Loader:
                 if is_last:
                     break
                 continue
-            if untracked:
-                _warn(f"{self._name} is not cached, because its key cannot cover {untracked}")
-            else:
-                _store(artifact, image, plan)
-            return _label(module, route, image.reason), not untracked
-        return None, not plan.snapshot.foreign or _blame.are_torchs(plan.snapshot.foreign)
+            return _Loaded(image, _label(module, route, image.reason)), untracked
+        return None
 
     def _reason(self) -> str:
         routes_by_reason: dict[str, list[str]] = {}
@@ -140,6 +163,10 @@ class Loader:
             raise CompileError(f"Error building extension '{self._name}': {reason}\n{log}".rstrip())
         _warn(f"{self._name} is left to torch's own build, which is slow; {reason}")
         return _label(self._with_torch(), "torch", reason)
+
+
+def _changes_since(image: Image, plan: Plan, tools: str) -> str:
+    return changes_since(image.installed, plan.search_path(image.route), image.tools == tools)
 
 
 def _store(artifact: _native.Artifact, image: Image, plan: Plan) -> None:

@@ -1,13 +1,15 @@
 """A copy of an extension's sources and their headers, read once.
 
-The key covers these bytes and the compilers see no others. The copy is one flat folder, in which
-each include of the user's own headers names its file exactly.
+The key covers these bytes, and the compilers are given them. The copy is one flat folder, in which
+each include of the user's own headers names its file exactly. Headers in a folder where libraries
+are installed stay there, and a survey records them instead.
 """
 
 from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,15 +29,12 @@ _STAND_INS = {
     "ATen/cuda/CUDAContextLight.h": "fusejit/context.h",
 }
 
-TOOLKIT_HEADER = re.compile(
-    r"(cuda|cub|thrust|nv|nvtx3|crt|cooperative_groups)/.*|(cuda\w*|cu(blas|dnn|rand|sparse|fft"
-    r"|solver)\w*|cuComplex|cooperative_groups|mma|nccl|nvrtc|nvToolsExt|(device|driver|vector|sm"
-    r"|surface|texture)_\w+|math_(constants|functions)|(builtin|library)_types|host_defines)\.h"
-)
-STANDARD_HEADER = re.compile(
-    r"[a-z_]+|(sys|bits)/.*|(assert|complex|ctype|dlfcn|errno|fcntl|fenv|float|inttypes|limits|locale"
-    r"|malloc|math|memory|omp|pthread|signal|std\w+|strings?|time|unistd|wchar|\w+intrin|arm_\w+)\.h"
-)
+_OF_C = """assert complex ctype dlfcn endian errno fcntl features fenv float inttypes limits locale
+    malloc math memory omp pthread sched semaphore signal stdalign stdarg stdatomic stdbool stddef
+    stdint stdio stdlib string strings time unistd wchar""".split()
+
+COMPILERS_FOLDERS = (Path("/usr/local/include"), Path("/usr/include"))
+"""Searched last, wherever the flags name them."""
 
 
 @dataclass
@@ -51,12 +50,20 @@ class File:
     """The names in its conditions."""
 
 
+def is_c_header(name: str) -> bool:
+    """Whether the C library or Linux has one of this name."""
+    is_listed = name.endswith(".h") and name[:-2] in _OF_C
+    return is_listed or name.startswith(("sys/", "bits/", "linux/"))
+
+
+def is_standard_header(name: str) -> bool:
+    return is_c_header(name) or re.fullmatch(r"[a-z_]+|(\w+intrin|arm_\w+)\.h", name) is not None
+
+
 def _is_system_folder(folder: Path) -> bool:
-    """Whether it is torch's, Python's, a toolkit's or the system's, and so not ours to copy."""
+    """Whether torch, Python or a toolkit is installed there, whose headers cannot be copied."""
     signs = ("ATen/ATen.h", "torch/all.h", "Python.h", "cuda_runtime.h")
-    return str(folder) in ("/usr/include", "/usr/local/include") or any(
-        (folder / sign).exists() for sign in signs
-    )
+    return any((folder / sign).exists() for sign in signs)
 
 
 class Snapshot:
@@ -64,22 +71,22 @@ class Snapshot:
         self.files: dict[str, File] = {}
         self.units: list[str] = []
         """The files that are compiled, in order."""
-        self.foreign: set[str] = set()
-        """Headers of other libraries, which no key covers."""
         self.system_folders: list[Path] = []
         self._build_directory = build_directory
         self._names: dict[tuple[str, tuple[Path, ...]], str] = {}
+        self._copies: Counter[str] = Counter()
+        self._is_system: dict[Path, bool] = {}
 
     def add_unit(self, source: Source, folders: list[Path]) -> None:
         if not re.fullmatch(r".+\.(cu|c|cc|cpp|cxx|C)", source.name):
             raise RefusalError(f"{source.name} is neither C++ nor CUDA")
-        system = [folder for folder in folders if _is_system_folder(folder)]
-        self.system_folders += [
-            folder
-            for folder in system
-            if folder not in self.system_folders and not folder.is_relative_to(torch_folder())
-        ]
-        self.units.append(self._add(source, tuple(f for f in folders if f not in system)))
+        folders = [folder for folder in folders if folder not in COMPILERS_FOLDERS]
+        for folder in folders:
+            if folder not in self._is_system:
+                self._is_system[folder] = _is_system_folder(folder)
+                if self._is_system[folder] and not folder.is_relative_to(torch_folder()):
+                    self.system_folders.append(folder)
+        self.units.append(self._add(source, tuple(folders)))
 
     def files_of(self, unit: str) -> dict[str, File]:
         """The unit and all that it may include."""
@@ -95,10 +102,9 @@ class Snapshot:
     def _add(self, source: Source, folders: tuple[Path, ...]) -> str:
         identity = (os.path.realpath(source.path) if source.path else source.name, folders)
         name = plain = re.sub(r"^[^A-Za-z0-9_]|[^A-Za-z0-9_.+-]", "_", source.name)
-        copy = 1
         while name in self.files:
-            copy += 1
-            name = f"{copy}_{plain}"
+            self._copies[plain] += 1
+            name = f"{self._copies[plain] + 1}_{plain}"
         self._names[identity] = name
         file = self.files[name] = File(source)
 
@@ -107,13 +113,13 @@ class Snapshot:
         )
         if is_opaque:
             raise RefusalError(f"{source.name} reads a file without spelling out its name")
-        copied = 0
+        parts, copied = [], 0
         for spelled, is_angled, begin, end in includes:
-            file.text += source.text[copied:begin]
-            file.text += self._resolve(os.fsdecode(spelled), is_angled, file, folders)
-            file.text += "\\\n" * source.text.count("\n", begin, end)
+            parts.append(source.text[copied:begin])
+            parts.append(self._resolve(os.fsdecode(spelled), is_angled, file, folders))
+            parts.append("\\\n" * source.text.count("\n", begin, end))
             copied = end
-        file.text += source.text[copied:]
+        file.text = "".join([*parts, source.text[copied:]])
         return name
 
     def _resolve(self, name: str, is_angled: bool, file: File, folders: tuple[Path, ...]) -> str:
@@ -121,14 +127,14 @@ class Snapshot:
         places = [beside] if beside and not is_angled else []
         for folder in [Path("/")] if os.path.isabs(name) else [*places, *folders]:
             if (folder / name).is_file():
+                if self._is_system.get(folder) and folder not in places:
+                    break
                 known = self._names.get((os.path.realpath(folder / name), folders))
                 file.includes.append(known or self._add(_read_header(folder / name), folders))
                 return f'"{file.includes[-1]}"'
 
         if _TORCH.fullmatch(name) and not _TORCH_REFUSED.fullmatch(name) and is_torchs(name):
             name = _STAND_INS.get(name, "fusejit/torch.h")
-        elif not (STANDARD_HEADER.fullmatch(name) or TOOLKIT_HEADER.fullmatch(name)):
-            self.foreign.add(name)
         file.system_includes.append(name)
         return "<" + os.fsencode(name).decode("latin-1") + ">"
 

@@ -6,6 +6,7 @@ line keeps its number. What cannot be told apart stays in both, where a mistake 
 
 from __future__ import annotations
 
+import bisect
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -29,14 +30,10 @@ _LOOP_PRAGMAS = {"unroll", "nounroll", "omp", "ivdep"}
 NVCC_MACROS = {"__CUDACC__", "__NVCC__", "__CUDACC_VER_MAJOR__", "__CUDACC_VER_MINOR__"}
 """Renamed, so that the user's code sees them in both halves and the toolkit's headers do not."""
 
-_LONG_TYPE = re.compile(r"(u?)int(64|ptr|max|_least64|_fast(16|32|64))_t")
-
 
 def device_spelling(word: str) -> str:
     """Where NVRTC means something else by a word than nvcc does, the device half has another."""
-    if long_type := _LONG_TYPE.fullmatch(word):
-        return f"fusejit_{long_type[1]}int64_t"
-    return f"fusejit_{word}" if word in ("pow", "CUDART_VERSION") else word
+    return f"fusejit_{word}" if word == "CUDART_VERSION" else word
 
 
 @dataclass
@@ -241,9 +238,8 @@ class Split:
 
     def _erase_loop_pragmas(self, half: Half, declaration: Declaration) -> None:
         name = declaration.tokens.name
-        for directive in self.directives[name]:
-            is_of_loop = directive.kind == "pragma" and _LOOP_PRAGMAS & set(directive.operands[:2])
-            if is_of_loop and _holds(declaration, directive):
+        for directive in _held_by(declaration, self.directives[name]):
+            if directive.kind == "pragma" and _LOOP_PRAGMAS & set(directive.operands[:2]):
                 half.edits[name].erase(directive.tokens)
 
     def _edit_directives(
@@ -253,6 +249,7 @@ class Split:
         declarations: list[Declaration],
         files: dict[str, str],
     ) -> None:
+        includes = []
         for directive in directives:
             if directive.kind == "define":
                 body = body_of(directive)
@@ -261,14 +258,13 @@ class Split:
                     edits = self.host.edits[tokens.name]
                     self._launched += rewrite_launches(inner, range(len(inner)), edits)
             elif directive.kind == "include" and "".join(directive.operands).strip('"') in files:
-                # Each file is read as if it stood alone, outside every bracket.
-                place = directive.tokens[0].start
-                if any(_holds(each, directive) for each in declarations) or any(
-                    tokens.tokens[a].start < place < tokens.tokens[b].start
-                    and not tokens[a - 1].startswith('"')
-                    for a, b in tokens.partner.items()
-                ):
-                    raise RefusalError(f"{tokens.name} includes a header in a namespace or a body")
+                includes.append(directive)
+        # Each file is read as if it stood alone, outside every bracket.
+        if any(_held_by(each, includes) for each in declarations) or any(
+            _between(tokens, a, b, includes) and not tokens[a - 1].startswith('"')
+            for a, b in tokens.partner.items()
+        ):
+            raise RefusalError(f"{tokens.name} includes a header in a namespace or a body")
 
 
 def _makes_host_function(words: set[str]) -> bool:
@@ -295,8 +291,14 @@ def _ends(span: range) -> tuple[int, int]:
     return span.start, span.stop
 
 
-def _holds(declaration: Declaration, directive: Directive) -> bool:
-    first, last = (
-        declaration.tokens.tokens[at] for at in (declaration.start, declaration.stop - 1)
+def _held_by(declaration: Declaration, directives: list[Directive]) -> list[Directive]:
+    return _between(declaration.tokens, declaration.start, declaration.stop - 1, directives)
+
+
+def _between(tokens: Tokens, first: int, last: int, directives: list[Directive]) -> list[Directive]:
+    """Those of a file's directives, in order, that lie between two of its tokens."""
+    start, stop = (
+        bisect.bisect(directives, tokens.tokens[at].start, key=lambda each: each.tokens[0].start)
+        for at in (first, last)
     )
-    return first.start < directive.tokens[0].start < last.start
+    return directives[start:stop]

@@ -60,7 +60,8 @@ def toolkit_of_nvcc(nvcc: str) -> Toolkit:
             if (include / "cuda_runtime_api.h").is_file():
                 text = (include / "cuda_runtime_api.h").read_bytes()
                 if version := re.search(rb"#define CUDART_VERSION +(\d+)", text):
-                    return Toolkit((include,), int(version[1]))
+                    folders = filter(Path.is_dir, (include, include / "cccl"))
+                    return Toolkit(tuple(folders), int(version[1]))
     raise RefusalError(f"there are no CUDA headers beside {nvcc}")
 
 
@@ -70,6 +71,10 @@ def toolkit_of_nvrtc() -> Toolkit:
     except NoCompilerError as error:
         raise RefusalError(str(error).splitlines()[0]) from None
     return Toolkit(tuple(include_dirs), headers)
+
+
+def toolkit_of(route: str) -> Toolkit:
+    return toolkit_of_nvcc(find_nvcc()) if route == "nvcc" else toolkit_of_nvrtc()
 
 
 def identify(program: str) -> str:
@@ -120,6 +125,13 @@ def run(command: Sequence[str | Path], folder: Path, verbose: bool = False) -> s
     if done.returncode != 0:
         raise refusal_from(log, f"{words[0]} ended with status {done.returncode}")
     return log
+
+
+def standard_folders(command: Sequence[str]) -> list[str]:
+    """Where the compiler looks for headers unasked."""
+    text = run([*command, "-E", "-v", "-x", "c++", os.devnull], Path("/"))
+    listed = text.partition("<...> search starts here:")[2].partition("End of search list")[0]
+    return re.findall(r"^ (/.*)", listed, re.MULTILINE)
 
 
 def describe_cxx(command: Sequence[str]) -> tuple[str, int, int]:

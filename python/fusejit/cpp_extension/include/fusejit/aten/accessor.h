@@ -21,7 +21,7 @@ struct RestrictPtrTraits {
 
 /// Borrows its sizes and strides.
 template <class T, std::size_t N, template <class> class Traits = DefaultPtrTraits,
-          class Index = fusejit_int64_t>
+          class Index = std::int64_t>
 class TensorAccessor {
  public:
   using PtrType = typename Traits<T>::PtrType;
@@ -50,7 +50,7 @@ class TensorAccessor {
 
 /// Holds its sizes and strides, so that it can be a kernel's argument.
 template <class T, std::size_t N, template <class> class Traits = DefaultPtrTraits,
-          class Index = fusejit_int64_t>
+          class Index = std::int64_t>
 class GenericPackedTensorAccessor {
  public:
   using PtrType = typename Traits<T>::PtrType;
@@ -83,10 +83,10 @@ template <class T, std::size_t N, template <class> class Traits = DefaultPtrTrai
 using PackedTensorAccessor32 = GenericPackedTensorAccessor<T, N, Traits, std::int32_t>;
 
 template <class T, std::size_t N, template <class> class Traits = DefaultPtrTraits>
-using PackedTensorAccessor64 = GenericPackedTensorAccessor<T, N, Traits, fusejit_int64_t>;
+using PackedTensorAccessor64 = GenericPackedTensorAccessor<T, N, Traits, std::int64_t>;
 
 template <class T, std::size_t N, template <class> class Traits = DefaultPtrTraits,
-          class Index = fusejit_int64_t>
+          class Index = std::int64_t>
 using PackedTensorAccessor = GenericPackedTensorAccessor<T, N, Traits, Index>;
 
 }  // namespace fusejit::aten

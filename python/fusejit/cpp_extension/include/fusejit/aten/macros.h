@@ -27,9 +27,6 @@
   if (!(condition)) __builtin_abort();
 #endif
 
-/// NVRTC's int64_t is long long, and the host's is long. A device half has this in its place.
-using fusejit_int64_t = long;
-
 /// All that torch declares in at, c10 and torch is in this one namespace. So no symbol of an
 /// extension can bind to the real libtorch, which is in the same process.
 namespace fusejit::aten {

@@ -135,7 +135,7 @@ struct Float {
   FUSEJIT_MIXED(op, float, float, float)                                                           \
   FUSEJIT_MIXED(op, double, double, double)                                                        \
   FUSEJIT_MIXED(op, Float, int, float)                                                             \
-  FUSEJIT_MIXED(op, Float, fusejit_int64_t, float)
+  FUSEJIT_MIXED(op, Float, std::int64_t, float)
   FUSEJIT_ARITHMETIC(+, +=)
   FUSEJIT_ARITHMETIC(-, -=)
   FUSEJIT_ARITHMETIC(*, *=)
@@ -176,7 +176,7 @@ using opmath_type = typename OpMathType<T>::type;
 template <class T, bool is_cuda>
 using acc_type =
     std::conditional_t<std::is_integral_v<T>,
-                       std::conditional_t<std::is_same_v<T, bool>, bool, fusejit_int64_t>,
+                       std::conditional_t<std::is_same_v<T, bool>, bool, std::int64_t>,
                        std::conditional_t<std::is_same_v<T, float> && !is_cuda, double,
                                           std::conditional_t<std::is_class_v<T>, float, T>>>;
 }  // namespace fusejit::aten
