@@ -66,11 +66,13 @@ def changes_since(record: Record, search: SearchPath, is_builder: bool) -> str:
     That one is missing counts only if `is_builder`, which says that these tools made the record.
     """
     changes = []
+    digests: dict[str, str | None] = dict(record["stamps"])
     for name, recorded in record["headers"].items():
         found = []
         for path, status in search.find(name).items():
-            digest = record["stamps"].get(stamp_of(status)) or _read_digest(path)
-            if digest and digest not in found:
+            if (stamp := stamp_of(status)) not in digests:
+                digests[stamp] = _read_digest(path)
+            if (digest := digests[stamp]) and digest not in found:
                 found.append(digest)
         if found != recorded and (is_builder or not set(found) <= set(recorded)):
             changes.append((name, found))
