@@ -60,7 +60,7 @@ void Artifact::put_on_disk(const Entry& entry) const {
 }
 
 void Artifact::store(std::string bytes, std::string tool, int major, int minor,
-                     std::vector<Field> sources) {
+                     std::vector<Field> sources, std::optional<std::string> for_fleet) {
   const ForkBarrier barrier;
   Entry entry{key_, {}, std::move(sources)};
   entry.binary.cubin = std::move(bytes);
@@ -71,6 +71,7 @@ void Artifact::store(std::string bytes, std::string tool, int major, int minor,
   engine_.tally.compile_nanoseconds += watch_.elapsed().count();
   log::info("built {} in {:.0f} ms", key_["name"], watch_.milliseconds());
   put_on_disk(entry);
+  if (for_fleet) entry.binary.cubin = std::move(*for_fleet);
   if (remote_ != nullptr) remote_->publish(entry);
   end_turn();
 }

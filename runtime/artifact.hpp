@@ -21,8 +21,10 @@ class Artifact {
   /// If there is none, build it and call store().
   const std::optional<Entry>& found() const { return found_; }
 
-  /// Never throws for a store's sake.
-  void store(std::string bytes, std::string tool, int major, int minor, std::vector<Field> sources);
+  /// Never throws for a store's sake. Where the bytes quote a source, `for_fleet` is what the
+  /// remote gets in their place.
+  void store(std::string bytes, std::string tool, int major, int minor, std::vector<Field> sources,
+             std::optional<std::string> for_fleet = {});
 
   /// Lets others build it. store() may still follow.
   void end_turn();

@@ -150,13 +150,16 @@ void bind_extensions(nb::module_& module) {
              });
              return true;
            })
-      .def("store",
-           [](Artifact& self, const nb::bytes& bytes, const std::string& tool, int major, int minor,
-              const Pairs& sources) {
-             without_gil([&, text = to_string(bytes), fields = to_fields(sources)]() mutable {
-               self.store(std::move(text), tool, major, minor, std::move(fields));
-             });
-           })
+      .def(
+          "store",
+          [](Artifact& self, const nb::bytes& bytes, const std::string& tool, int major, int minor,
+             const Pairs& sources, const std::optional<nb::bytes>& for_fleet) {
+            auto shared = for_fleet ? std::optional(to_string(*for_fleet)) : std::nullopt;
+            without_gil([&, text = to_string(bytes), fields = to_fields(sources)]() mutable {
+              self.store(std::move(text), tool, major, minor, std::move(fields), std::move(shared));
+            });
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("for_fleet") = nb::none())
       .def("end_turn", [](Artifact& self) { without_gil([&] { self.end_turn(); }); });
 }
 

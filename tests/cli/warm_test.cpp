@@ -35,9 +35,8 @@ TEST_CASE("warm fills the cache for several architectures without a GPU") {
 
 TEST_CASE("warm fails when it cannot keep what it compiles") {
   const Scratch scratch;
-  for (const auto& [variable, value] : Environment{{"FUSEJIT_CACHE_DIR", "/dev/null/x"},
-                                                   {"FUSEJIT_CACHE_SIZE", "1k"},
-                                                   {"FUSEJIT_NVRTC", "/none"}}) {
+  for (const auto& [variable, value] :
+       Environment{{"FUSEJIT_CACHE_DIR", "/dev/null/x"}, {"FUSEJIT_NVRTC", "/none"}}) {
     const Result result = run_cli(
         scratch, {"warm", "--op", "rms_norm hidden=8 dtype=fp16", "--arch", "90", "-j1", "--json"},
         {{variable, value}});
@@ -45,6 +44,11 @@ TEST_CASE("warm fails when it cannot keep what it compiles") {
     CHECK_EQ(counts(result), "0 0 2");
     CHECK_HAS(result.err, "FAILED");
   }
+  const Result crowded =
+      run_cli(scratch, {"warm", "--op", "rms_norm hidden=8,16 dtype=fp16", "--arch", "90", "-j1"},
+              {{"FUSEJIT_CACHE_SIZE", "64k"}});
+  CHECK_EQ(crowded.code, 1);
+  CHECK_HAS(crowded.err, "did not fit in the cache");
 }
 
 TEST_CASE("warm reports every failure and goes on with the rest") {

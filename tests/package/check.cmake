@@ -21,7 +21,7 @@ if(ROUTE STREQUAL find_package)
   file(GLOB_RECURSE library ${work}/prefix/libfusejit.so)
   execute_process(COMMAND readelf --dynamic --dyn-syms --wide ${library}
     OUTPUT_VARIABLE dynamic COMMAND_ERROR_IS_FATAL ANY)
-  if(dynamic MATCHES "lib(LLVM|fmt|spdlog|xxhash|hiredis|cuda|nvrtc)|N[0-9](llvm|fmt|spdlog)| redis")
+  if(dynamic MATCHES "lib(LLVM|fmt|spdlog|xxhash|hiredis|ssl|crypto|cuda|nvrtc)|N[0-9](asio|llvm|fmt|spdlog)| redis")
     message(FATAL_ERROR "libfusejit.so needs or exports ${CMAKE_MATCH_0}")
   endif()
 else()

@@ -156,6 +156,7 @@ def test_an_extension_crosses_the_remote_only_with_a_secret(secret, redis_url, t
         numbered(name, 6)
     forget()
     elsewhere = {"cache_dir": tmp_path, "compile": "off", "remote_timeout": "1m"}
+    elsewhere["remote_run_unsigned_code"] = True
     with fusejit.configure(remote=redis_url, remote_secret=secret, **elsewhere):
         if secret:
             assert numbered(name, 6).f() == 6

@@ -1,10 +1,14 @@
 import os
+import subprocess
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
+from torch.utils import cpp_extension as torchs
 
 import fusejit
+from fusejit.cpp_extension import load_inline
 from processes import run_python
 from sources import SCALE
 
@@ -93,3 +97,19 @@ import ssl
 ssl.create_default_context()
 print(len(loaded()))"""
     assert run_python("-c", script, FUSEJIT_CACHE_SIZE=0) == "1\n"
+
+
+def test_no_text_of_an_extension_is_published(redis_url, monkeypatch):
+    monkeypatch.setattr(torchs, "load_inline", lambda **arguments: ModuleType("quoted"))
+    source = "#ifdef TORCH_WARN_ONCE  // confidential\n#endif"
+    with (
+        fusejit.configure(remote=redis_url, remote_secret="hunter2", remote_timeout="1m"),
+        pytest.warns(RuntimeWarning, match="tests torch's macro TORCH_WARN_ONCE"),
+    ):
+        load_inline("quoted", source, extra_cflags=["-DBODY=confidential"])
+    script = "return redis.call('HVALS', redis.call('KEYS', '*:kernel:*')[1])"
+    url = redis_url.replace("//:", "//default:")
+    record = subprocess.check_output(["redis-cli", "-u", url, "EVAL", script, "0"])
+    assert b"about.json" in record
+    assert b"confidential" not in record
+    assert b"TORCH_WARN_ONCE" not in record

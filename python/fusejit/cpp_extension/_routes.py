@@ -8,6 +8,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -171,4 +172,7 @@ def _changes_since(image: Image, plan: Plan, tools: str) -> str:
 
 def _store(artifact: _native.Artifact, image: Image, plan: Plan) -> None:
     sources = [(name, file.text.encode("latin-1")) for name, file in plan.snapshot.files.items()]
-    artifact.store(image.encode(), *describe_cxx(find_cxx()), sources)
+    for_fleet = None
+    if image.route != ROUTES[0]:  # Its reason may quote the source, or a compiler that does.
+        for_fleet = replace(image, reason="the machine that built it chose this route").encode()
+    artifact.store(image.encode(), *describe_cxx(find_cxx()), sources, for_fleet)
