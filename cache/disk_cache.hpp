@@ -6,6 +6,9 @@
 ///
 /// Correctness rests on atomic renames and checksums alone. Locks only save duplicate work, and
 /// nothing is ever deleted unless its name and place fit the patterns above.
+///
+/// What is created inside takes the permissions of the cache folder, which is private if fusejit
+/// creates it. Nothing is loaded from, or stored in, a place that is exposed to strangers.
 #pragma once
 
 #include <atomic>
@@ -13,6 +16,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "cache/checked_path.hpp"
 #include "cache/entry.hpp"
 #include "support/file.hpp"
 
@@ -25,11 +29,12 @@ struct StoredFile {
   std::uint64_t compiler;
   std::uint64_t bytes;
   std::chrono::system_clock::time_point last_use;
+  std::optional<Exposure> exposure;
 
   /// What counts against the cap: whole blocks, and one more for the file's folder.
   std::uint64_t footprint() const;
 
-  /// Does not count as a use.
+  /// Does not count as a use. Throws if the file is damaged or exposed.
   Entry read() const;
 };
 
@@ -39,7 +44,7 @@ class DiskCache {
   DiskCache(const fs::path& folder, std::uint64_t capacity);
 
   /// Every intact build of a kernel, marked as used. Never throws: a damaged or unreadable file is
-  /// left out, with one warning.
+  /// left out, with one warning. An exposed folder is a plain miss, which put() then explains.
   std::vector<Entry> find(const Digest& id) const;
 
   /// Stores an entry, then evicts the least recently used if the cap is passed.
@@ -48,8 +53,14 @@ class DiskCache {
   /// Claims the right to compile a kernel. Go ahead whatever the lock's status.
   FileLock lock(const Digest& id, std::chrono::milliseconds timeout) const;
 
-  /// The files of one kernel, or of all, least recently used first.
+  /// Why the cache as a whole cannot be used, or why a kernel is not loaded from it.
+  std::optional<Exposure> exposure() const;
+  std::optional<Exposure> exposure(const Digest& id) const;
+
+  /// The files that find() would read.
   std::vector<StoredFile> files(const Digest& id) const;
+
+  /// All files, exposed ones too, least recently used first.
   std::vector<StoredFile> files() const { return files_starting(""); }
 
   /// Likewise, of the kernels whose ids start with these hexadecimal digits.
@@ -80,7 +91,14 @@ class DiskCache {
   enum class EmptyFolders { keep, remove };
 
   std::vector<StoredFile> scan(std::string_view digits, EmptyFolders empty) const;
+  std::vector<StoredFile> list(const Digest& id, const CheckedPath& checked) const;
   fs::path folder_of(const Digest& id) const;
+  CheckedPath checked_root() const;
+  CheckedPath checked_folder_of(const Digest& id) const;
+
+  /// Creates the cache folder, and each of `names` inside the one before. Throws if any is exposed.
+  void create(std::initializer_list<std::string_view> names) const;
+  File open_ledger() const;
   void write(const Entry& entry, const std::string& bytes) const;
 
   fs::path folder_;

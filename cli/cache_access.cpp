@@ -8,6 +8,8 @@ namespace fusejit::cli {
 DiskCache open_cache() {
   const Config config = settled(Config::from_environment());
   if (config.cache_dir.empty()) reject("there is no cache folder; set FUSEJIT_CACHE_DIR or HOME");
+  if (const auto exposure = DiskCache(config.cache_dir, 0).exposure())
+    fail(ErrorKind::io, "{}", exposure->message());
   return {config.cache_dir, config.cache_size > 0 ? config.cache_size : UINT64_MAX};
 }
 

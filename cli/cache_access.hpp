@@ -9,7 +9,7 @@
 
 namespace fusejit::cli {
 
-/// The cache that the environment names, even if its size is set to 0.
+/// The cache that the environment names, even if its size is set to 0. Throws if it is exposed.
 DiskCache open_cache();
 
 struct Damaged {

@@ -40,6 +40,13 @@ std::string identity_of(const Program& program) {
   return formatted("{} {}", program.describe(), hex(Request(program, any_arch).key.id()));
 }
 
+std::string sources_of(const Program& program) {
+  std::string sources;
+  for (const SourceFile& file : *program.files)
+    sources += formatted("{} {}\n", file.digest, file.name);
+  return sources;
+}
+
 std::size_t count_combinations(const std::vector<Choices>& choices) {
   if (choices.size() > max_params) reject("a kernel takes at most {} parameters", max_params);
   std::size_t count = 1;

@@ -40,7 +40,28 @@ std::string identity_of(const Program& program);
 
 inline constexpr std::size_t max_manifest_bytes = 64 << 20;
 
+/// A manifest, with what adding to its file needs to know.
+struct ManifestContents {
+  Manifest manifest;
+  std::size_t combinations = 0;  ///< As they count against the limit: with repeats.
+
+  /// For each kernel that is read from files, by sources_of(): the JSON members that name them.
+  std::map<std::string, std::vector<std::string>> references;
+  std::map<fs::path, fs::file_time_type> files;  ///< Those files, and when they last changed.
+};
+
+/// The same for users' kernels whose source and headers are the same.
+std::string sources_of(const Program& program);
+
+/// `item` as an element of "ops" or "kernels". It refers to files if `contents` does for its
+/// source.
+std::string item_json(const ManifestItem& item, const ManifestContents& contents);
+
+/// A manifest file's bytes, and what they hold.
+std::pair<std::string, ManifestContents> read_manifest(const fs::path& path);
+
 /// `name` stands for the file in errors, and paths in it are relative to `folder`.
+ManifestContents parse_contents(std::string bytes, const std::string& name, const fs::path& folder);
 Manifest parse_manifest(std::string bytes, const std::string& name, const fs::path& folder);
 Manifest manifest_of(const Bundle& bundle);
 

@@ -66,18 +66,18 @@ class Reader {
  public:
   explicit Reader(fs::path folder) : folder_(std::move(folder)) {}
 
-  Manifest read(const Node& root) && {
+  ManifestContents read(const Node& root) && {
     check_version(root);
     root.allow_only({"version", "arch", "ops", "kernels", "comment"});
     for (const Node& arch : root.list("arch")) {
       for (const std::string& name : split(arch.scalar(), ",; "))
-        arch.check([&] { manifest_.add_arch(name); });
+        arch.check([&] { contents_.manifest.add_arch(name); });
     }
     // All is counted before any is expanded, so that too much is refused at once.
     for (const Node& op : root.list("ops")) read_op(op);
     for (const Node& kernel : root.list("kernels")) read_kernel(kernel);
     for (const auto& [node, expand] : pending_) node.check(expand);
-    return std::move(manifest_);
+    return std::move(contents_);
   }
 
  private:
@@ -94,8 +94,8 @@ class Reader {
   }
 
   void count(const Node& node, const std::vector<Choices>& choices) {
-    combinations_ += node.check([&] { return count_combinations(choices); });
-    if (combinations_ > ManifestAccess::max_items) {
+    contents_.combinations += node.check([&] { return count_combinations(choices); });
+    if (contents_.combinations > ManifestAccess::max_items) {
       node.refuse(
           formatted("the manifest passes the limit of {} combinations", ManifestAccess::max_items));
     }
@@ -116,7 +116,8 @@ class Reader {
       }
     }
     count(node, choices);
-    pending_.emplace_back(node, [this, op, choices] { add_combinations(manifest_, *op, choices); });
+    pending_.emplace_back(
+        node, [this, op, choices] { add_combinations(contents_.manifest, *op, choices); });
   }
 
   Source read_source(const Node& node) const {
@@ -146,6 +147,22 @@ class Reader {
     return options;
   }
 
+  void note_references(const Node& node, const Program& program) {
+    bool reads_files = false;
+    for (const SourceFile& file : *program.files) {
+      if (file.path.empty()) continue;
+      reads_files = true;
+      std::error_code error;
+      contents_.files[fs::canonical(file.path, error)] = fs::last_write_time(file.path, error);
+    }
+    if (!reads_files) return;
+    std::vector<std::string> members;
+    for (const char* key : {"file", "name", "source", "headers", "include_dirs"}) {
+      if (node.has(key)) members.push_back(formatted(R"("{}": {})", key, node[key].json().dump()));
+    }
+    contents_.references.try_emplace(sources_of(program), std::move(members));
+  }
+
   void read_kernel(const Node& node) {
     node.allow_only({"entry", "file", "source", "name", "params", "headers", "include_dirs",
                      "flags", "arch_specific", "comment"});
@@ -154,12 +171,13 @@ class Reader {
     const KernelOptions options = read_options(node);
     const auto kernel =
         node.check([&] { return std::make_shared<const UserKernel>(source, entry, options); });
+    note_references(node, kernel->specialize({}));
 
     const auto add = [&](const Node& place, const std::vector<Choices>& choices) {
       count(place, choices);
       pending_.emplace_back(place, [this, kernel, choices] {
         for_each_combination(choices, [&](const Params& params) {
-          ManifestAccess::add(manifest_, kernel->specialize(params));
+          ManifestAccess::add(contents_.manifest, kernel->specialize(params));
         });
       });
     };
@@ -176,18 +194,37 @@ class Reader {
   }
 
   fs::path folder_;
-  Manifest manifest_;
-  std::size_t combinations_ = 0;
+  ManifestContents contents_;
   std::vector<std::pair<Node, std::function<void()>>> pending_;
 };
 
 }  // namespace
 
-Manifest parse_manifest(std::string bytes, const std::string& name, const fs::path& folder) {
+ManifestContents parse_contents(std::string bytes, const std::string& name,
+                                const fs::path& folder) {
   if (bytes.size() > max_manifest_bytes)
     reject("{}: a manifest holds at most {}", name, format_size(max_manifest_bytes));
   const JsonFile file(std::move(bytes), name);
   return Reader(folder).read(file.root());
+}
+
+Manifest parse_manifest(std::string bytes, const std::string& name, const fs::path& folder) {
+  return parse_contents(std::move(bytes), name, folder).manifest;
+}
+
+std::pair<std::string, ManifestContents> read_manifest(const fs::path& path) {
+  std::string bytes = read_file(path, max_manifest_bytes);
+  for (int attempt = 1;; ++attempt) {
+    try {
+      ManifestContents contents = parse_contents(bytes, path, path.parent_path());
+      return {std::move(bytes), std::move(contents)};
+    } catch (const Error&) {
+      // A read that a recording process overtakes gets the end of an element without its start.
+      std::string again = read_file(path, max_manifest_bytes);
+      if (again == bytes || attempt == 10) throw;
+      bytes = std::move(again);
+    }
+  }
 }
 
 Manifest Manifest::from_json(std::string_view text) {
@@ -197,7 +234,7 @@ Manifest Manifest::from_json(std::string_view text) {
 Manifest Manifest::from_file(const fs::path& path) {
   if (Bundle::is_bundle(path) || path.extension() == ".fjb") return manifest_of(Bundle(path));
   if (!model_config_at(path).empty()) return from_model(path);
-  return parse_manifest(read_file(path, max_manifest_bytes), path, path.parent_path());
+  return read_manifest(path).second.manifest;
 }
 
 Manifest manifest_of(const Bundle& bundle) {

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "deploy/json_editor.hpp"
 #include "deploy/manifest_item.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
@@ -16,13 +17,6 @@ std::string text_json(const std::string& text) {
   return is_utf8(text) ? nlohmann::json(text).dump() : formatted(R"({{"hex": "{}"}})", hex(text));
 }
 
-/// `items` between brackets, one to a line.
-std::string block(const std::vector<std::string>& items, const char* brackets) {
-  if (items.empty()) return brackets;
-  return formatted("{}\n  {}\n{}", brackets[0], replace_all(join(items, ",\n"), "\n", "\n  "),
-                   brackets[1]);
-}
-
 std::string lines_json(const std::string& text) {
   std::vector<std::string> lines;
   for (std::size_t begin = 0; begin <= text.size();) {
@@ -30,7 +24,7 @@ std::string lines_json(const std::string& text) {
     lines.push_back(text_json(text.substr(begin, end - begin)));
     begin = end + 1;
   }
-  return block(lines, "[]");
+  return json_block(lines, "[]");
 }
 
 /// An op knows its parameters' types. A user's kernel needs them spelled out.
@@ -58,26 +52,43 @@ std::string params_json(const Program& program) {
   return '{' + join(members, ", ") + '}';
 }
 
-std::string kernel_json(const Program& program, const std::vector<std::string>& params) {
+/// The members that hold copies of a kernel's source and headers.
+std::vector<std::string> copied_sources(const Program& program) {
   if (!program.untracked.empty())
     reject("{} cannot be written down, because {}", program.name, program.untracked);
-  std::vector<std::string> flags, headers;
-  for (const std::string& flag : program.flags) flags.push_back(text_json(flag));
+  std::vector<std::string> headers;
   for (const SourceFile& file : std::span(*program.files).subspan(1)) {
     headers.push_back(formatted(R"("{}{}": {})", virtual_folder, file.name, lines_json(file.text)));
   }
   const SourceFile& source = program.files->front();
+  std::vector members{R"("name": )" + text_json(source.name),
+                      R"("source": )" + lines_json(source.text)};
+  if (!headers.empty()) members.push_back(R"("headers": )" + json_block(headers, "{}"));
+  return members;
+}
+
+std::string kernel_json(const Program& program, const std::vector<std::string>& params,
+                        const std::vector<std::string>& sources) {
+  std::vector<std::string> flags;
+  for (const std::string& flag : program.flags) flags.push_back(text_json(flag));
   std::vector members{R"("entry": )" + text_json(program.entry),
-                      R"("params": )" + block(params, "[]")};
+                      R"("params": )" + json_block(params, "[]")};
   if (!flags.empty()) members.push_back(formatted(R"("flags": [{}])", join(flags, ", ")));
   if (program.arch_specific) members.emplace_back(R"("arch_specific": true)");
-  members.push_back(R"("name": )" + text_json(source.name));
-  members.push_back(R"("source": )" + lines_json(source.text));
-  if (!headers.empty()) members.push_back(R"("headers": )" + block(headers, "{}"));
-  return block(members, "{}");
+  members.insert(members.end(), sources.begin(), sources.end());
+  return json_block(members, "{}");
 }
 
 }  // namespace
+
+std::string item_json(const ManifestItem& item, const ManifestContents& contents) {
+  const Program& program = item.program;
+  if (item.op != nullptr) return params_json(program);
+  const auto reference = contents.references.find(sources_of(program));
+  return kernel_json(
+      program, {params_json(program)},
+      reference != contents.references.end() ? reference->second : copied_sources(program));
+}
 
 std::string Manifest::to_json() const {
   struct Group {
@@ -100,13 +111,13 @@ std::string Manifest::to_json() const {
   }
   kernels.reserve(groups.size());
   for (const auto& [identity, group] : groups)
-    kernels.push_back(kernel_json(*group.program, group.params));
+    kernels.push_back(kernel_json(*group.program, group.params, copied_sources(*group.program)));
 
-  std::string text =
-      block({R"("version": 1)", formatted(R"("arch": [{}])", join(archs, ", ")),
-             R"("ops": )" + block(ops, "[]"), R"("kernels": )" + block(kernels, "[]")},
-            "{}") +
-      '\n';
+  std::string text = json_block({R"("version": 1)", formatted(R"("arch": [{}])", join(archs, ", ")),
+                                 R"("ops": )" + json_block(ops, "[]"),
+                                 R"("kernels": )" + json_block(kernels, "[]")},
+                                "{}") +
+                     '\n';
   if (text.size() > max_manifest_bytes)
     reject("the manifest would pass the limit of {}", format_size(max_manifest_bytes));
   return text;

@@ -1,74 +1,87 @@
 #include "deploy/recorder.hpp"
 
+#include <cstdlib>
+#include <map>
 #include <mutex>
 
-#include <fcntl.h>
-
-#include "deploy/manifest_item.hpp"
+#include "deploy/recording.hpp"
 #include "support/log.hpp"
+#include "support/process.hpp"
 
 namespace fusejit {
 namespace {
 
-/// Adds to a manifest file that other processes may be adding to as well. A failure to record
-/// costs one warning, and never a call.
+/// Engines that record to one file share what is known of it, so that each need not read it again.
+struct Recordings {
+  std::mutex mutex;
+  std::map<fs::path, Recording> by_path;
+};
+
+enum class Tidying { all, if_worth_it };
+
+void tidy(Recordings& recordings, Tidying tidying) noexcept try {
+  const ForkBarrier barrier;
+  const std::scoped_lock lock(recordings.mutex);
+  for (auto& [path, recording] : recordings.by_path) {
+    try {
+      if (tidying == Tidying::all || recording.is_worth_tidying()) recording.tidy();
+    } catch (const Error& error) {
+      log::info("{} is complete, but keeps its blank space: {}", path.string(), error.what());
+    }
+  }
+} catch (const std::exception&) {
+  return;  // This process was forked at a bad moment. Its parent tidies.
+}
+
+/// Never destroyed: threads may record during exit.
+Recordings& all_recordings() {
+  static Recordings* const instance = [] {
+    std::atexit([] { tidy(all_recordings(), Tidying::all); });
+    return new Recordings;
+  }();
+  return *instance;
+}
+
+/// Records one Engine's requests. A failure to record costs one warning, and never a call.
 class Recorder {
  public:
   Recorder(fs::path path, std::chrono::milliseconds lock_timeout)
       : path_(std::move(path)), lock_timeout_(lock_timeout) {}
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  ~Recorder() { pause_recording(); }
 
   void record(const Request& request) {
     if (!request.program.untracked.empty()) {
       log::warn("{} is not recorded, because {}", request.program.name, request.program.untracked);
       return;
     }
-    const std::scoped_lock lock(mutex_);
+    Recordings& recordings = all_recordings();
+    const std::scoped_lock lock(recordings.mutex);
     try {
+      Manifest latest;
+      ManifestAccess::add(latest, request.program);
+      ManifestAccess::add(latest, request.arch);
       const auto extent = [&] { return seen_.size() + ManifestAccess::archs(seen_).size(); };
       const std::size_t before = extent();
-      ManifestAccess::add(seen_, request.program);
-      ManifestAccess::add(seen_, request.arch);
-      if (extent() > before) update_file();
+      seen_.add(latest);
+      if (extent() == before) return;
+
+      Recording& recording = recordings.by_path.try_emplace(path_, path_).first->second;
+      if (!recording.add(latest, seen_, lock_timeout_))
+        warn_once(formatted("cannot lock {}; give each process a file of its own", path_.string()));
     } catch (const Error& error) {
       warn_once(formatted("cannot record to {}: {}", path_.string(), error.what()));
     }
   }
 
  private:
-  void update_file() {
-    std::error_code error;
-    fs::path path = fs::weakly_canonical(path_, error);  // Write through a link, not over it.
-    if (error) path = path_;
-    fs::create_directories(path.parent_path(), error);
-    const FileLock turn(path.string() + ".fusejit-lock", lock_timeout_);
-
-    const std::string text = fs::exists(path, error) ? read_file(path, max_manifest_bytes) : "";
-    Manifest manifest = text.empty() ? Manifest() : parse_manifest(text, path, path.parent_path());
-    const std::string canonical = manifest.to_json();
-    // All that this process has seen goes in each time, which mends any update that was lost.
-    const std::string updated = manifest.add(seen_).to_json();
-    if (updated == canonical) return;
-    if (!text.empty() && text != canonical) keep_original(path, text);
-    save_file(path, updated, Durability::flushed);
-    if (turn.status() != FileLock::Status::held) {
-      warn_once(formatted("cannot lock {}; give each process a file of its own", path.string()));
-    }
-  }
-
-  /// Rewriting a hand-written manifest would drop its comments, lists and paths.
-  static void keep_original(const fs::path& path, const std::string& text) {
-    const std::string copy = formatted("{}.{:08x}.orig", path.string(), checksum(text) >> 32);
-    save_file(copy, text, Durability::flushed);
-    log::warn("recording rewrites {}; the original is kept as {}", path.string(), copy);
-  }
-
   void warn_once(const std::string& message) {
     if (!std::exchange(warned_, true)) log::warn("{}", message);
   }
 
   fs::path path_;
   std::chrono::milliseconds lock_timeout_;
-  std::mutex mutex_;
   Manifest seen_;
   bool warned_ = false;
 };
@@ -80,5 +93,7 @@ Fetcher::Observer recorder_for(const Config& config) {
   return [recorder = std::make_shared<Recorder>(config.record, config.lock_timeout)](
              const Request& request) { recorder->record(request); };
 }
+
+void pause_recording() { tidy(all_recordings(), Tidying::if_worth_it); }
 
 }  // namespace fusejit

@@ -151,19 +151,20 @@ void reject_unknown(std::string_view what, std::string_view given,
 }
 
 std::string decode_text(std::string bytes) {
-  // Without a mark, UTF-16 shows by the zero byte in its first, ASCII, character.
-  if (bytes.size() >= 2 && (bytes[0] == '\0') != (bytes[1] == '\0')) {
-    bytes.insert(0, bytes[0] == '\0' ? "\xFE\xFF" : "\xFF\xFE");
-  }
   const llvm::ArrayRef<char> raw(bytes.data(), bytes.size());
   if (llvm::hasUTF16ByteOrderMark(raw)) {
     std::string converted;
     if (!llvm::convertUTF16ToUTF8String(raw, converted)) {
       reject("the text starts as UTF-16 but is not valid UTF-16; save it as UTF-8");
     }
-    return converted;
+    bytes = std::move(converted);
   }
-  if (bytes.starts_with("\xEF\xBB\xBF")) bytes.erase(0, 3);
+  if (contains(bytes, {"\0", 1})) {
+    reject(
+        "it holds a null character, as UTF-32 does, and UTF-16 without a byte-order mark; save it "
+        "as UTF-8");
+  }
+  if (bytes.starts_with(utf8_mark)) bytes.erase(0, utf8_mark.size());
   return bytes;
 }
 

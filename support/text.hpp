@@ -62,7 +62,10 @@ std::optional<std::string> likely_intended(std::string_view given,
 [[noreturn]] void reject_unknown(std::string_view what, std::string_view given,
                                  const std::vector<std::string>& known);
 
-/// A text file's bytes as UTF-8, without the byte-order mark. Reads UTF-16 too.
+inline constexpr std::string_view utf8_mark = "\xEF\xBB\xBF";
+
+/// A text file's bytes as UTF-8, without the byte-order mark. Reads UTF-16 that has one too.
+/// Throws for a null character.
 std::string decode_text(std::string bytes);
 
 }  // namespace fusejit

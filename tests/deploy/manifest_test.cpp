@@ -53,7 +53,7 @@ TEST_CASE("manifests are read as people save them") {
     return replace_all(plain, from, to);
   };
   for (const std::string& text :
-       {"\xEF\xBB\xBF" + plain, respelled("\n", "\r\n"), little, big, little.substr(2),
+       {"\xEF\xBB\xBF" + plain, respelled("\n", "\r\n"), little, big,
         respelled("\n", " // note\n/* , */"), respelled("bf16", "bfloat16"),
         respelled("bf16", "torch.bfloat16"), respelled("\"sm_90\"", "90"),
         respelled("\"sm_90\"", "[9.0]"), respelled("sm_90", "SM_90"), respelled("64", "\"64\""),
@@ -61,6 +61,33 @@ TEST_CASE("manifests are read as people save them") {
         respelled("\"op\"", R"("comment": "x", "weight": "True", "op")")}) {
     CHECK_EQ(Manifest::from_file(scratch.write("m.json", text)).to_json(),
              Manifest::from_json(plain).to_json());
+  }
+}
+
+TEST_CASE("UTF-32 and UTF-16 without a mark get an error that says to save as UTF-8") {
+  const Scratch scratch;
+  struct Encoding {
+    std::string mark;
+    std::size_t zeros_before, zeros_after;
+  };
+  for (const auto& [mark, before, after] : {Encoding{"", 0, 1},
+                                            {"", 1, 0},
+                                            {"", 0, 3},
+                                            {"", 3, 0},
+                                            {{"\xFF\xFE\0\0", 4}, 0, 3},
+                                            {{"\0\0\xFE\xFF", 4}, 3, 0}}) {
+    std::string bytes = mark;
+    for (const char c : std::string(R"({"version": 1})"))
+      bytes += std::string(before, '\0') + c + std::string(after, '\0');
+    const char* advice = "save it as UTF-8";
+    CHECK_ERROR(Manifest::from_file(scratch.write("m.json", bytes)), invalid_argument, "m.json",
+                advice);
+    CHECK_ERROR(Manifest::from_model(scratch.write("config.json", bytes)), invalid_argument,
+                advice);
+    CHECK_ERROR(Source::from_file(scratch.write("k.h", bytes)), invalid_argument, "k.h", advice);
+    CHECK_ERROR(
+        Manifest().add_kernel("#include <k.h>", "k", {}, {.include_dirs = {scratch.path()}}),
+        invalid_argument, "k.h", advice);
   }
 }
 

@@ -1,8 +1,19 @@
 #include <list>
 
-#include "tests/helpers.hpp"
+#include "tests/users.hpp"
 
 namespace fusejit::test {
+namespace {
+
+/// Whether `text` can be made from `original` by insertions alone.
+bool keeps_all_of(std::string_view text, std::string_view original) {
+  for (const char c : text) {
+    if (original.starts_with(c)) original.remove_prefix(1);
+  }
+  return original.empty();
+}
+
+}  // namespace
 
 TEST_CASE("record then pack then rerun compiles nothing") {
   const Scratch scratch;
@@ -57,9 +68,9 @@ TEST_CASE("recording loses nothing that someone wrote and fails no call") {
   const std::string by_hand =
       R"({"version": 1, /* mine */ "ops": [{"op": "rms_norm", "hidden": [1, 2], "dtype": "fp16"}]})";
   scratch.write("r.json", by_hand);
-  CHECK_HAS(run_probe(scratch, {"launch=8"}, recording).err, "the original is kept");
+  CHECK_EQ(run_probe(scratch, {"launch=8"}, recording).err, "");
   CHECK_EQ(Manifest::from_file(scratch / "r.json").size(), 3);
-  CHECK_EQ(slurp(scratch.files("", ".orig").at(0)), by_hand);
+  CHECK(keeps_all_of(slurp(scratch / "r.json"), by_hand));
 
   scratch.write("r.json", "{ broken");
   const Result result = run_probe(scratch, {"launch=8", "launch=16"}, recording);
@@ -69,6 +80,84 @@ TEST_CASE("recording loses nothing that someone wrote and fails no call") {
   CHECK_EQ(slurp(scratch / "r.json"), "{ broken");
   CHECK_HAS(run_probe(scratch, {"launch=8"}, {{"FUSEJIT_RECORD", "/dev/null/r.json"}}).err,
             "cannot record");
+}
+
+TEST_CASE("recording only inserts into a manifest in any form that a person writes") {
+  const std::string op = R"({"op": "rms_norm", "hidden": 1, "dtype": "fp16", "comment": "]\"//"})";
+  const std::string source = R"("entry": "k", "source": ["// One", "__global__ void k() {}"])";
+  for (const std::string& by_hand : std::vector<std::string>{
+           R"({"version":1})", "\xEF\xBB\xBF// {\r\n{\"version\": 1 // last\r\n} /* ] */",
+           R"({"ops": [/* none */], "kernels": [], "arch": [], "version": 1})",
+           R"({"version": 1, "arch": 80, "o\u0070s": )" + op + "}",
+           "{\"version\": 1, \"ops\": [\n\t" + op + " // why\n\t// and more\n]}",
+           R"({"version": 1, "kernels": {)" + source + R"(, "params": {"N": [7, 9]}}})",
+           R"({"version": 1, "kernels": [{)" + source + R"(, "params": []}]})"}) {
+    INFO(by_hand);
+    const Scratch scratch;
+    const fs::path path = scratch.write("r.json", by_hand);
+    Manifest expected = Manifest::from_json(by_hand).add_arch("90");
+    expected.add_op("rms_norm dtype=bf16 eps=1e-5 hidden=2");
+    for (const int n : {1, 3})
+      expected.add_kernel("// One\n__global__ void k() {}", "k", {{"N", n}});
+    const Environment recording{{"FUSEJIT_RECORD", path}, {"FUSEJIT_COMPILE", "off"}};
+    CHECK_EQ(run_probe(scratch, {"miss=1,3"}, recording).err, "");
+    CHECK_EQ(Manifest::from_file(path).to_json(), expected.to_json());
+    CHECK(keeps_all_of(slurp(path), by_hand));
+    CHECK_EQ(scratch.files("").size(), 1);
+  }
+}
+
+TEST_CASE("recording keeps references to files and copies no source that has one") {
+  const Scratch scratch;
+  scratch.write("src/k.cu", "#include <k.h>\n__global__ void k() {}");
+  scratch.write("inc/k.h", "// first");
+  const fs::path path = scratch.write("r.json", R"({"version": 1, "arch": "sm_90", "kernels": [
+    {"file": "src/k.cu", "include_dirs": "inc", "entry": "k", "params": {"N": 1}}]})");
+  const std::string by_hand = slurp(path);
+  Config config = scratch.config();
+  config.compile = CompileMode::off;
+  config.record = path;
+  const Engine engine(config);
+  const auto source = [&] { return Source::from_file(scratch / "src/k.cu"); };
+  const KernelOptions plain{.include_dirs = {scratch / "inc"}};
+  KernelOptions flagged = plain;
+  flagged.flags = {"-DX"};
+  const auto use = [&](const char* entry, int n, const KernelOptions& options) {
+    CHECK_ERROR(engine.kernel(source(), entry, {{"N", n}}, options).compile("90"), not_cached, "");
+  };
+  const auto edit = [&](const char* text) {
+    const auto before = fs::last_write_time(scratch / "inc/k.h");
+    fs::last_write_time(scratch.write("inc/k.h", text), before + std::chrono::seconds(1));
+  };
+  use("k", 1, plain);
+  edit("// second");
+  use("k", 1, plain);
+  CHECK_EQ(slurp(path), by_hand);
+
+  for (int n = 2; n <= 24; ++n) use("k", n, plain);
+  use("other", 1, flagged);
+  CHECK_FALSE(contains(slurp(path), "__global__"));
+  edit("// third");
+  Manifest expected = Manifest().add_arch("90").add_kernel(source(), "other", {{"N", 1}}, flagged);
+  for (int n = 1; n <= 24; ++n) expected.add_kernel(source(), "k", {{"N", n}}, plain);
+  CHECK_EQ(Manifest::from_file(path).to_json(), expected.to_json());
+}
+
+TEST_CASE("recording writes through a link and never opens a private manifest to others") {
+  const Scratch scratch;
+  const Umask mask(0);
+  fs::create_symlink("out/r.json", scratch / "link.json");
+  Environment recording{{"FUSEJIT_RECORD", "link.json"}, {"FUSEJIT_COMPILE", "off"}};
+  CHECK_EQ(run_probe(scratch, {"miss=1,1"}, recording).err, "");
+  with_mode(scratch / "out/r.json", 0600);
+  with_mode(scratch / "out", 0700);
+  recording["PROBE_FAULT"] = "spy";  // Prints a file's mode before and after it is given one.
+  const std::string modes = run_probe(scratch, {"miss=2,20"}, recording).err;
+  CHECK_HAS(modes, "mode 600");
+  CHECK_EQ(replace_all(modes, "mode 600\n", ""), "");
+  CHECK_EQ(mode_of(scratch / "out/r.json"), "600");
+  CHECK(fs::is_symlink(scratch / "link.json"));
+  CHECK_EQ(Manifest::from_file(scratch / "link.json").size(), 20);
 }
 
 }  // namespace fusejit::test

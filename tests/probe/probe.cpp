@@ -37,6 +37,23 @@ void launch(const Engine& engine, int hidden, int rows = 4, std::uintptr_t shift
 
 void compile_slowly(const Engine& engine) { engine.kernel(slow_source, "slow").compile("sm_90"); }
 
+/// Asks for a different kernel for each number in "first,last", and prints the number after each.
+void miss(const Engine& engine, const std::string& range) {
+  for (int n = std::stoi(range); n <= std::stoi(range.substr(range.find(',') + 1)); ++n) {
+    try {
+      if (n % 2 == 0) {
+        launch(engine, n);
+      } else {
+        engine.kernel("// One\n__global__ void k() {}", "k", {{"N", n}}).compile("sm_90");
+      }
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::not_cached) throw;
+    }
+    std::printf("%d\n", n);
+    std::fflush(stdout);
+  }
+}
+
 void wait_for_a_lock(const Engine& engine) {
   const auto work = engine.config().cache_dir / "kernels-v1/work";
   while (!exists(work) || is_empty(work)) std::this_thread::sleep_for(1ms);
@@ -69,6 +86,8 @@ void run_step(const Engine& engine, const std::string& step) {
     for (auto& thread : threads) thread = std::jthread([&] { launch(engine, std::stoi(value)); });
   } else if (name == "churn") {
     for (int i = 0; i < std::stoi(value); ++i) launch(Engine(engine.config()), 8 * (1 + i % 6));
+  } else if (name == "miss") {
+    miss(engine, value);
   } else if (name == "warm") {
     warm(engine, Manifest().add_op("rms_norm dtype=bf16 eps=1e-5 hidden=" + value),
          {.archs = {"90"}});

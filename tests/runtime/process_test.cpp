@@ -118,6 +118,25 @@ TEST_CASE("J4: locks that fail or exclude nobody cost only duplicate work") {
   }
 }
 
+TEST_CASE("a file system whose locks are mandatory stores and serves kernels") {
+  const Scratch scratch;
+  const Environment smb{{"PROBE_FAULT", "mandatory-locks"}, {"FUSEJIT_RECORD", "r.json"}};
+  check_clean(run_probe(scratch, {"launch=8"}, smb), "compiles=1");
+  check_clean(run_probe(scratch, {"launch=8"}, smb), "compiles=0 disk_hits=1");
+  CHECK_EQ(Manifest::from_file(scratch / "r.json").size(), 1);
+}
+
+TEST_CASE("a write error that is reported only on closing replaces no file") {
+  const Scratch scratch;
+  const std::string before = R"({"version": 1})";
+  scratch.write("r.json", before);
+  const Result result = run_probe(scratch, {"launch=8"},
+                                  {{"PROBE_FAULT", "late-errors"}, {"FUSEJIT_RECORD", "r.json"}});
+  CHECK_HAS(result.err, "not kept on disk", "cannot record", "quota");
+  CHECK_EQ(slurp(scratch / "r.json"), before);
+  CHECK_EQ(scratch.files("").size(), 1);
+}
+
 TEST_CASE("J8: a warmed cache serves another install and place and compiler") {
   const Scratch scratch;
   scratch.write("here/k.cu", "#include \"k.h\"");

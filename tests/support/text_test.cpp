@@ -51,7 +51,6 @@ TEST_CASE("text is decoded from the encodings that editors save") {
   CHECK_EQ(decode_text("\xEF\xBB\xBF{}"), "{}");
   CHECK_EQ(decode_text(std::string("\xFF\xFE{\0\xE9\0", 6)), "{é");
   CHECK_EQ(decode_text(std::string("\xFE\xFF\0{\0}", 6)), "{}");
-  CHECK_EQ(decode_text(std::string("{\0}\0", 4)), "{}");
   CHECK_ERROR(decode_text(std::string("\xFF\xFE{\0}", 5)), invalid_argument, "UTF-16");
 }
 

@@ -1,0 +1,20 @@
+/// Adding to a manifest that a person wrote.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fusejit {
+
+/// An element for one of a manifest's lists.
+struct ManifestElement {
+  std::string_view list;  ///< "arch", "ops" or "kernels".
+  std::string json;
+};
+
+/// The manifest `text` with `elements` added, and not a character taken away. A kernel that differs
+/// from another only in its parameters joins that one.
+std::string with_elements(std::string_view text, const std::vector<ManifestElement>& elements);
+
+}  // namespace fusejit
