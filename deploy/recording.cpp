@@ -80,12 +80,12 @@ bool Recording::add(const Manifest& latest, const Manifest& all,
   try {
     const bool is_current = catch_up() && !has_an_edited_source(latest);
     if (!is_current) load();
-    const std::vector<ManifestElement> missing = missing_from(is_current ? latest : all);
+    const std::vector<ManifestElement> missing = missing_from(is_current ? latest : all, latest);
     if (missing.empty()) return true;
     added_ += missing.size();
     if (missing.size() > 1 || !write_in_room(missing[0])) {
       if (is_current && !rooms_.empty()) load();  // Others' additions could hide a person's edit.
-      rewrite(missing_from(all), ++rewrites_ > plain_rewrites);
+      rewrite(missing_from(all, latest), ++rewrites_ > plain_rewrites);
     }
     needs_tidying_ = !rooms_.empty();
   } catch (...) {
@@ -127,6 +127,7 @@ void Recording::remember(std::string text, ManifestContents contents) {
   text_ = std::move(text);
   contents_ = std::move(contents);
   rooms_ = Room::find_all(text_);
+  for (const auto& [sources, members] : contents_.references) once_referred_to_.insert(sources);
 }
 
 /// Reads what others have written in the rooms. False if the file must be read whole.
@@ -165,6 +166,13 @@ bool Recording::has_an_edited_source(const Manifest& manifest) const {
   return false;
 }
 
+/// Whether `item` was recorded by a reference to files that have been edited since.
+bool Recording::is_outdated(const ManifestItem& item) const {
+  if (item.op != nullptr || contents_.references.empty()) return false;
+  const std::string sources = sources_of(item.program);
+  return once_referred_to_.contains(sources) && !contents_.references.contains(sources);
+}
+
 /// Takes account of an element that the file has gained.
 void Recording::note(const ManifestElement& element) {
   const ManifestContents added =
@@ -174,7 +182,8 @@ void Recording::note(const ManifestElement& element) {
   contents_.combinations += added.combinations;
 }
 
-std::vector<ManifestElement> Recording::missing_from(const Manifest& manifest) const {
+std::vector<ManifestElement> Recording::missing_from(const Manifest& manifest,
+                                                     const Manifest& latest) const {
   std::vector<ManifestElement> missing;
   const std::vector<Arch> archs = ManifestAccess::archs(contents_.manifest);
   for (const Arch arch : ManifestAccess::archs(manifest)) {
@@ -182,6 +191,7 @@ std::vector<ManifestElement> Recording::missing_from(const Manifest& manifest) c
   }
   for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
     if (ManifestAccess::items(contents_.manifest).contains(identity)) continue;
+    if (is_outdated(*item) && !ManifestAccess::items(latest).contains(identity)) continue;
     missing.push_back({item->op != nullptr ? "ops" : "kernels", item_json(*item, contents_)});
   }
   return missing;

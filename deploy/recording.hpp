@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -35,8 +36,9 @@ class Recording {
   void load();
   bool catch_up();
   bool has_an_edited_source(const Manifest& manifest) const;
+  bool is_outdated(const ManifestItem& item) const;
   void note(const ManifestElement& element);
-  std::vector<ManifestElement> missing_from(const Manifest& manifest) const;
+  std::vector<ManifestElement> missing_from(const Manifest& manifest, const Manifest& latest) const;
   bool write_in_room(const ManifestElement& element);
   bool is_in_fixed_form(const std::string& text) const;
   void rewrite(const std::vector<ManifestElement>& added, bool leave_room);
@@ -51,6 +53,7 @@ class Recording {
   std::string text_;
   ManifestContents contents_;
   std::vector<Room> rooms_;
+  std::set<std::string> once_referred_to_;  ///< By sources_of().
 
   int rewrites_ = 0;
   std::size_t added_ = 0;

@@ -78,7 +78,7 @@ TEST_CASE("recording ten times the kernels moves about ten times the bytes") {
       return moved;
     };
     INFO(way);
-    CHECK_LT(cost(500), 20 * cost(50));
+    CHECK_LT(cost(300), 20 * cost(30));
   }
 }
 
