@@ -30,11 +30,10 @@ CheckedPath::CheckedPath(const fs::path& cache_folder) : user_(geteuid()) {
   if (exposure_) exposure_->cure += ", or set FUSEJIT_CACHE_DIR to a folder of your own";
 }
 
-CheckedPath CheckedPath::operator/(std::string_view name) const {
-  CheckedPath inner = *this;
-  inner.enter(name, true);
-  inner.check_folder();
-  return inner;
+CheckedPath operator/(CheckedPath folder, std::string_view name) {
+  folder.enter(name, true);
+  folder.check_folder();
+  return folder;
 }
 
 void CheckedPath::refuse_if_exposed() const {
@@ -83,8 +82,9 @@ void CheckedPath::move_to(std::string real) {
 void CheckedPath::enter(std::string_view name, bool is_in_cache) {
   if (!is_safe() || name == ".") return;
   if (name == "..") return move_to(real_.substr(0, real_.rfind('/')));
-  std::string path = real_;
-  path.append("/").append(name);
+  std::string path;
+  path.reserve(real_.size() + 1 + name.size());
+  path.append(real_).append("/").append(name);
 
   const bool is_public = S_ISDIR(status_.st_mode) && is_open_to_all(status_);
   if (is_public && (status_.st_mode & S_ISVTX) == 0) {

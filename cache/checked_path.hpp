@@ -33,7 +33,7 @@ class CheckedPath {
   explicit CheckedPath(const fs::path& cache_folder);
 
   /// What is inside an exposed folder is exposed too.
-  CheckedPath operator/(std::string_view name) const;
+  friend CheckedPath operator/(CheckedPath folder, std::string_view name);
 
   bool is_safe() const { return exists_ && !exposure_; }
   bool is_missing() const { return !exists_ && !exposure_; }

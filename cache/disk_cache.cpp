@@ -54,7 +54,7 @@ DiskCache::DiskCache(const fs::path& folder, std::uint64_t capacity)
 
 fs::path DiskCache::folder_of(const Digest& id) const {
   const std::string name = hex(id);
-  return root_ / name.substr(0, 2) / name;
+  return root_.native() + '/' + name.substr(0, 2) + '/' + name;
 }
 
 CheckedPath DiskCache::checked_root() const { return CheckedPath(folder_) / root_name; }
@@ -91,8 +91,9 @@ std::vector<StoredFile> DiskCache::list(const Digest& id, const CheckedPath& che
   for (const std::string& name : list_folder(folder)) {
     const std::string tag = name.substr(0, tag_digits);
     if (name != tag + std::string(extension) || !is_hex(tag)) continue;
-    if (const auto status = status_if(folder / name, S_IFREG)) {
-      found.push_back({folder / name, id, std::stoull(tag, nullptr, 16),
+    fs::path path = folder / name;
+    if (const auto status = status_if(path, S_IFREG)) {
+      found.push_back({std::move(path), id, std::stoull(tag, nullptr, 16),
                        static_cast<std::uint64_t>(status->st_size), modified(*status),
                        checked.exposure_of(name, *status)});
     }

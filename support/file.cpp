@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <memory>
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,6 +17,16 @@ namespace {
 int open_descriptor(const fs::path& path, int flags, unsigned mode) {
   return static_cast<int>(
       TEMP_FAILURE_RETRY(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, mode)));
+}
+
+/// Throws if it is not a regular file.
+std::uint64_t regular_size(const File& file) {
+  struct stat status{};
+  if (fstat(file.descriptor(), &status) != 0) fail_io("read", file.path());
+  if (!S_ISREG(status.st_mode)) {
+    fail(ErrorKind::io, "cannot read {}: it is not a regular file", file.path().string());
+  }
+  return static_cast<std::uint64_t>(status.st_size);
 }
 
 }  // namespace
@@ -41,11 +53,7 @@ File::~File() {
 
 File File::for_reading(const fs::path& path) {
   File file(path, O_RDONLY);
-  struct stat status{};
-  if (fstat(file.descriptor_, &status) != 0) fail_io("read", path);
-  if (!S_ISREG(status.st_mode)) {
-    fail(ErrorKind::io, "cannot read {}: it is not a regular file", path.string());
-  }
+  regular_size(file);
   return file;
 }
 
@@ -91,8 +99,8 @@ void File::close() {
 }
 
 std::string read_file(const fs::path& path, std::uint64_t limit) {
-  const File file = File::for_reading(path);
-  const std::uint64_t size = file.size();
+  const File file(path, O_RDONLY);
+  const std::uint64_t size = regular_size(file);
   if (size > limit) {
     fail(ErrorKind::io, "cannot read {}: it has {} bytes, and the limit is {}", path.string(), size,
          limit);
@@ -121,9 +129,11 @@ fs::path parent_folder(const fs::path& path) {
 
 std::vector<std::string> list_folder(const fs::path& folder) {
   std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
-    names.push_back(it->path().filename());
+  const auto close = [](DIR* opened) { closedir(opened); };
+  const std::unique_ptr<DIR, decltype(close)> listing(opendir(folder.c_str()), close);
+  while (const dirent* item = listing ? readdir(listing.get()) : nullptr) {
+    const std::string_view name = item->d_name;
+    if (name != "." && name != "..") names.emplace_back(name);
   }
   std::ranges::sort(names);
   return names;
