@@ -115,11 +115,8 @@ class Doctor {
       check_headers(toolchain);
       if (driver_ == nullptr) return;
       DriverLimit{driver_->version / 1000}.check(toolchain);
-      for (const Device& device : driver_->devices) {
-        const auto is_supported = [&](Arch arch) { return supports(toolchain, arch); };
-        if (std::ranges::none_of(device.arch.runnable(), is_supported))
-          check_supported(toolchain, device.arch);
-      }
+      for (const Device& device : driver_->devices)
+        check_supported(toolchain, nearest_supported(toolchain, device.arch));
     } catch (const Error& failure) {
       const std::string fix =
           "install an NVRTC that suits the driver and the GPU, or ship the kernels ready-built";
@@ -168,6 +165,11 @@ class Doctor {
     }
     const std::string folder = config_.cache_dir.string();
     const DiskCache cache(config_.cache_dir, config_.cache_size);
+    if (const auto exposure = cache.exposure()) {
+      return warning(
+          "cache", formatted("{} holds 0 kernels that can be used: {}", folder, exposure->problem),
+          exposure->cure);
+    }
     std::size_t count = 0;
     const auto damaged = read_all(cache, [&](const StoredFile&, const Entry&) { ++count; });
     ok("cache", formatted("{} holds {}, {} of {}", folder, counted(count, "kernel"),
@@ -185,9 +187,6 @@ class Doctor {
     if (!S_ISDIR(status.st_mode) || access(existing.c_str(), W_OK | X_OK) != 0) {
       warning("cache", existing.string() + " is not a writable folder, so new kernels are not kept",
               "set FUSEJIT_CACHE_DIR to one that is");
-    } else if (existing == config_.cache_dir && (status.st_mode & S_IWOTH) != 0) {
-      warning("cache", "every user can write to " + folder + ", and so run code on your GPU",
-              "use a folder of your own, or chmod o-w it");
     }
   }
 

@@ -24,7 +24,7 @@ void check_bundle_path(const fs::path& path) {
 
 fs::path lock_file_of(const fs::path& bundle) {
   std::error_code error;
-  const fs::path real = fs::weakly_canonical(fs::absolute(bundle, error), error);
+  const fs::path real = fs::weakly_canonical(fs::absolute(link_target(bundle), error), error);
   if (error) fail(ErrorKind::io, "cannot write {}: {}", bundle.string(), error.message());
   return real.parent_path() /
          formatted("{}{:016x}{}", turn_prefix, checksum(real.filename().native()), turn_suffix);

@@ -118,8 +118,6 @@ class Walk : public nlohmann::json_sax<Json> {
 
 JsonFile::JsonFile(std::string bytes, std::string name, RepeatedKey repeated)
     : name_(std::move(name)), text_(within(name_, [&] { return decode_text(std::move(bytes)); })) {
-  // The parser would take a null character for the end, and ignore all that follows.
-  if (contains(text_, {"\0", 1})) reject("{}: it holds a null character, so it is not JSON", name_);
   if (const Walk walk(text_, std::nullopt, repeated); !walk.problem.empty()) {
     reject("{}:{}: {}", name_, walk.line, walk.problem);
   }

@@ -65,7 +65,7 @@ class JsonFile {
 
   enum class RepeatedKey : char { refused, last_wins };
 
-  /// Takes comments, a byte-order mark and UTF-16.
+  /// Takes comments, and UTF-8 or UTF-16 with a byte-order mark.
   JsonFile(std::string bytes, std::string name, RepeatedKey repeated = RepeatedKey::refused);
 
   Node root() const { return {*this, json_, ""}; }

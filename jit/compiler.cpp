@@ -220,10 +220,17 @@ Binary compile_users(const Toolchain& toolchain, const Program& program, Arch ar
   }
 }
 
-}  // namespace
-
 bool supports(const Toolchain& toolchain, Arch arch) {
   return std::ranges::count(Nvrtc::open(toolchain).architectures(), arch.number) > 0;
+}
+
+}  // namespace
+
+Arch nearest_supported(const Toolchain& toolchain, Arch arch) {
+  for (const Arch runnable : arch.runnable()) {
+    if (supports(toolchain, runnable)) return runnable;
+  }
+  return arch;
 }
 
 void check_supported(const Toolchain& toolchain, Arch arch) {

@@ -26,10 +26,11 @@ struct Module {
 Module compile_module(const Toolchain& toolchain, const Program& program, Arch arch,
                       const std::vector<std::string>& kernels);
 
-/// Whether this NVRTC compiles for `arch`. Loads NVRTC.
-bool supports(const Toolchain& toolchain, Arch arch);
+/// The newest architecture that this NVRTC compiles for and a GPU of `arch` runs. If there is none,
+/// `arch` itself. Loads NVRTC.
+Arch nearest_supported(const Toolchain& toolchain, Arch arch);
 
-/// Throws unless it does.
+/// Throws unless this NVRTC compiles for `arch`. Loads NVRTC.
 void check_supported(const Toolchain& toolchain, Arch arch);
 
 /// The PTX for the virtual architecture of `arch`, which a newer GPU can run too.

@@ -180,11 +180,10 @@ void Fetcher::warn_once_if_not_stored(const std::string& why) {
 
 std::optional<Request> Fetcher::substitute_for(const Request& request, const Planner& plan) {
   const Toolchain* tools = toolchain_if_any();
-  if (tools == nullptr || supports(*tools, request.arch)) return std::nullopt;
-  for (const Arch older : request.program.target(request.arch).runnable()) {
-    if (supports(*tools, older)) return Request(plan(older), older);
-  }
-  return std::nullopt;
+  if (tools == nullptr) return std::nullopt;
+  const Arch older = nearest_supported(*tools, request.program.target(request.arch));
+  if (older.number == request.arch.number) return std::nullopt;
+  return Request(plan(older), older);
 }
 
 Fetcher::Fetched Fetcher::fetch(const Request& request, const Planner& plan, DriverLimit limit) {
@@ -230,6 +229,8 @@ Fetcher::Fetched Fetcher::compile_once(const Request& request, DriverLimit limit
 
 std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) {
   std::vector<Entry> builds = bundles_.find(request.key.id());
+  if (const auto exposure = disk_ ? disk_->exposure(request.key.id()) : std::nullopt)
+    return formatted("{} is not loaded: {}", request.describe(), exposure->message());
   if (builds.empty() && holds_only_unsigned(request))
     return request.describe() + " is stored only as fetched from a remote without a secret";
   if (builds.empty() && disk_) builds = disk_->find(request.key.id());
@@ -281,7 +282,10 @@ Entry Fetcher::find_or_compile(const Request& request, const Planner& plan, Driv
   auto found = find(request, limit, Stores::all);
   if (!found)
     found = find_older(request, plan, limit, compiles_freely ? Stores::bundles : Stores::all);
-  if (found) return std::move(found->entry);
+  if (found) {
+    warn_once_if_not_stored(found->not_stored);
+    return std::move(found->entry);
+  }
 
   bundles_.warn_if_stale();
   if (!compiles_freely) {

@@ -66,7 +66,8 @@ nb::tuple compile_kernels(const Pairs& files, const std::vector<std::string>& fl
   const Module module = without_gil([&, &engine = current_engine()] {
     Program program = user_program(source, "extension", {}, options);
     program.name = source.name();
-    return compile_module(state_of(engine).fetcher.toolchain(), program, arch, kernels);
+    const Toolchain& toolchain = state_of(engine).fetcher.toolchain();
+    return compile_module(toolchain, program, nearest_supported(toolchain, arch), kernels);
   });
   nb::list symbols;
   for (const auto& [symbol, sizes] : module.kernels) symbols.append(nb::make_tuple(symbol, sizes));

@@ -10,6 +10,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "deploy/recorder.hpp"
 #include "native/module.hpp"
 #include "runtime/engine_state.hpp"
 #include "support/error.hpp"
@@ -146,6 +147,7 @@ OpenBundles configure(const nb::dict& changes, bool going_back) {
   const Config config = changed(settings_in_force(), changes);
   const nb::dict wanted = within("remote", [&] { return to_python(config); });
   share_pythons_openssl(config);
+  pause_recording();
   OpenBundles earlier = bundles_in_force();
   if (!going_back) {
     put_in_force(engines().emplace_back(config));
