@@ -66,26 +66,12 @@ bool suits_wide_tiles(const ProductCall& call, std::int64_t multiprocessors) {
   return !takes_one_wave(false) && (call.x.dtype() == DType::fp32 || takes_one_wave(true));
 }
 
-/// Whether cuBLASLt's best kernels take it. The others round before they add.
-bool is_aligned(const MatrixProduct& product) {
-  auto bits = std::bit_cast<std::int64_t>(product.bias);
-  for (const Matrix& matrix :
-       {product.out, product.x, product.weight, product.residual.value_or(product.out)}) {
-    const std::int64_t line = matrix.by_row ? matrix.columns : matrix.rows;
-    bits |= std::bit_cast<std::int64_t>(matrix.data) | (matrix.spacing | line)
-                                                           << size_shift(matrix.dtype);
-  }
-  return bits % 16 == 0;
-}
-
 /// The call, if cuBLASLt can do all of it. It has neither silu nor softplus, and its gelu is the
 /// tanh one. Otherwise it leaves fp32 sums in the workspace, and our kernel finishes.
 std::optional<MatrixProduct> whole_product(const Tensor& out, const LinearInputs& inputs,
                                            const LinearOptions& options) {
   if (options.activation != Activation::none) return std::nullopt;
-  const auto product = as_matrix_product(out, inputs, options.allow_tf32);
-  const bool could_round_twice = out.dtype != DType::fp32 && (inputs.bias || inputs.residual);
-  return product && could_round_twice && !is_aligned(*product) ? std::nullopt : product;
+  return as_matrix_product(out, inputs, options.allow_tf32);
 }
 
 bool run_by_library(const OpLauncher& launcher, const LinearSpec& spec, const ProductCall& call,

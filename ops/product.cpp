@@ -4,6 +4,25 @@
 #include "support/log.hpp"
 
 namespace fusejit {
+namespace {
+
+/// Only cuBLASLt's best kernels add before they round, and they need aligned tensors. Even those
+/// round first where the residual is `out`, since they then add to it in memory.
+bool rounds_once(const MatrixProduct& product) {
+  if (product.out.dtype == DType::fp32 || (product.bias == nullptr && !product.residual))
+    return true;
+  if (product.residual && product.residual->data == product.out.data) return false;
+  auto bits = std::bit_cast<std::int64_t>(product.bias);
+  for (const Matrix& matrix :
+       {product.out, product.x, product.weight, product.residual.value_or(product.out)}) {
+    const std::int64_t line = matrix.by_row ? matrix.columns : matrix.rows;
+    bits |= std::bit_cast<std::int64_t>(matrix.data) | (matrix.spacing | line)
+                                                           << size_shift(matrix.dtype);
+  }
+  return bits % 16 == 0;
+}
+
+}  // namespace
 
 ProductTiling ProductTiling::of(ProductKind kind, DType dtype) {
   // With equal warps and depths, a sum's terms meet in one order, whatever the rows and columns.
@@ -91,7 +110,7 @@ bool ProductCall::multiply_by_library(const OpLauncher& launcher,
   if (!warned.test_and_set()) {
     log::warn(
         "{}: a product of {} rows is slow because cuBLASLt cannot take the tensors' layouts; make "
-        "them contiguous. This is said only once",
+        "them contiguous, with rows that start on 16 bytes. This is said only once",
         op, rows);
   }
   return false;
@@ -109,6 +128,7 @@ std::optional<MatrixProduct> as_matrix_product(const ConstTensor& out, const Lin
     if (addend == &inputs.bias) product.bias = matrix->data;
     if (addend == &inputs.residual) product.residual = matrix;
   }
+  if (!rounds_once(product)) return std::nullopt;
   return product;
 }
 

@@ -62,7 +62,8 @@ inline void open_cublas(const DeviceScope& scope, const Config& config) {
   Cublas::get(scope, config.cublaslt);
 }
 
-/// The whole of a call without an activation, if cuBLASLt takes every tensor's layout.
+/// The whole of a call without an activation, if cuBLASLt takes every tensor's layout and would
+/// round only once.
 std::optional<MatrixProduct> as_matrix_product(const ConstTensor& out, const LinearInputs& inputs,
                                                bool allow_tf32);
 

@@ -31,8 +31,9 @@ FUSEJIT_API void linear(const Engine& engine, Stream stream, const Tensor& out,
                         const LinearInputs& inputs, Workspace workspace = {},
                         const LinearOptions& options = {});
 
-/// The bytes of workspace, on any GPU: 0 for up to 16 rows. It depends on the tensors' layouts and
-/// on whether they are aligned to 16 bytes, as a null pointer is.
+/// The bytes of workspace, on any GPU: 0 for up to 16 rows. It depends on the tensors' layouts, on
+/// whether they are aligned to 16 bytes, as a null pointer is, and on whether `out` is the
+/// residual.
 FUSEJIT_API std::size_t linear_workspace(const Tensor& out, const LinearInputs& inputs,
                                          const LinearOptions& options = {});
 

@@ -270,9 +270,12 @@ TEST_CASE("one rank runs either route with the real NCCL") {
     REQUIRE(ranks.all[0].has_nccl());
     for (const DType dtype : storage_types) {
       for (const std::int64_t rows : {0, 1, 16, 17}) {
-        const Sum sum(ranks, dtype, rows, 520, 72);
-        sum.call_all();
-        sum.check_result();
+        // The second is not aligned, so cuBLASLt would round it before adding the bias.
+        for (const std::int64_t outputs : {520, 111}) {
+          const Sum sum(ranks, dtype, rows, outputs, 72);
+          sum.call_all();
+          sum.check_result();
+        }
       }
     }
   }

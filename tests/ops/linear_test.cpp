@@ -1,5 +1,5 @@
 // The host's side of linear and linear_allreduce, against the stand-in driver.
-#include "libraries/cublas.hpp"
+#include "ops/product.hpp"
 #include "tests/ops/fake_tensors.hpp"
 #include "tests/ranks.hpp"
 #include "tests/stand_in/driver.hpp"
@@ -76,6 +76,20 @@ TEST_CASE("linear needs room for fp32 sums only where cuBLASLt cannot finish") {
   CHECK_EQ(bytes(17, Activation::gelu, {}), (32 << 20) + 17 * 8 * 4);
   CHECK_EQ(bytes(17, Activation::none, {9, 1}), (32 << 20) + 17 * 8 * 4);
   CHECK_EQ(bytes(17, Activation::none, {0, 1}), (32 << 20) + 17 * 8 * 4);
+}
+
+TEST_CASE("cuBLASLt is given no 16-bit product that it would round before it adds") {
+  const Tensor x = at(1, {17, 8}), weight = at(2, {8, 8}), out = at(3, {17, 8});
+  CHECK(as_matrix_product(out, {x, weight, at(4, {8}), at(5, {17, 8})}, false));
+  CHECK_FALSE(as_matrix_product(out, {x, weight, none, out}, false));
+  CHECK_EQ(linear_workspace(out, {x, weight, none, out}), (32 << 20) + 17 * 8 * 4);
+
+  const Tensor odd_weight = at(2, {7, 8}), odd_out = at(3, {17, 7});
+  CHECK(as_matrix_product(odd_out, {x, odd_weight}, false));
+  CHECK_FALSE(as_matrix_product(odd_out, {x, odd_weight, at(4, {7})}, false));
+
+  const auto wide = [](const Tensor& tensor) { return with(tensor, DType::fp32); };
+  CHECK(as_matrix_product(wide(out), {wide(x), wide(weight), none, wide(out)}, false));
 }
 
 TEST_CASE_FIXTURE(Products, "linear names the argument that is wrong") {
