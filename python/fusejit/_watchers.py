@@ -1,4 +1,4 @@
-"""Refusing the calls that one of torch's tracers or transforms would silently get wrong."""
+"""Refusing the calls that torch, or one of its tracers or transforms, would silently get wrong."""
 
 from collections.abc import Sequence
 
@@ -26,6 +26,23 @@ def check_launch(name: str, arguments: Sequence[object]) -> None:
         raise InvalidArgumentError(
             f"{name}: a trace would leave this launch out; wrap it in torch.library.custom_op"
         )
+
+
+def check_option(name: str, option: str, value: object) -> None:
+    """Torch would take a tensor's value, which waits for the GPU and loses its gradient."""
+    if isinstance(value, torch.Tensor):
+        raise TypeError(
+            f"{name}: {option} is a tensor; it must be a Python value, since an option is fixed "
+            "when the kernel is chosen and gets no gradient"
+        )
+
+
+def as_flag(name: str, option: str, value: object) -> bool:
+    """bool(), of anything but a tensor."""
+    if value is True or value is False:
+        return value
+    check_option(name, option, value)
+    return bool(value)
 
 
 def needs_gradient(*values: object) -> bool:

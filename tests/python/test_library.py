@@ -155,6 +155,26 @@ OPERATORS = [
     ),
 ]
 
+# Those that take the place of the writing ones when a program is functionalized.
+PLACE = [12, 4, 1], [1, 3, 4], [12, 4, 1], 12
+FUNCTIONALIZED = [
+    ("lazy_copy", lambda t: (t(4, 8)[1:, ::2],)),
+    ("strided_copy", lambda t: (t(4, 8)[1:].T,)),
+    ("assign", lambda t: (t(4, 8).T, t(8, 4))),
+    ("copy_within", lambda t: (t(2, 3, 4), *PLACE, t(1, 3, 4))),
+    (
+        "causal_conv1d_update_within",
+        lambda t: (t(2, 3, 4), *PLACE, t(1, 3), t(3, 4), None, None, None, "silu"),
+    ),
+    (
+        "selective_state_update_within",
+        lambda t: (
+            *(t(2, 3, 4), *PLACE, t(1, 3), t(1, 3), t(3, 4), t(1, 4), t(1, 4)),
+            *(None, None, None, None, True, True),
+        ),
+    ),
+]
+
 # Each public function, on x of [batch, length, 32] and a weight of [32].
 FUNCTIONS = {
     "rms_norm": lambda x, weight: fusejit.rms_norm(x, weight, 1e-5),
@@ -199,12 +219,18 @@ def compiled(function, device):
 def test_every_operator_has_a_case():
     registered = torch._C._dispatch_get_all_op_names()
     ours = {name.removeprefix("fusejit::") for name in registered if name.startswith("fusejit::")}
-    assert ours == {name for name, _ in OPERATORS}
+    assert ours == {name for name, _ in OPERATORS + FUNCTIONALIZED}
 
 
-@pytest.mark.parametrize(("name", "arguments"), OPERATORS, ids=[name for name, _ in OPERATORS])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    OPERATORS + FUNCTIONALIZED,
+    ids=[name for name, _ in OPERATORS + FUNCTIONALIZED],
+)
 def test_k12_opcheck(device, name, arguments):
-    differentiable = not name.endswith(("_out", "_backward", "_update"))
+    differentiable = not name.endswith(
+        ("_out", "_backward", "_update", "_within", "_copy", "assign")
+    )
     operator = getattr(torch.ops.fusejit, name).default
     results = torch.library.opcheck(operator, arguments(maker(device, differentiable)))
     assert set(results.values()) == {"SUCCESS"}

@@ -42,6 +42,45 @@ def test_it_rounds_once(device, rows, dtype):
         assert_rounded_once(ours(*given, activation=activation), exact(*given, activation))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", [((16,), 64, 64), ((17,), 64, 64), ((2, 150), 256, 128)])
+def test_it_rounds_once_in_place_on_the_residual(device, shape, dtype):
+    x, weight, bias, residual = tensors(device, *shape, dtype)
+    for activation, has_bias in ("none", True), ("none", False), ("silu", True):
+        out = residual.clone()
+        ours(x, weight, bias if has_bias else None, out, activation=activation, out=out)
+        assert_rounded_once(out, exact(x, weight, bias * has_bias, residual, activation))
+
+
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name != "none"])
+@pytest.mark.parametrize("rows", [2, 20])
+def test_gradients_survive_a_sum_that_overflows_fp16(device, activation, rows):
+    """The sums are -76,800, 76,800 and 0. The residual brings the second back into range."""
+    x = torch.full((rows, 8), 96.0)
+    weight = torch.tensor([[-100.0] * 8, [100.0] * 8, [1.0, -1.0] * 4])
+    residual = torch.tensor([0.0, -60000.0, 0.0]).repeat(rows, 1)
+    given = [
+        each.to(device).half().requires_grad_() for each in (x, weight, torch.zeros(3), residual)
+    ]
+    y = ours(*given, activation=activation)
+    assert y.isfinite().all()
+    expected = torch.autograd.grad(exact(*given, activation).sum(), given)
+    torch.testing.assert_close(torch.autograd.grad(y, given, torch.ones_like(y)), expected)
+
+
+def test_gradients_survive_a_gradient_of_the_sum_that_overflows_fp16(device):
+    """At 2.5, silu's slope is 1.1."""
+    x, weight, bias = (
+        torch.full(shape, value, device=device, dtype=torch.float16)
+        for shape, value in [((1, 8), 0.5), ((1, 8), 0.5), ((1,), 0.5)]
+    )
+    leaves, dy = (x.requires_grad_(), weight.requires_grad_()), x.new_full((1, 1), 64000)
+    found = torch.autograd.grad(ours(x, weight, bias, None, activation="silu"), leaves, dy)
+    expected = torch.autograd.grad(exact(x, weight, bias, 0, "silu"), leaves, dy.double())
+    assert expected[0].isfinite().all()
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("rows", [(), (2, 20)])
 def test_gradients_match_fp64(device, activation, rows):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusejit._run import run
+from fusejit._watchers import as_flag, check_option
 from fusejit.compat._mamba import causal_conv1d_fn, write_into
 from fusejit.compat._mamba import causal_conv1d_update as public_update
 from fusejit.library._conv import in_layout_of
@@ -28,7 +29,7 @@ def forward(
     has_final_states = final_states_out is not None
     result = causal_conv1d_fn(
         x, weight, bias, seq_idx, initial_states, has_final_states, final_states_out,
-        "silu" if silu_activation else None,
+        _activation(silu_activation),
     )  # fmt: skip
     return result[0] if has_final_states else result
 
@@ -46,12 +47,13 @@ def backward(
     return_dinitial_states: bool,
     silu_activation: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    check_option("causal_conv1d_bwd", "return_dinitial_states", return_dinitial_states)
     if return_dinitial_states and initial_states is None:
         initial_states = x.new_zeros(*x.shape[:2], weight.shape[-1] - 1)
     new_dx, dweight, dbias, dinitial_states = run(
         "causal_conv1d_backward",
         in_layout_of(x, dout), dfinal_states, x, weight, bias, seq_idx, initial_states,
-        "silu" if silu_activation else "none",
+        _activation(silu_activation) or "none",
     )  # fmt: skip
     if dx is not None:
         write_into("dx", dx, new_dx)
@@ -72,7 +74,7 @@ def update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
-    activation = "silu" if silu_activation else None
+    activation = _activation(silu_activation)
     return public_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices)
 
 
@@ -106,3 +108,7 @@ def causal_conv1d_update(*arguments: Any) -> Any:
         return update(*arguments)
     write_into("out", arguments[4], update(*arguments[:4], *arguments[5:]))
     return None
+
+
+def _activation(is_silu: bool) -> str | None:
+    return "silu" if as_flag("causal_conv1d", "silu_activation", is_silu) else None

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 import fusejit
+from fusejit._watchers import as_flag, needs_gradient
+from fusejit.library._writes import assign_operator
 
 
 def causal_conv1d_fn(
@@ -26,7 +28,7 @@ def causal_conv1d_fn(
         activation=_activation(activation),
         seq_idx=seq_idx,
         initial_states=initial_states,
-        return_final_states=bool(return_final_states),
+        return_final_states=as_flag("causal_conv1d_fn", "return_final_states", return_final_states),
     )
     if not return_final_states or final_states_out is None:
         return result
@@ -77,7 +79,8 @@ def selective_scan_fn(
     """fusejit.selective_scan."""
     return fusejit.selective_scan(
         u, delta, A, B, C, D, z, delta_bias,
-        delta_softplus=bool(delta_softplus), return_last_state=bool(return_last_state),
+        delta_softplus=as_flag("selective_scan_fn", "delta_softplus", delta_softplus),
+        return_last_state=as_flag("selective_scan_fn", "return_last_state", return_last_state),
     )  # fmt: skip
 
 
@@ -109,7 +112,8 @@ def selective_state_update(
         state_batch_indices = state_batch_indices.clamp(-1, 2**31 - 1).int()
     out = fusejit.selective_state_update(
         state, x, dt, A, B, C, D, z, dt_bias,
-        dt_softplus=bool(dt_softplus), state_batch_indices=state_batch_indices,
+        dt_softplus=as_flag("selective_state_update", "dt_softplus", dt_softplus),
+        state_batch_indices=state_batch_indices,
     )  # fmt: skip
     return out if out.dtype == dtype else out.to(dtype)
 
@@ -120,7 +124,10 @@ def write_into(name: str, target: Tensor, value: Tensor) -> None:
         raise fusejit.InvalidArgumentError(
             f"{name} has shape {list(target.shape)}; it must be {list(value.shape)}"
         )
-    target.copy_(value)
+    if torch.compiler.is_dynamo_compiling() and not needs_gradient(target, value):
+        assign_operator(target, value)  # For copy_(), Inductor would rewrite all of a cache.
+    else:
+        target.copy_(value)
 
 
 def _activation(name: str | None) -> Any:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import fusejit
-from fusejit._watchers import needs_gradient
+from fusejit._watchers import as_flag, needs_gradient
 
 
 def fused_rmsnorm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -50,5 +50,5 @@ def rms_norm_split_rope(
     x: Tensor, sin_freqs: Tensor, cos_freqs: Tensor, weights: Tensor | None, out_fp8: bool
 ) -> Tensor:
     """fusejit.rms_norm_split_rope with eps 1e-6. Here sin comes before cos."""
-    out_dtype = torch.float8_e4m3fn if out_fp8 else None
+    out_dtype = torch.float8_e4m3fn if as_flag("rms_norm_split_rope", "out_fp8", out_fp8) else None
     return fusejit.rms_norm_split_rope(x, cos_freqs, sin_freqs, weights, out_dtype=out_dtype)

@@ -1,7 +1,8 @@
-"""An op's node in autograd's graph."""
+"""An op's node in autograd's graph, and what backward passes share."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,23 @@ if TYPE_CHECKING:
 
 def as_tuple(outputs: Any) -> tuple[Any, ...]:
     return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def narrowed(gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Rounds a gradient that a backward pass only passes on, without letting it overflow fp16.
+
+    It is divided by a power of two, which is 1 if it fits. restored() multiplies results by that.
+    """
+    if dtype != torch.float16 or gradient.numel() == 0:
+        return gradient.to(dtype), None
+    largest = torch.linalg.vector_norm(gradient.detach(), math.inf)
+    excess = (largest / torch.finfo(dtype).max).log2().nan_to_num(posinf=0)
+    scale = 2 ** excess.ceil().clamp(0, 15)
+    return (gradient / scale).to(dtype), scale
+
+
+def restored(gradients: Sequence[Tensor | None], scale: Tensor | None) -> list[Tensor | None]:
+    return [each if each is None or scale is None else each * scale for each in gradients]
 
 
 class Gradient:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from fusejit._communicator import CPU_GROUPS
 from fusejit._run import run
 from fusejit.library._gate import ACTIVATIONS, value_and_slope
+from fusejit.library._gradient import narrowed, restored
 from fusejit.library._op import Op, widened
 
 FACTORS = "Tensor x, Tensor weight, Tensor? bias"
@@ -79,11 +80,14 @@ class Linear(Op):
         self, saved: Sequence[Any], needed: Sequence[bool], grads: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
         x, weight, bias, activation, allow_tf32 = saved
-        dy = grads[0]
+        dy, scale = grads[0], None
         if activation != "none" and any(needed[:3]):
             before = run("linear", x, weight, bias, None, "none", allow_tf32, None)
-            dy = (dy * activated(widened(before), activation)[1]).to(dy.dtype)
-        return [*factor_gradients(dy, x, weight, needed), grads[0]]
+            # The sum may have overflowed. Each slope is 0 or 1 long before that.
+            limit = torch.finfo(before.dtype).max
+            slope = activated(widened(before.clamp(-limit, limit)), activation)[1]
+            dy, scale = narrowed(dy * slope, dy.dtype)
+        return [*restored(factor_gradients(dy, x, weight, needed), scale), grads[0]]
 
 
 class LinearAllreduce(Op):

@@ -8,14 +8,17 @@ from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
 from fusejit._run import AUTOGRAD, DISPATCHER, NATIVE_OPS
-from fusejit._watchers import check_no_tangents, needs_gradient
+from fusejit._watchers import check_no_tangents, check_option, needs_gradient
+from fusejit.library import _writes
 from fusejit.library._gradient import Gradient, as_tuple
+from fusejit.library._operators import Kernel, define, library
 
 _MAX_RANK = 8
 _STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-_library = torch.library.Library("fusejit", "DEF")
 _input_counts: dict[str, int] = {}
+_options: dict[str, tuple[tuple[int, str], ...]] = {}
+"""The places and names of the inputs that are not tensors."""
 _mutating: set[str] = set()
 _direct_calls: dict[str, Callable[[tuple[Any, ...]], Any]] = {}
 
@@ -92,33 +95,65 @@ class _Operators:
         self.op = op
         self.native = NATIVE_OPS[op.name]
         self.gradient = Gradient(op)
-        self.names = [words.split()[-1] for words in op.inputs.split(",")]
+        self.inputs = op.inputs.split(", ")
+        self.names = [words.split()[-1] for words in self.inputs]
         self.no_outputs = (None,) * len(op.outputs) if op.takes_out else ()
 
     def register(self) -> None:
         op = self.op
         _input_counts[op.name] = len(self.names)
-        self.define(op.name, f"({op.inputs}) -> ({', '.join('Tensor' for _ in op.outputs)})")
+        _options[op.name] = tuple(
+            (i, self.names[i]) for i, words in enumerate(self.inputs) if "Tensor" not in words
+        )
+        schema = f"({op.inputs}) -> ({', '.join('Tensor' for _ in op.outputs)})"
         if "!" in op.inputs:
-            _mutating.add(op.name)
+            self.register_update(schema)
             return
+        self.operator = self.define(op.name, schema)
         torch.library.register_autograd(
             f"fusejit::{op.name}",
             self.gradient.backward,
             setup_context=self.gradient.setup_context,
-            lib=_library,
+            lib=library,
         )
         _direct_calls[op.name] = self.call_directly
         if op.takes_out:
-            outputs = [f"Tensor({chr(ord('a') + i)}!) {name}" for i, name in enumerate(op.outputs)]
-            self.define(f"{op.name}_out", f"({op.inputs}, {', '.join(outputs)}) -> ()")
+            self.register_out()
 
-    def define(self, name: str, schema: str) -> None:
-        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
-        _library.define(name + schema, tags=tags)
-        _library.impl(name, self.on_gpu, "CUDA")
-        _library.impl(name, self.on_cpu, "CPU")
-        torch.library.register_fake(f"fusejit::{name}", self.fake, lib=_library)
+    def register_update(self, schema: str) -> None:
+        name = self.op.name
+        _mutating.add(name)
+        (at,) = (i for i, words in enumerate(self.inputs) if "!" in words)
+        operator = self.define(name, schema, written=[at])
+        update = _writes.define_within(
+            name,
+            ", ".join(self.inputs[:at] + self.inputs[at + 1 :]),
+            "Tensor",
+            lambda state, *rest: operator(*rest[:at], state, *rest[at:]),
+            lambda state, *rest: self.fake(*rest[:at], state, *rest[at:]),
+        )
+        _writes.functionalize_by(name, lambda *its: update(its[at], *its[:at], *its[at + 1 :]))
+
+    def register_out(self) -> None:
+        op, count = self.op, len(self.names)
+        outputs = [f"Tensor({chr(ord('a') + i)}!) {name}" for i, name in enumerate(op.outputs)]
+        schema = f"({op.inputs}, {', '.join(outputs)}) -> ()"
+        self.define(f"{op.name}_out", schema, written=range(count, count + len(outputs)))
+        _writes.functionalize_by(f"{op.name}_out", self.compute_and_assign)
+
+    def define(self, name: str, schema: str, written: Sequence[int] = ()) -> Kernel:
+        kernels: dict[str, Kernel] = {"CUDA": self.on_gpu, "CPU": self.on_cpu}
+        if written:  # Torch's own kernel for this key takes the result to be what was written.
+            kernels["Negative"] = lambda *arguments: _call_resolved(operator, arguments, written)
+        operator = define(name, schema, self.fake, **kernels)
+        return operator
+
+    def compute_and_assign(self, *arguments: Any) -> None:
+        outputs = self.outputs_for(arguments)
+        values = as_tuple(self.operator(*arguments[: len(self.names)]))
+        for output, value in zip(outputs, values, strict=True):
+            assert output is not None
+            _writes.assign(output, value)
 
     def call_directly(self, inputs: tuple[Any, ...]) -> Any:
         """The operator's result and gradient, without the dispatcher's cost; or NotImplemented."""
@@ -207,22 +242,35 @@ class _Operators:
         return tensors[0] if len(tensors) == 1 else tensors
 
 
+def _call_resolved(operator: Kernel, arguments: Sequence[Any], written: Sequence[int]) -> Any:
+    """Calls it with copies of the views that are lazily negated."""
+    resolved = [value.resolve_neg() if isinstance(value, Tensor) else value for value in arguments]
+    result = operator(*resolved)
+    for index in written:
+        if resolved[index] is not arguments[index]:
+            arguments[index].copy_(resolved[index])
+    return result
+
+
 def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
     """Makes the calls that need torch, with the arguments of run(). torch.compile traces this."""
     is_eager = not torch.compiler.is_dynamo_compiling()
     if is_eager:
         check_no_tangents(name, arguments)
     inputs, given = arguments[: _input_counts[name]], arguments[_input_counts[name] :]
+    allocates = len(given) == 0 or given[0] is None
+    if is_eager and allocates and name in _direct_calls and needs_gradient(*inputs):
+        result = _direct_calls[name](inputs)
+        if result is not NotImplemented:
+            return result
+    for index, option in _options[name]:  # A direct call declines these too.
+        check_option(name, option, inputs[index])
     if name in _mutating and needs_gradient(*inputs):
         raise InvalidArgumentError(
             f"{name}: an argument needs a gradient, and this op has none; use torch.no_grad()"
         )
-    if len(given) == 0 or given[0] is None:
-        if is_eager and needs_gradient(*inputs):
-            result = _direct_calls[name](inputs)
-            if result is not NotImplemented:
-                return result
-        return getattr(torch.ops.fusejit, name).default(*inputs)
+    if allocates:
+        return _operator(name, is_eager)(*inputs)
     if len(given) > 1 and given[0] is given[1]:
         raise InvalidArgumentError(f"{name}: the outputs overlap in memory")
     if needs_gradient(*arguments):
@@ -230,8 +278,17 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
             f"{name}: an argument needs a gradient, which writing into a given tensor "
             "does not give; leave the output to the op, or use torch.no_grad()"
         )
-    getattr(torch.ops.fusejit, name + "_out").default(*arguments)
+    _operator(name + "_out", is_eager)(*arguments)
     return given[0] if len(given) == 1 else given
+
+
+def _operator(name: str, is_eager: bool) -> Any:
+    """torch.compile's disk cache knows our rules and gradients only by the name in the graph.
+
+    It may hold wrong code under `<name>.default`, which 0.1.0 traced.
+    """
+    overloads = getattr(torch.ops.fusejit, name)
+    return overloads.default if is_eager else overloads
 
 
 def widened(tensor: Tensor) -> Tensor:

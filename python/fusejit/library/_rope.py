@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusejit._run import run
+from fusejit.library._gradient import narrowed, restored
 from fusejit.library._norm import check_norm, normalised
 from fusejit.library._op import Op, widened
 
@@ -76,8 +77,9 @@ class RmsNormSplitRope(Op):
         dy = widened(grads[0])
         dx = dcos = dsin = dweight = None
         if needed[0] or needed[3]:
-            dv = rotated(dy, cos, -sin).to(x.dtype)
-            dx, dweight = run("rms_norm_backward", dv, x, weight, eps, offset, needed[3])
+            dv, scale = narrowed(rotated(dy, cos, -sin), x.dtype)
+            found = run("rms_norm_backward", dv, x, weight, eps, offset, needed[3])
+            dx, dweight = restored(found, scale)
         if needed[1] or needed[2]:
             (dp, dq), (p, q) = halves(dy, cos), halves(normalised(x, weight, eps, offset), cos)
             dcos = (dp * p + dq * q).sum_to_size(cos.shape).to(cos.dtype)

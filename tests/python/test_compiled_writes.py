@@ -1,0 +1,293 @@
+"""Ops that write to an argument, in compiled and exported programs."""
+
+import io
+from functools import partial
+
+import pytest
+import torch
+from torch._inductor import metrics
+from torch._inductor.utils import run_and_get_code
+
+import fusejit
+import fusejit.library
+from fusejit import compat
+from fusejit.compat import _conv_extension
+from test_library import compiled
+
+SIZE = 4
+"""Of the last two dimensions of every target, and of each side of the weight."""
+
+
+def conv_update(target, x, w, slots=None):
+    return fusejit.causal_conv1d_update(x[:, 0], target, w, conv_state_indices=slots)
+
+
+def scan_update(target, x, w, slots=None):
+    u = x[:, 0]
+    return fusejit.selective_state_update(
+        target, u, u, w, u, u, dt_softplus=True, a_is_log=True, state_batch_indices=slots
+    )
+
+
+def rope(target, x, w):
+    table = w[None, None, :, :2]
+    return fusejit.rms_norm_split_rope(x, table, table, out=target)
+
+
+def extension_update(target, x, w):
+    out = x.clone()
+    _conv_extension.causal_conv1d_update(x, target, w, None, out, True, None, None)
+    return out
+
+
+# Each takes a target, an x of the same shape, and a weight.
+WRITERS = [
+    conv_update,
+    scan_update,
+    rope,
+    extension_update,
+    lambda target, x, w: fusejit.rms_norm(x, w[0], out=target),
+    lambda target, x, w: fusejit.rms_norm(target, out=target),
+    lambda target, x, w: fusejit.fused_add_rms_norm(x, target, out=(x.clone(), target))[0],
+    lambda target, x, w: fusejit.act_and_mul(target, x, out=target),
+    lambda target, x, w: fusejit.linear(x, w, residual=target, out=target),
+    lambda target, x, w: compat.fused_add_rms_norm(target[:, :2], target[:, 2:], w[0], 1e-5),
+    lambda target, x, w: compat.rms_norm(target, x, w[0], 1e-5),
+    lambda target, x, w: compat.causal_conv1d_fn(x, w, None, None, None, True, target[..., 1:])[0],
+]
+LAYERS = len(WRITERS)
+
+# Each gives the i-th target, from a cache of [layers, batch, SIZE, SIZE].
+VIEWS = {
+    "layer": lambda cache, i: cache[i],
+    "transposed": lambda cache, i: cache[i].mT,
+    "interleaved": lambda cache, i: cache.view(-1, len(cache), SIZE, SIZE)[:, i],
+    "detached": lambda cache, i: cache.detach()[i],
+}
+
+# Each gives the part of a buffer that a program gets as its cache.
+INPUTS = {
+    "whole": lambda buffer: buffer,
+    "offset": lambda buffer: buffer[1:],
+    "gaps": lambda buffer: buffer[1:, 1:],
+}
+
+
+def write_all(view, cache, x, w):
+    return [write(view(cache, i), x, w) for i, write in enumerate(WRITERS)]
+
+
+def with_fixed_widths(tensor):
+    """As a model has them. With those as symbols too, torch takes far longer to compile."""
+    torch._dynamo.mark_static(tensor, [tensor.dim() - 2, tensor.dim() - 1])
+    return tensor
+
+
+def assert_as_eager(fast, function, device, parts, layers=LAYERS, rest=lambda batch: ()):
+    """With another batch size for each part. Later writes show whether results alias the cache."""
+    for batch, part in enumerate(parts, 5):
+        buffer = torch.randn(layers + 1, batch, SIZE, SIZE, device=device)
+        buffer = buffer[1:].clone() if part == "whole" else buffer
+        x = torch.randn(INPUTS[part](buffer).shape[1:], device=device)
+        w = torch.randn(SIZE, SIZE, device=device)
+        found = []
+        for call in fast, function:
+            own = buffer.clone()
+            given = map(with_fixed_widths, (INPUTS[part](own), x, w))
+            found.append([call(*given, *rest(len(x))), own])
+            assert not torch.equal(own, buffer)
+            own += 1
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def inductor(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("view", "parts"),
+    [
+        ("layer", ["gaps", "gaps"]),
+        ("transposed", ["offset", "offset"]),
+        ("interleaved", ["whole", "offset"]),  # Torch does not compile again for an offset.
+        ("detached", ["offset", "offset"]),
+    ],
+)
+def test_every_op_writes_to_a_view_as_it_does_eagerly(device, view, parts):
+    def function(*arguments):
+        return write_all(VIEWS[view], *arguments)
+
+    with torch.inference_mode(view == "transposed"):
+        assert_as_eager(compiled(function, device), function, device, parts)
+
+
+def test_inductor_writes_to_views_and_keeps_copies_of_them(device):
+    def function(cache, x, w):
+        x = cache[0] * 2  # Inductor puts this off, and it must not see the first write.
+        results = [write(cache[i], x, w) for i, write in enumerate(WRITERS[:9])]
+        between = cache[1].clone()
+        state = cache[9].clone()
+        results += [scan_update(cache[1], x, w), conv_update(state, x, w)]
+        cache[9].copy_(state)
+        return results, between
+
+    assert_as_eager(inductor(function), function, device, ["offset", "offset"], layers=10)
+
+
+def test_a_copy_of_a_written_state_is_not_the_state(device):
+    def function(cache, x, w):
+        conv_update(cache[1], x, w)
+        between = cache[1].clone()
+        conv_update(cache[1], x, w)
+        return between, cache.clone(), cache[0].to(copy=True)
+
+    assert_as_eager(inductor(function), function, device, ["offset"], layers=2)
+
+
+def test_a_written_copy_of_a_state_is_not_the_state(device):
+    def function(cache, x, w):
+        copy = cache.clone()
+        conv_update(copy[1], x, w)
+        cache.copy_(copy)
+        return copy
+
+    assert_as_eager(inductor(function), function, device, ["offset"], layers=2)
+
+
+def test_a_returned_view_of_a_written_input_is_in_its_place(device):
+    def function(cache, x, w):
+        return fusejit.rms_norm(cache, out=cache).view(len(x), -1)
+
+    assert_as_eager(inductor(function), function, device, ["offset", "offset"], layers=2)
+
+
+def decode(cache, x, w, slots):
+    """Of a cache with more slots than the batch has rows."""
+    y = conv_update(cache[0], x, w, slots)
+    z = scan_update(cache[1], x, w, slots)
+    fusejit.rms_norm(x, out=cache[2, : len(x)])
+    fusejit.rms_norm(x, out=cache[2, -len(x) :].mT)
+    fusejit.linear(x, w, residual=cache[0, -len(x) :], out=cache[0, -len(x) :])
+    compat.causal_conv1d_fn(x, w, None, None, None, True, cache[3, -len(x) :, :, 1:])
+    return y, z, conv_update(cache.detach()[3, 1 : len(x) + 1], x, w)
+
+
+def allocated_by(work, device):
+    """In bytes: on a GPU at the peak, and otherwise in all."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        work()
+    return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+
+@pytest.mark.parametrize(("part", "inference"), [("offset", True), ("gaps", False)])
+def test_compiled_decode_touches_only_its_slots(device, part, inference):
+    fast, w = inductor(decode), torch.randn(SIZE, SIZE, device=device)
+    for rows in [7, -1, 0, 1 << 20, 3], [-1, -1, -1], [9, 8, 1, 2, 5, 6]:
+        with torch.inference_mode(inference):
+            buffer = torch.randn(5, 1 << 14, SIZE, SIZE, device=device)
+            x = torch.randn(len(rows), SIZE, SIZE, device=device)
+            slots = torch.tensor(rows, dtype=torch.int32, device=device)
+            expected = buffer.clone()
+            step = partial(fast, *map(with_fixed_widths, (INPUTS[part](buffer), x, w)), slots)
+            if rows[0] == 7:
+                metrics.reset()
+                found, (code,) = run_and_get_code(step)
+                assert metrics.generated_kernel_count == 0
+                assert "lazy_copy.default(" not in code
+            else:
+                found = step()
+            torch.testing.assert_close(found, decode(INPUTS[part](expected), x, w, slots))
+            torch.testing.assert_close(buffer, expected)
+            assert 0 < allocated_by(step, device) < buffer[0].nbytes / 16
+
+
+def test_views_of_one_buffer_can_be_separate_arguments(device):
+    def function(first, second, x, w):
+        return conv_update(first, x, w), fusejit.rms_norm(x, out=second) + 1
+
+    def on_layers(call):
+        return lambda cache, x, w: call(cache[0], cache[1], x, w)
+
+    fast = on_layers(compiled(function, device))
+    assert_as_eager(fast, on_layers(function), device, ["offset", "offset"], layers=2)
+
+
+def test_a_state_can_be_written_in_a_program_with_gradients(device):
+    def function(cache, x, w):
+        y = fusejit.rms_norm(x, w[0])
+        return y * compat.causal_conv1d_update(y, cache[1], w)
+
+    def gradient(call):
+        def find(cache, x, w):
+            w = w.clone().requires_grad_()
+            return torch.autograd.grad(call(cache, x, w).sum(), w)
+
+        return find
+
+    fast = gradient(compiled(function, device))
+    assert_as_eager(fast, gradient(function), device, ["offset", "offset"], layers=2)
+
+
+def test_a_base_in_another_layout_is_written_at_the_same_elements(device):
+    padded = torch.zeros(2, 3, 5, device=device)
+    value = torch.arange(1.0, 7, device=device)
+    torch.ops.fusejit.copy_within(padded[..., :4], [12, 4, 1], [6], [2], 12, value)
+    expected = torch.zeros_like(padded)
+    expected[1, :, :4:2] = value.view(3, 2)
+    assert torch.equal(padded, expected)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_writes_as_the_module_does(device, strict):
+    class Step(torch.nn.Module):
+        def forward(self, cache, x, w, slots):
+            y = conv_update(cache[0], x, w, slots) + scan_update(cache[1].mT, x, w, slots)
+            fusejit.rms_norm(x, out=cache[2])
+            return y
+
+    def slots(batch):
+        return [torch.arange(batch, dtype=torch.int32, device=device).flip(0) - 1]
+
+    batch, file = torch.export.Dim("batch"), io.BytesIO()
+    shapes = (3, 7, SIZE, SIZE), (7, SIZE, SIZE), (SIZE, SIZE)
+    program = torch.export.export(
+        Step(),
+        (*(torch.randn(shape, device=device) for shape in shapes), *slots(7)),
+        dynamic_shapes=[{1: batch}, {0: batch}, None, {0: batch}],
+        strict=strict,
+    )
+    torch.export.save(program if strict else program.run_decompositions(), file)
+    file.seek(0)
+    loaded = torch.export.load(file).module()
+    assert_as_eager(loaded, Step(), device, ["whole", "offset"], layers=3, rest=slots)
+
+
+def test_compiled_graphs_are_not_those_that_torch_may_have_cached_wrong_code_for():
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(
+        lambda x, w: fusejit.linear(fusejit.rms_norm(x, out=x), w),
+        backend=lambda graph, _: graphs.append(graph.code) or graph,
+    )(torch.randn(2, SIZE), torch.randn(SIZE, SIZE))
+    assert "fusejit.rms_norm_out(" in graphs[0]
+    assert "fusejit.linear(" in graphs[0]
+
+
+@pytest.mark.gpu
+def test_what_an_eager_run_records_serves_the_compiled_one(empty_cache, tmp_path):
+    def function(*arguments):
+        return write_all(VIEWS["transposed"], *arguments)
+
+    shapes = (LAYERS, 5, SIZE, SIZE), (5, SIZE, SIZE), (SIZE, SIZE)
+    with fusejit.record(tmp_path / "used.json"):
+        function(*(torch.randn(shape, device="cuda") for shape in shapes))
+    fusejit.warm(tmp_path / "used.json")
+    with fusejit.configure(compile="off"):
+        assert_as_eager(inductor(function), function, "cuda", ["offset", "offset"])
