@@ -73,7 +73,7 @@ def test_bad_arguments(device):
 
 
 def test_gradients_survive_a_rotation_that_overflows_fp16(device):
-    x = torch.tensor([[[8.0, -8.0, 8.0, 8.0]]], device=device).half().requires_grad_()
+    x = torch.tensor([[[8.0, 8.0, 8.0, 8.0]]], device=device).half().requires_grad_()
     table = torch.full((1, 1, 1, 2), 0.75, device=device)
     weight, dy = torch.ones(4, device=device, requires_grad=True), torch.full_like(x, 49152)
     found = torch.autograd.grad(
