@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/fusejit/version.hpp)
 file(STRINGS include/fusejit/version.hpp version REGEX "^#define FUSEJIT_VERSION_")
 string(REGEX MATCHALL "[0-9]+" version "${version}")
 list(JOIN version . version)

@@ -270,3 +270,14 @@ def test_a_norm_that_is_too_wide_for_the_op_is_left():
     model = torch.nn.Sequential(*(layer_pair("norm", "cpu")[0] for _ in range(2)))
     model[1].weight.data = torch.ones(2**20 + 1)
     assert fusejit.patch(model).left == {"1": "its width is over 1048576"}
+
+
+def test_an_eps_that_is_learnt_gets_its_gradient_from_the_original():
+    plain, patched, _ = layer_pair("norm", "cpu")
+    x = torch.randn(2, 64)
+    for layer in plain, patched:
+        layer.variance_epsilon = torch.nn.Parameter(torch.tensor(0.5))
+    plain(x).sum().backward()
+    with pytest.warns(UserWarning, match="with a tensor for eps"):
+        patched(x).sum().backward()
+    assert patched.variance_epsilon.grad == plain.variance_epsilon.grad != 0

@@ -109,15 +109,18 @@ class Layer(Replacement):
 
 
 def _normalise(
-    layer: Any, function: Callable[..., Tensor], eps: float, weight: Tensor | None, *inputs: Tensor
+    layer: Any, function: Callable[..., Tensor], eps: Any, weight: Tensor | None, *inputs: Tensor
 ) -> Any:
     """function(*inputs, weight, eps), or else what the layer's original gives."""
-    reason = obstacle(*inputs, weight)
-    if reason is None:
-        return function(*inputs, weight, eps)
-    y = on_shards(lambda *parts: function(*parts, eps), inputs, weight, needs_whole_rows=True)
-    if y is not None:
-        return y
+    if isinstance(eps, Tensor):
+        reason: str | None = "a tensor for eps"
+    else:
+        reason = obstacle(*inputs, weight)
+        if reason is None:
+            return function(*inputs, weight, eps)
+        y = on_shards(lambda *parts: function(*parts, eps), inputs, weight, needs_whole_rows=True)
+        if y is not None:
+            return y
     warn_of_original(reason, type(layer).__name__)
     return layer._fusejit_original.forward(layer, *inputs)
 
