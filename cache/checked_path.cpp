@@ -1,5 +1,7 @@
 #include "cache/checked_path.hpp"
 
+#include <cerrno>
+
 #include <unistd.h>
 
 #include "support/error.hpp"
@@ -94,6 +96,11 @@ void CheckedPath::enter(std::string_view name, bool is_in_cache) {
   }
   struct stat status{};
   exists_ = lstat(path.c_str(), &status) == 0;
+  if (!exists_ && errno == EACCES) {
+    exposure_ = {formatted("permission to enter {} is denied", folder()),
+                 formatted("have its owner run chmod {}a+rX {}", is_in_cache ? "-R " : "",
+                           shell_word(folder()))};
+  }
   if (!exists_) return;
   const uid_t owner = status.st_uid;
   if (is_public && owner != user_ && owner != 0 && owner != status_.st_uid) {

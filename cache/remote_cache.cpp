@@ -175,7 +175,11 @@ Publication RemoteCache::publish(const Entry& entry) const {
   Publication result = Publication::failed;
   const bool worked = attempt([&](Redis& redis) {
     const RecordPlace place = RecordPlace::of(entry);
-    const auto is_this = [&](const Entry& other) { return RecordPlace::of(other) == place; };
+    const auto is_this = [&](const Entry& other) {
+      // One that does not list its headers is worth less to everyone.
+      return RecordPlace::of(other) == place &&
+             (other.binary.toolkit_headers || !entry.binary.toolkit_headers);
+    };
     if (std::ranges::any_of(open(entry.key, redis.ask({"HGETALL", place.key})), is_this)) {
       result = Publication::already_there;
     } else if (std::string record = seal_record(entry, secret_);

@@ -22,7 +22,9 @@ bool is_built_for(const StoredFile& file, const std::vector<Arch>& archs) {
 /// It may be lower than a cap can be, if it has its unit and leaves room for the smallest entry.
 std::uint64_t parse_goal(const std::string& text) {
   const std::uint64_t bytes = parse_size(text);
-  if (!contains(lower(text), "k") || bytes < 8 << 10) check_cache_size(bytes);
+  if (!contains(lower(text), "k")) check_cache_size(bytes);
+  if (bytes > 0 && bytes < 8 << 10)
+    reject("{} would hold hardly a kernel; write 8K or more, like 512M or 10G, or 0", text);
   return bytes;
 }
 

@@ -13,6 +13,9 @@
 namespace fusejit::cli {
 namespace {
 
+/// A shell leaves the ~ in --output=~/x alone.
+std::string from_home(const std::string& path) { return with_home(path); }
+
 class CommandLine {
  public:
   CommandLine() {
@@ -72,6 +75,7 @@ class CommandLine {
   void add_build_options(CLI::App& app) {
     app.add_option("files", build_.files,
                    "Manifests, bundles, or models' config.json files or folders")
+        ->transform(from_home)
         ->type_name("FILE");
     app.add_option("--dtype", build_.dtype, "The models' type (default: their configs')")
         ->type_name("TYPE");
@@ -107,9 +111,11 @@ class CommandLine {
                             build_.json, [this] { return pack(build_); });
     add_build_options(app);
     app.add_option("-o,--output", build_.output, "The bundle to write")
+        ->transform(from_home)
         ->type_name("FILE")
         ->required();
     app.add_option("--depfile", build_.depfile, "Write a Make rule with the files that were read")
+        ->transform(from_home)
         ->type_name("FILE");
   }
 
@@ -122,7 +128,9 @@ class CommandLine {
                              [this] { return cache_show(show_); });
     show.add_option("id", show_.id, "Its id, or a unique prefix")->required();
     show.add_flag("--source", show_.source, "Print the exact source that was compiled");
-    show.add_option("--cubin", show_.cubin, "Write its cubin, for cuobjdump")->type_name("FILE");
+    show.add_option("--cubin", show_.cubin, "Write its cubin, for cuobjdump")
+        ->transform(from_home)
+        ->type_name("FILE");
     show.add_option("--compiler", show_.compiler,
                     "Of several builds, the one by this NVRTC version or build id");
 
@@ -158,6 +166,7 @@ class CommandLine {
                          const std::function<int()>& action) -> CLI::App& {
       CLI::App& app = command(bundle, name, help, json, action);
       app.add_option("bundles", bundle_.files)
+          ->transform(from_home)
           ->type_name("FILE")
           ->required()
           ->expected(1, most)
@@ -171,12 +180,13 @@ class CommandLine {
     add("merge", "Join bundles into one", bundle_.json, -1,
         [this] { return bundle_merge(bundle_); })
         .add_option("-o,--output", bundle_.output, "The bundle to write")
+        ->transform(from_home)
         ->type_name("FILE")
         ->required();
     add("extract", "Write out a bundle's manifest and cubins", bundle_.json, 1,
         [this] { return bundle_extract(bundle_); })
         .add_option("-o,--output", bundle_.output, "The folder to write to")
-        ->transform([](const std::string& path) { return with_home(path).string(); })
+        ->transform(from_home)
         ->type_name("FOLDER")
         ->required();
   }

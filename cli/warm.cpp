@@ -16,14 +16,17 @@ DriverLimit limit_of_this_machine() {
 int check(Fetcher& fetcher, const std::vector<Job>& jobs, bool json) {
   const DriverLimit limit = limit_of_this_machine();
   WarmReport report;
+  std::string refusal;
   for (const Job& job : jobs) {
     if (fetcher.find_runnable(job.request(), job.planner(), limit)) {
       ++report.cached;
     } else {
       report.failures.push_back(
           {job.describe(), fetcher.holds(job.request()) ? "stored, but unusable here" : "missing"});
+      if (refusal.empty()) refusal = fetcher.why_not_loaded(job.request().key);
     }
   }
+  if (!refusal.empty()) print_note(refusal);
   if (!report.failures.empty()) fetcher.bundles().warn_if_stale();
   if (json) {
     print_json(to_json(report));

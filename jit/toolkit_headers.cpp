@@ -28,10 +28,9 @@ std::optional<std::string> contents_of(const std::string& name, const Toolchain&
   return contents;
 }
 
-bool has_nvidias_notice(std::string_view text) { return contains(text.substr(0, 4096), "NVIDIA"); }
+}  // namespace
 
-/// What the program's own files leave for NVRTC to find.
-std::set<std::string> included_by(const Program& program) {
+std::set<std::string> toolkit_includes_of(const Program& program) {
   std::set<std::string> names;
   for (const SourceFile& file : *program.files) {
     for (const Directives::Include& include : scan_directives(file.text).includes) {
@@ -46,10 +45,8 @@ std::set<std::string> included_by(const Program& program) {
   return names;
 }
 
-}  // namespace
-
 std::vector<ToolkitHeader> toolkit_headers_of(const Program& program, const Toolchain& toolchain) {
-  const std::set<std::string> direct = included_by(program);
+  const std::set<std::string> direct = toolkit_includes_of(program);
   std::set<std::string> seen = direct;
   std::vector<std::string> pending(direct.begin(), direct.end());
   const auto follow = [&](const fs::path& path) {
@@ -68,7 +65,7 @@ std::vector<ToolkitHeader> toolkit_headers_of(const Program& program, const Tool
     }
     const Directives directives = scan_directives(*text);
     // Thrust computes the names of its own headers. Anyone else's could be of any file.
-    const bool is_followed = directives.opaque.empty() || has_nvidias_notice(*text);
+    const bool is_followed = directives.opaque.empty() || contains(text->substr(0, 4096), "NVIDIA");
     headers.push_back({name, is_followed ? checksum(*text) : unknowable});
     for (const Directives::Include& include : directives.includes) {
       if (!include.angled) follow(name.parent_path() / include.name);
@@ -82,13 +79,6 @@ bool have_changed(const std::vector<ToolkitHeader>& headers, const Toolchain& to
   return std::ranges::any_of(headers, [&](const ToolkitHeader& header) {
     const auto text = contents_of(header.name, toolchain);
     return text && checksum(*text) != header.checksum;
-  });
-}
-
-bool includes_foreign_header(const Program& program, const Toolchain& toolchain) {
-  return std::ranges::any_of(included_by(program), [&](const std::string& name) {
-    const auto text = contents_of(name, toolchain);
-    return text && !has_nvidias_notice(*text);
   });
 }
 

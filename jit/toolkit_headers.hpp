@@ -5,6 +5,8 @@
 /// those that it could reach.
 #pragma once
 
+#include <set>
+#include <string>
 #include <vector>
 
 #include "jit/program.hpp"
@@ -12,14 +14,14 @@
 
 namespace fusejit {
 
-/// Follows the program's includes through the toolkit, in every branch of the preprocessor.
+/// The headers that the program itself leaves for NVRTC to find.
+std::set<std::string> toolkit_includes_of(const Program& program);
+
+/// Follows those through the toolkit, in every branch of the preprocessor.
 std::vector<ToolkitHeader> toolkit_headers_of(const Program& program, const Toolchain& toolchain);
 
 /// Whether the toolkit now has other contents for any of them. One that it lacks does not count,
 /// since NVIDIA's wheels bring only a part.
 bool have_changed(const std::vector<ToolkitHeader>& headers, const Toolchain& toolchain);
-
-/// Whether the program itself includes a file of the toolkit's folders that lacks NVIDIA's notice.
-bool includes_foreign_header(const Program& program, const Toolchain& toolchain);
 
 }  // namespace fusejit

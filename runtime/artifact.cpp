@@ -17,8 +17,9 @@ Artifact::Artifact(EngineState& engine, Key key, std::string build, Reach reach)
 
   const Config& config = engine.config;
   if (config.compile == CompileMode::off) {
-    fail(ErrorKind::not_cached, "compiling is off, and the host code of {} is not cached",
-         key_["name"]);
+    const std::string why = engine.fetcher.why_not_loaded(key_);
+    fail(ErrorKind::not_cached, "compiling is off, and the host code of {} is not {}", key_["name"],
+         why.empty() ? "cached" : "loaded: " + why);
   }
   if (config.compile == CompileMode::warn)
     log::warn("the host code of {} is not cached", key_["name"]);

@@ -39,7 +39,7 @@ const Function& EngineState::load(const DeviceScope& scope, const Planner& plan)
 
   if (!is_ours) {
     const Loaded& loaded = attempt.get();
-    if (fetcher.have_changed(loaded.toolkit_headers))
+    if (fetcher.chooser().have_changed(loaded.toolkit_headers))
       return fetch_and_load(scope, request, plan).function;
     tally.memory_hits.increment();
     return loaded.function;

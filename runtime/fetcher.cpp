@@ -3,116 +3,55 @@
 #include <algorithm>
 
 #include "jit/compiler.hpp"
-#include "jit/toolkit_headers.hpp"
 #include "runtime/miss_report.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
-#include "support/text.hpp"
 
 namespace fusejit {
 
 Fetcher::Fetcher(const Config& config, Tally& tally, Observer observer)
-    : config_(config), tally_(tally), observer_(std::move(observer)), bundles_(config.bundles) {
+    : config_(config),
+      tally_(tally),
+      observer_(std::move(observer)),
+      chooser_(config),
+      bundles_(config.bundles) {
   if (config.cache_size > 0 && !config.cache_dir.empty()) {
     disk_.emplace(config.cache_dir, config.cache_size);
   }
   if (!config.remote.empty()) remote_.emplace(config);
 }
 
-const Toolchain& Fetcher::toolchain() {
-  const ForkBarrier barrier;
-  const std::scoped_lock lock(toolchain_mutex_);
-  if (!toolchain_) toolchain_ = find_toolchain_for_driver(config_.nvrtc);
-  return *toolchain_;
-}
-
-bool Fetcher::trusts(const Entry& entry) const {
-  return !entry.is_unverified ||
-         (config_.remote_run_unsigned_code && config_.remote_secret.empty());
-}
-
 bool Fetcher::holds_only_unsigned(const Request& request) const {
   const std::vector<Entry> builds = disk_ ? disk_->find(request.key.id()) : std::vector<Entry>{};
   return !builds.empty() &&
-         std::ranges::none_of(builds, [&](const Entry& entry) { return trusts(entry); });
-}
-
-const Toolchain* Fetcher::toolchain_if_any() {
-  try {
-    return &toolchain();
-  } catch (const Error&) {
-    return nullptr;
-  }
-}
-
-bool Fetcher::have_changed(const std::vector<ToolkitHeader>& headers) {
-  const Toolchain* tools = headers.empty() ? nullptr : toolchain_if_any();
-  return tools != nullptr && fusejit::have_changed(headers, *tools);
-}
-
-/// Whether the compiler would now make something else of a user's kernel than this build.
-bool Fetcher::is_outdated(const Binary& build, const Program& program, Stores from) {
-  if (program.builtin) return false;
-  const bool is_shipped = from == Stores::bundles || config_.compile == CompileMode::off;
-  if (build.toolkit_headers) {
-    // Another toolkit's headers differ without any edit. Its builds serve if they are all there is.
-    return have_changed(*build.toolkit_headers) &&
-           (!is_shipped || build.compiler == toolchain().id);
-  }
-  // 0.1.0 noted neither its headers nor whether it syncs the grid, so the source has to tell.
-  const Toolchain* tools = is_shipped ? nullptr : toolchain_if_any();
-  const auto may_sync = [](const SourceFile& file) { return contains(file.text, "this_grid"); };
-  return tools != nullptr && (includes_foreign_header(program, *tools) ||
-                              std::ranges::any_of(*program.files, may_sync));
-}
-
-/// Prefers this machine's compiler, then the newest. A lone build of a built-in op is taken without
-/// looking for NVRTC at all.
-std::optional<Entry> Fetcher::choose(std::vector<Entry> builds, const Request& request,
-                                     DriverLimit limit, Stores from) {
-  std::erase_if(builds, [&](const Entry& entry) {
-    return !limit.admits(entry.binary.compiler) || !trusts(entry) ||
-           is_outdated(entry.binary, request.program, from);
-  });
-  if (builds.empty()) return std::nullopt;
-  if (builds.size() == 1 && !config_.exact_compiler) return std::move(builds[0]);
-
-  std::optional<CompilerId> local;
-  try {
-    local = toolchain().id_for(request.program.builtin);
-  } catch (const Error&) {
-    if (config_.exact_compiler) throw;
-  }
-  const auto best = std::ranges::max_element(builds, {}, [&](const Entry& entry) {
-    const CompilerId& compiler = entry.binary.compiler;
-    return std::tuple(compiler == local, compiler.major, compiler.minor);
-  });
-  if (config_.exact_compiler && best->binary.compiler != local) return std::nullopt;
-  return std::move(*best);
+         std::ranges::none_of(builds, [&](const Entry& entry) { return chooser_.trusts(entry); });
 }
 
 std::optional<Fetcher::Fetched> Fetcher::find(const Request& request, DriverLimit limit,
-                                              Stores stores) {
-  if (!request.program.untracked.empty()) return std::nullopt;
-  if (auto entry = choose(bundles_.find(request.key.id()), request, limit, Stores::bundles)) {
+                                              Stores stores, Stores shipped) {
+  const Program& program = request.program;
+  const Digest& id = request.key.id();
+  if (!program.untracked.empty()) return std::nullopt;
+  if (auto entry = chooser_.choose(bundles_.find(id), program, limit, shipped >= Stores::bundles)) {
     ++tally_.bundle_hits;
     return Fetched{std::move(*entry)};
   }
   if (disk_ && stores >= Stores::local) {
-    if (auto entry = choose(disk_->find(request.key.id()), request, limit, Stores::local)) {
+    if (auto entry = chooser_.choose(disk_->find(id), program, limit, shipped >= Stores::local)) {
       ++tally_.disk_hits;
       return Fetched{std::move(*entry)};
     }
   }
   if (!remote_ || stores != Stores::all) return std::nullopt;
-  return take_remote(request, remote_->find(request.key), limit);
+  return take_remote(request, remote_->find(request.key), limit, shipped == Stores::all);
 }
 
 /// Copies the best of the remote's builds to the disk.
 std::optional<Fetcher::Fetched> Fetcher::take_remote(const Request& request,
-                                                     std::vector<Entry> builds, DriverLimit limit) {
-  auto entry = choose(std::move(builds), request, limit, Stores::all);
+                                                     std::vector<Entry> builds, DriverLimit limit,
+                                                     bool is_shipped) {
+  auto entry = chooser_.choose(std::move(builds), request.program, limit, is_shipped);
   if (!entry) return std::nullopt;
   ++tally_.remote_hits;
   log::info("fetched {} from {}", request.describe(), remote_->name());
@@ -121,22 +60,28 @@ std::optional<Fetcher::Fetched> Fetcher::take_remote(const Request& request,
 }
 
 std::optional<Fetcher::Fetched> Fetcher::find_older(const Request& request, const Planner& plan,
-                                                    DriverLimit limit, Stores stores) {
+                                                    DriverLimit limit, Stores stores,
+                                                    Stores shipped) {
   for (const Arch older : request.program.target(request.arch).runnable()) {
     if (older.number == request.arch.number) continue;
-    if (auto found = find(Request(plan(older), older), limit, stores)) return found;
+    if (auto found = find(Request(plan(older), older), limit, stores, shipped)) return found;
   }
   return std::nullopt;
 }
 
 std::optional<Fetcher::Fetched> Fetcher::find_runnable(const Request& request, const Planner& plan,
                                                        DriverLimit limit) {
-  auto found = find(request, limit, Stores::all);
-  return found ? std::move(found) : find_older(request, plan, limit, Stores::all);
+  auto found = find(request, limit, Stores::all, Stores::all);
+  return found ? std::move(found) : find_older(request, plan, limit, Stores::all, Stores::all);
 }
 
 bool Fetcher::holds(const Request& request) const {
   return bundles_.holds(request.key.id()) || (disk_ && !disk_->files(request.key.id()).empty());
+}
+
+std::string Fetcher::why_not_loaded(const Key& key) const {
+  const auto exposure = disk_ ? disk_->exposure(key.id()) : std::nullopt;
+  return exposure ? exposure->message() : "";
 }
 
 Entry Fetcher::build(const Request& request, DriverLimit limit) {
@@ -179,7 +124,7 @@ void Fetcher::warn_once_if_not_stored(const std::string& why) {
 }
 
 std::optional<Request> Fetcher::substitute_for(const Request& request, const Planner& plan) {
-  const Toolchain* tools = toolchain_if_any();
+  const Toolchain* tools = chooser_.toolchain_if_any();
   if (tools == nullptr) return std::nullopt;
   const Arch older = nearest_supported(*tools, request.program.target(request.arch));
   if (older.number == request.arch.number) return std::nullopt;
@@ -188,7 +133,7 @@ std::optional<Request> Fetcher::substitute_for(const Request& request, const Pla
 
 Fetcher::Fetched Fetcher::fetch(const Request& request, const Planner& plan, DriverLimit limit) {
   const ForkBarrier barrier;
-  if (auto found = find(request, limit, Stores::all)) return std::move(*found);
+  if (auto found = find(request, limit, Stores::all, Stores::none)) return std::move(*found);
   try {
     return compile_once(request, limit);
   } catch (const Error& error) {
@@ -207,7 +152,7 @@ Fetcher::Fetched Fetcher::compile_once(const Request& request, DriverLimit limit
   std::optional<FileLock> turn;
   if (disk_) {
     turn.emplace(disk_->lock(request.key.id(), config_.lock_timeout));
-    if (auto found = find(request, limit, Stores::local)) return std::move(*found);
+    if (auto found = find(request, limit, Stores::local, Stores::none)) return std::move(*found);
     if (turn->status() == FileLock::Status::timed_out) {
       log::info("no longer waiting for another process to compile {}", request.describe());
     }
@@ -216,7 +161,7 @@ Fetcher::Fetched Fetcher::compile_once(const Request& request, DriverLimit limit
   if (remote_) {
     std::optional<Fetched> found;
     lease = remote_->await_turn(request.key, [&](std::vector<Entry> builds) {
-      found = take_remote(request, std::move(builds), limit);
+      found = take_remote(request, std::move(builds), limit, false);
       return found.has_value();
     });
     if (found) return std::move(*found);
@@ -229,16 +174,18 @@ Fetcher::Fetched Fetcher::compile_once(const Request& request, DriverLimit limit
 
 std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) {
   std::vector<Entry> builds = bundles_.find(request.key.id());
-  if (const auto exposure = disk_ ? disk_->exposure(request.key.id()) : std::nullopt)
-    return formatted("{} is not loaded: {}", request.describe(), exposure->message());
+  if (const std::string why = why_not_loaded(request.key); !why.empty())
+    return formatted("{} is not loaded: {}", request.describe(), why);
   if (builds.empty() && holds_only_unsigned(request))
     return request.describe() + " is stored only as fetched from a remote without a secret";
   if (builds.empty() && disk_) builds = disk_->find(request.key.id());
   if (builds.empty() && remote_) builds = remote_->find(request.key);
   if (!builds.empty()) {
     const CompilerId& compiler = builds[0].binary.compiler;
-    if (is_outdated(builds[0].binary, request.program, Stores::local))
-      return request.describe() + " was built from other headers than the toolkit's folder now has";
+    if (chooser_.is_outdated(builds[0].binary, request.program,
+                             config_.compile == CompileMode::off))
+      return request.describe() +
+             " may have been built from other headers than the toolkit now has";
     return formatted(
         "{} is stored only as built by {}, {}", request.describe(), compiler.name(),
         limit.admits(compiler)
@@ -279,9 +226,11 @@ Entry Fetcher::resolve(const Request& request, const Planner& plan, DriverLimit 
 
 Entry Fetcher::find_or_compile(const Request& request, const Planner& plan, DriverLimit limit) {
   const bool compiles_freely = config_.compile == CompileMode::on;
-  auto found = find(request, limit, Stores::all);
+  const Stores shipped = config_.compile == CompileMode::off ? Stores::all : Stores::bundles;
+  auto found = find(request, limit, Stores::all, shipped);
   if (!found)
-    found = find_older(request, plan, limit, compiles_freely ? Stores::bundles : Stores::all);
+    found =
+        find_older(request, plan, limit, compiles_freely ? Stores::bundles : Stores::all, shipped);
   if (found) {
     warn_once_if_not_stored(found->not_stored);
     return std::move(found->entry);
@@ -304,7 +253,8 @@ Entry Fetcher::find_or_compile(const Request& request, const Planner& plan, Driv
     return std::move(fetched.entry);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::no_compiler) throw;
-    if (auto older = find_older(request, plan, limit, Stores::all)) return std::move(older->entry);
+    if (auto older = find_older(request, plan, limit, Stores::all, shipped))
+      return std::move(older->entry);
     if (const auto substitute = substitute_for(request, plan))
       return find_or_compile(*substitute, plan, limit);
     fail(error.kind(), "{} is not cached, and {}", request.describe(), error.what());

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <optional>
 #include <string>
 
@@ -10,7 +9,7 @@
 #include "cache/remote_cache.hpp"
 #include "fusejit/config.hpp"
 #include "runtime/bundle_set.hpp"
-#include "runtime/driver_limit.hpp"
+#include "runtime/chooser.hpp"
 #include "runtime/request.hpp"
 #include "runtime/tally.hpp"
 
@@ -43,9 +42,6 @@ class Fetcher {
   /// and that GPU runs. Nothing if it needs none, or has none.
   std::optional<Request> substitute_for(const Request& request, const Planner& plan);
 
-  /// Whether a toolkit header that a build lists now has other contents on this machine.
-  bool have_changed(const std::vector<ToolkitHeader>& headers);
-
   /// What resolve() finds with compiling off.
   std::optional<Fetched> find_runnable(const Request& request, const Planner& plan,
                                        DriverLimit limit = {});
@@ -56,8 +52,11 @@ class Fetcher {
   /// Whether all that the disk has of it came from a remote unsigned, and so may not be used.
   bool holds_only_unsigned(const Request& request) const;
 
-  /// Found on first need. A failure is not remembered, so installing NVRTC cures a running process.
-  const Toolchain& toolchain();
+  /// Why the disk cache is not used for this key, and the cure. Empty if it is used.
+  std::string why_not_loaded(const Key& key) const;
+
+  Chooser& chooser() { return chooser_; }
+  const Toolchain& toolchain() { return chooser_.toolchain(); }
 
   /// Null if the disk cache is off, or has no folder.
   const DiskCache* disk() const { return disk_ ? &*disk_ : nullptr; }
@@ -72,18 +71,16 @@ class Fetcher {
   BundleSet& bundles() { return bundles_; }
 
  private:
-  enum class Stores { bundles, local, all };
+  /// Each includes those before it.
+  enum class Stores { none, bundles, local, all };
 
-  std::optional<Fetched> find(const Request& request, DriverLimit limit, Stores stores);
-  std::optional<Fetched> take_remote(const Request& request, std::vector<Entry> builds,
-                                     DriverLimit limit);
-  bool trusts(const Entry& entry) const;
-  std::optional<Entry> choose(std::vector<Entry> builds, const Request& request, DriverLimit limit,
-                              Stores from);
-  bool is_outdated(const Binary& build, const Program& program, Stores from);
-  const Toolchain* toolchain_if_any();
+  /// Looks in `stores`. Those among them that are `shipped` are so in the Chooser's sense.
+  std::optional<Fetched> find(const Request& request, DriverLimit limit, Stores stores,
+                              Stores shipped);
   std::optional<Fetched> find_older(const Request& request, const Planner& plan, DriverLimit limit,
-                                    Stores stores);
+                                    Stores stores, Stores shipped);
+  std::optional<Fetched> take_remote(const Request& request, std::vector<Entry> builds,
+                                     DriverLimit limit, bool is_shipped);
   Entry find_or_compile(const Request& request, const Planner& plan, DriverLimit limit);
   Fetched compile_once(const Request& request, DriverLimit limit);
   Entry build(const Request& request, DriverLimit limit);
@@ -92,11 +89,10 @@ class Fetcher {
   const Config& config_;
   Tally& tally_;
   Observer observer_;
+  Chooser chooser_;
   BundleSet bundles_;
   std::optional<DiskCache> disk_;
   std::optional<RemoteCache> remote_;
-  std::mutex toolchain_mutex_;
-  std::optional<Toolchain> toolchain_;
   std::atomic<bool> warned_of_disk_ = false;
 };
 

@@ -42,16 +42,18 @@ std::string read_variable(const char* name) { return unwrapped(environment(name)
 
 bool is_in_capitals(char c) { return (c >= 'A' && c <= 'Z') || c == '_'; }
 
-/// Whether it holds $NAME, ${...} or $(...).
+/// Whether it holds $NAME, ${...}, $(...) or `...`.
 bool awaits_a_shell(std::string_view text) {
-  return std::ranges::adjacent_find(text, [](char first, char second) {
+  return std::ranges::count(text, '`') > 1 ||
+         std::ranges::adjacent_find(text, [](char first, char second) {
            return first == '$' && (is_in_capitals(second) || second == '{' || second == '(');
          }) != text.end();
 }
 
 /// Whether it is nothing but one of those. A random text may well hold one by chance.
 bool is_a_substitution(std::string_view text) {
-  if (!text.starts_with('$') || text.size() < 2) return false;
+  if (text.size() < 2) return false;
+  if (!text.starts_with('$')) return text.starts_with('`') && text.ends_with('`');
   text.remove_prefix(1);
   return (text.starts_with('{') && text.ends_with('}')) ||
          (text.starts_with('(') && text.ends_with(')')) ||
@@ -69,7 +71,7 @@ fs::path expanded(const fs::path& path) {
 
 fs::path parse_path(const std::string& text) {
   if (awaits_a_shell(text))
-    reject("'{}' holds a $ that no shell has expanded; write the path out, or from ~/", text);
+    reject("'{}' holds a $ or ` that no shell has expanded; write the path out, or from ~/", text);
   if (contains(text, " # ")) reject("'{}' ends in a comment; give that a line of its own", text);
   if (text.starts_with('"') || text.starts_with('\'') || text.ends_with('"'))
     reject("{} has a quote that no shell has removed", text);
@@ -127,7 +129,7 @@ void Setting::parse(Config& config, const std::string& text) const {
       [&](std::string& credential) {
         if (&credential == &config.remote) RedisUrl::parse(text);
         if (is_a_substitution(text))
-          reject("it is a $ substitution that no shell has expanded; give it the secret itself");
+          reject("it is a substitution that no shell has expanded; give it the secret itself");
         credential = text;
       },
   };

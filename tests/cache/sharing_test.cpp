@@ -125,6 +125,15 @@ TEST_CASE("a cache that its owner made readable serves other users" * needs_othe
   CHECK(serves(folder));
 }
 
+TEST_CASE("a user who may not read a cache is told so" * needs_other_users()) {
+  const Scratch scratch;
+  with_mode(scratch.path(), 0755);
+  const fs::path folder = scratch / "cache";
+  CHECK_EQ(put_as({0}, folder), "hit");
+  const auto said = [&] { return DiskCache(folder, 0).exposure().value().message(); };
+  CHECK_HAS(as_user({bob}, said), "permission to enter", "chmod -R a+rX " + folder.string());
+}
+
 TEST_CASE("what a stranger could have planted is not loaded" * needs_other_users()) {
   const Scratch scratch;
   const fs::path tmp = with_mode(scratch.path(), 01777);
@@ -210,6 +219,9 @@ TEST_CASE("a cache that everybody can write to costs one warning and no command 
     CHECK_HAS(refused.err, cure);
   }
   CHECK_HAS(run_cli(scratch, {"doctor"}).out, "holds 0 kernels", "every user can write to");
+  CHECK_HAS(
+      run_cli(scratch, {"warm", "--check", "--arch=90", "--op=rms_norm hidden=8 dtype=bf16"}).err,
+      cure);
 
   with_mode(folder, 0755);
   with_mode(scratch.files("cache", ".fjk").at(0).parent_path().parent_path(), 0777);

@@ -89,24 +89,26 @@ TEST_CASE_FIXTURE(Toolkit, "a bundle serves other toolkits but not an edit of it
   CHECK_EQ(symbol("<cuda_fp_mine.h>"), "_Z1kl");
 }
 
-TEST_CASE_FIXTURE(Toolkit, "a build that lists no headers serves unless its source gives cause") {
-  header("cuda_fp16.h", "// Copyright NVIDIA\nusing Value = int;");
-  header("cuda_fp_mine.h", "using Value = int;");
-  const auto compiles_again = [&](const std::string& include) {
-    symbol(include);
+TEST_CASE_FIXTURE(Toolkit, "a build that lists no headers is made again if it may have read any") {
+  header("cuda_fp16.h", "using Value = int;");
+  const auto compiles = [&](const std::string& text, CompileMode mode) {
+    Engine(config).kernel(text, "k").compile("sm_90");
     const DiskCache cache(config.cache_dir, config.cache_size);
     for (const StoredFile& file : cache.files()) {
       Entry entry = file.read();
       entry.binary.toolkit_headers.reset();
       cache.put(entry);
     }
-    const Engine engine(config);
-    engine.kernel(source(include), "k").compile("sm_90");
-    return engine.counters().compiles == 1;
+    Config later = config;
+    later.compile = mode;
+    const Engine engine(later);
+    for (int turn = 0; turn < 2; ++turn) engine.kernel(text, "k").compile("sm_90");
+    return engine.counters().compiles;
   };
-  CHECK_FALSE(compiles_again("<cuda_fp16.h>"));
-  CHECK(compiles_again("<cuda_fp_mine.h>"));
-  CHECK(compiles_again("<cuda_fp16.h>\nvoid this_grid();"));
+  CHECK_EQ(compiles(source("<cstdint>\nusing Value = int;"), CompileMode::on), 0);
+  CHECK_EQ(compiles(source("<cuda_fp16.h>"), CompileMode::on), 1);
+  CHECK_EQ(compiles(source("<cuda_fp16.h>"), CompileMode::off), 0);
+  CHECK_EQ(compiles("#ifdef M_PI\n#endif\n__global__ void k() {}", CompileMode::on), 1);
 }
 
 }  // namespace fusejit::test::toolkit_tests

@@ -58,6 +58,7 @@ TEST_CASE("a path that only a shell could read is an error and makes no folder")
   for (const auto& [path, cause] : Environment{{"$HOME/x", "no shell has expanded"},
                                                {"x/${USER}", "no shell has expanded"},
                                                {"~someone/x", "no shell has expanded"},
+                                               {"`pwd`/x", "no shell has expanded"},
                                                {"~/x", "HOME names no folder"},
                                                {"\"x", "quote"},
                                                {"x # the cache", "comment"}}) {
