@@ -40,17 +40,17 @@ def read_conditions(count: int, folder: Path) -> float:
     return seconds(lambda: fusejit.Kernel(source + EMPTY, "k"))
 
 
-def read_namesakes(count: int, folder: Path) -> float:
-    headers = {f"{number}/util.h": "" for number in range(count)}
+def compile_namesakes(count: int, folder: Path) -> float:
+    headers = {f"{number}/util.h": f"#pragma once\n// {number}\n" for number in range(count)}
     source = "".join(f"#include <{name}>\n" for name in headers)
-    return seconds(lambda: fusejit.Kernel(source + EMPTY, "k", headers=headers))
+    return seconds(lambda: fusejit.Kernel(source + EMPTY, "k", headers=headers).compile("sm_90"))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, fusejit.configure(cache_dir=f"{folder}/cache"):
-        for work, usual in (record, 200), (read_conditions, 2000), (read_namesakes, 200):
+        for work, usual in (record, 200), (read_conditions, 2000), (compile_namesakes, 200):
             small, large = (work(count, Path(folder)) * 1e3 for count in (usual, 10 * usual))
-            print(f"{work.__name__:16} {usual:5}: {small:8.2f} ms; ten times that: {large:8.2f} ms")
+            print(f"{work.__name__:17} {usual:5}: {small:8.2f} ms; ten times that: {large:8.2f} ms")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ class Scanner {
     at_ = end == std::string_view::npos ? text_.size() : past_splices(end + close.size());
   }
 
-  void header_name() {
+  void header_name(bool is_probe) {
     skip_blanks();
     const std::size_t begin = at_;
     const bool angled = peek() == '<';
@@ -106,7 +106,7 @@ class Scanner {
       if (peek() == '\n') return;  // The compiler will complain.
       name += peek();
     }
-    found_.includes.push_back({std::move(name), angled, begin, at_ + 1});
+    found_.includes.push_back({std::move(name), angled, begin, at_ + 1, is_probe});
     advance();
   }
 
@@ -114,7 +114,7 @@ class Scanner {
     skip_blanks();
     const std::size_t begin = at_;
     const std::string name = word();
-    if (name == "include" || name == "import") header_name();
+    if (name == "include" || name == "import") header_name(false);
     if (name == "include_next" || name == "embed") found_.opaque.push_back(begin);
     if (name == "define") return macro();
     rest_of_line(name.starts_with("if") || name.starts_with("elif") ? &found_.conditions : nullptr);
@@ -155,7 +155,7 @@ class Scanner {
       skip_raw_literal();
     } else if (name == "__has_include") {
       skip_blanks();
-      if (take("(")) header_name();
+      if (take("(")) header_name(true);
     } else if (names != nullptr) {
       names->push_back({std::move(name), begin});
     }

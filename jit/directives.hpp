@@ -15,6 +15,7 @@ struct Directives {
     std::string name;
     bool angled;
     std::size_t begin, end;  ///< The bytes that spell it, delimiters included.
+    bool is_probe;           ///< It is `__has_include`'s.
   };
   struct Name {
     std::string text;

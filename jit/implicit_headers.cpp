@@ -13,7 +13,7 @@ struct Part {
   std::string_view names, text;
 };
 
-constexpr std::array<Part, 10> parts{{
+constexpr std::array<Part, 11> parts{{
     {"INFINITY NAN HUGE_VAL HUGE_VALF M_E M_LOG2E M_LOG10E M_LN2 M_LN10 M_PI M_PI_2 M_PI_4 M_1_PI "
      "M_2_PI M_2_SQRTPI M_SQRT2 M_SQRT1_2",
      "#include <fusejit/cmath>\n"},
@@ -38,7 +38,13 @@ constexpr std::array<Part, 10> parts{{
     {"CHAR_BIT CHAR_MIN CHAR_MAX SCHAR_MIN SCHAR_MAX UCHAR_MAX SHRT_MIN SHRT_MAX USHRT_MAX INT_MIN "
      "INT_MAX UINT_MAX LONG_MIN LONG_MAX ULONG_MAX LLONG_MIN LLONG_MAX ULLONG_MAX",
      "#include <fusejit/climits>\n"},
-    {"RAND_MAX", "#define RAND_MAX 2147483647\n"},
+    {"RAND_MAX EXIT_SUCCESS EXIT_FAILURE",
+     "#define RAND_MAX 2147483647\n#define EXIT_SUCCESS 0\n#define EXIT_FAILURE 1\n"},
+    {"FP_NAN FP_INFINITE FP_ZERO FP_SUBNORMAL FP_NORMAL float_t double_t",
+     R"(enum { FP_NAN, FP_INFINITE, FP_ZERO, FP_SUBNORMAL, FP_NORMAL };
+typedef float float_t;
+typedef double double_t;
+)"},
     {"CUDART_VERSION", R"(#pragma nv_diag_suppress 47  // The toolkit may define it again.
 #define CUDART_VERSION (1000 * __CUDACC_VER_MAJOR__ + 10 * __CUDACC_VER_MINOR__)
 )"},

@@ -100,15 +100,17 @@ bool syncs_grid(std::string_view ptx, const std::string& symbol) {
   constexpr std::string_view barrier = "%envreg1;";
   if (!contains(ptx, barrier)) return false;
   std::map<std::string, std::string_view> unreached = device_functions(ptx);
+  bool has_barrier = false, arrives = false;
   for (std::vector pending{ptx_of(ptx, symbol)}; !pending.empty();) {
     const std::string_view code = pending.back();
     pending.pop_back();
-    if (contains(code, barrier)) return true;
+    has_barrier |= contains(code, barrier);
+    arrives |= contains(code, "atom.");
     for (const std::string& word : split(code, " \t\n,;()")) {
       if (const auto called = unreached.extract(word)) pending.push_back(called.mapped());
     }
   }
-  return false;
+  return has_barrier && arrives;
 }
 
 }  // namespace fusejit

@@ -28,8 +28,8 @@ std::vector<std::uint32_t> read_parameter_sizes(std::string_view ptx, const std:
 /// Whether the kernel itself waits for the previous grid; another in the same source may too.
 bool waits_for_previous_grid(std::string_view ptx, const std::string& symbol);
 
-/// Whether the kernel, or a function that it calls, reads the address of the grid's barrier, which
-/// only a cooperative launch provides.
+/// Whether the kernel, with the functions that it calls, reads the address of the grid's barrier,
+/// which only a cooperative launch provides, and has an atomic to arrive there with.
 bool syncs_grid(std::string_view ptx, const std::string& symbol);
 
 }  // namespace fusejit

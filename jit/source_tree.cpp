@@ -83,11 +83,18 @@ class TreeReader {
     std::ranges::replace_if(
         base, [](char c) { return !is_word_char(c) && c != '.' && c != '-'; }, '_');
     if (base.find_first_not_of('.') == std::string::npos) base = "kernel.cu";
-    const int copy = ++namesakes_[base];
-    node.name = copy == 1 ? base : formatted("{}/{}", copy, base);
+    node.name = unique_name(base);
     if (node.text.starts_with("\xEF\xBB\xBF")) node.text.erase(0, 3);
     nodes_.push_back(std::move(node));
     return names_[identity] = nodes_.back().name;
+  }
+
+  std::string unique_name(const std::string& base) {
+    const int copy = ++namesakes_[base];
+    if (copy == 1) return base;
+    // NVRTC's time grows faster than the number of files that have one base name.
+    return copy <= 32 ? formatted("{}/{}", copy, base)
+                      : unique_name(formatted("{}-{}", copy, base));
   }
 
   std::optional<std::string> from_memory(const fs::path& spelled) {

@@ -1,6 +1,7 @@
 #include "jit/toolkit_headers.hpp"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <set>
 
@@ -46,32 +47,35 @@ std::set<std::string> toolkit_includes_of(const Program& program) {
 }
 
 std::vector<ToolkitHeader> toolkit_headers_of(const Program& program, const Toolchain& toolchain) {
-  const std::set<std::string> direct = toolkit_includes_of(program);
-  std::set<std::string> seen = direct;
-  std::vector<std::string> pending(direct.begin(), direct.end());
-  const auto follow = [&](const fs::path& path) {
-    if (std::string name = path.lexically_normal(); seen.insert(name).second)
-      pending.push_back(std::move(name));
+  // A header that is absent is listed only if its arrival could change what is compiled.
+  std::set<std::string> awaited = toolkit_includes_of(program), seen = awaited;
+  std::vector<std::string> pending(seen.begin(), seen.end());
+  const auto follow = [&](const fs::path& path, bool is_awaited) {
+    const std::string name = path.lexically_normal();
+    if (is_awaited) awaited.insert(name);
+    if (seen.insert(name).second) pending.push_back(name);
   };
 
-  std::vector<ToolkitHeader> headers;
+  std::map<std::string, std::uint64_t> sums;
   while (!pending.empty()) {
     const fs::path name = std::move(pending.back());
     pending.pop_back();
     const auto text = contents_of(name, toolchain);
-    if (!text) {
-      if (direct.contains(name)) headers.push_back({name, unknowable});  // It may appear later.
-      continue;
-    }
+    if (!text) continue;
     const Directives directives = scan_directives(*text);
     // Thrust computes the names of its own headers. Anyone else's could be of any file.
     const bool is_followed = directives.opaque.empty() || contains(text->substr(0, 4096), "NVIDIA");
-    headers.push_back({name, is_followed ? checksum(*text) : unknowable});
+    sums[name] = is_followed ? checksum(*text) : unknowable;
     for (const Directives::Include& include : directives.includes) {
-      if (!include.angled) follow(name.parent_path() / include.name);
-      if (!is_standard_header(include.name)) follow(include.name);
+      if (!include.angled && name.has_parent_path())
+        follow(name.parent_path() / include.name, true);
+      if (!is_standard_header(include.name)) follow(include.name, include.is_probe);
     }
   }
+  for (const std::string& name : awaited) sums.try_emplace(name, unknowable);
+
+  std::vector<ToolkitHeader> headers;
+  for (const auto& [name, sum] : sums) headers.push_back({name, sum});
   return headers;
 }
 

@@ -12,7 +12,7 @@ def device_index(device: object) -> int:
     if device is None or text == "cuda":
         return -1
     number = text.removeprefix("cuda:")
-    if not number.isdecimal() or len(number) > 4:
+    if not number.isdecimal() or len(number) > 4 or getattr(device, "platform", "gpu") != "gpu":
         raise InvalidArgumentError(f"device is {device!r}; it must be a CUDA device or its index")
     return int(number)
 

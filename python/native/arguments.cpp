@@ -160,7 +160,10 @@ std::uint64_t floating_bits(nb::handle object, std::size_t size) {
 }
 
 nb::bytes bytes_of(nb::handle object, std::size_t size) {
-  const nb::object view = nb::steal(PyMemoryView_FromObject(object.ptr()));
+  // The types that ml_dtypes adds to NumPy, such as bfloat16, have no buffer.
+  const nb::object held =
+      nb::hasattr(object, "tobytes") ? object.attr("tobytes")() : nb::borrow(object);
+  const nb::object view = nb::steal(PyMemoryView_FromObject(held.ptr()));
   if (!view.is_valid()) {
     PyErr_Clear();
     reject("a {} has no bytes to copy; pass bytes, a ctypes object or a NumPy scalar",

@@ -37,7 +37,7 @@ std::vector<Field> to_fields(const Pairs& pairs) {
 nb::tuple scan(const nb::bytes& text) {
   const Directives found = scan_directives({text.c_str(), text.size()});
   nb::list includes, macros, conditions;
-  for (const auto& [name, angled, begin, end] : found.includes)
+  for (const auto& [name, angled, begin, end, is_probe] : found.includes)
     includes.append(nb::make_tuple(to_bytes(name), angled, begin, end));
   for (const auto& macro : found.macros) macros.append(decoded(macro.name.text));
   for (const auto& name : found.conditions) conditions.append(decoded(name.text));

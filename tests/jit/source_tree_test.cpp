@@ -155,6 +155,25 @@ TEST_CASE("namesakes are numbered in turn and conditions keep their lines") {
   CHECK_HAS(tree.preprocessor_names.at("B2"), "2/util.h(4)");
 }
 
+TEST_CASE("NVRTC sees few files of one name and a manifest names them the same") {
+  KernelOptions options;
+  std::string source;
+  for (int i = 0; i < 100; ++i) {
+    const std::string name = i == 7 ? "40-util.h" : formatted("{}/util.h", i);
+    options.headers[name] = formatted("struct A{} {{}};", i);
+    source += formatted("#include <{}>\n", name);
+  }
+  source += "__global__ void k(A7, A40, A99) {}";
+  const auto is_namesake = [](const SourceFile& file) {
+    return fs::path(file.name).filename() == "util.h";
+  };
+  CHECK_EQ(std::ranges::count_if(read_source_tree(source, options).files, is_namesake), 32);
+  const std::string json = Manifest().add_kernel(source, "k", {}, options).to_json();
+  CHECK(Manifest::from_json(json).to_json() == json);
+  const Scratch scratch;
+  CHECK_NOTHROW(Engine(scratch.config()).kernel(source, "k", {}, options).compile("sm_90"));
+}
+
 TEST_CASE("a source has what nvcc gives it unasked") {
   const Engine engine({.cache_size = 0, .nvrtc = Config::from_environment().nvrtc});
   for (const char* source : {

@@ -58,6 +58,17 @@ TEST_CASE_FIXTURE(Toolkit, "an edit in the toolkit's folder is never served old 
   CHECK_EQ(engine.counters().disk_hits, 1);
 }
 
+TEST_CASE_FIXTURE(Toolkit, "a header that arrives in the toolkit's folder is noticed") {
+  header("config.h", "using Value = int;");
+  header("cub/a.h",
+         "#if __has_include(<site.h>)\n#include <site.h>\n#else\n#include \"config.h\"\n#endif");
+  CHECK_EQ(symbol("<cub/a.h>"), "_Z1ki");
+  header("cub/config.h", "using Value = long;");
+  CHECK_EQ(symbol("<cub/a.h>"), "_Z1kl");
+  header("site.h", "using Value = short;");
+  CHECK_EQ(symbol("<cub/a.h>"), "_Z1ks");
+}
+
 TEST_CASE_FIXTURE(Toolkit, "a running process sees an edit in the toolkit's folder") {
   const Engine engine(config);
   for (const auto& [type, lowered] :

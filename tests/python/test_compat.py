@@ -12,6 +12,10 @@ SIGNATURES = {
     "causal_conv1d_fn": (
         "x weight bias seq_idx initial_states return_final_states final_states_out activation"
     ),
+    "causal_conv1d_ref": (
+        "x weight bias initial_states return_final_states final_states_out activation"
+    ),
+    "causal_conv1d_update_ref": "x conv_state weight bias activation cache_seqlens",
     "causal_conv1d_update": "x conv_state weight bias activation cache_seqlens conv_state_indices",
     "fused_add_rms_norm": "input residual weight eps",
     "fused_rmsnorm": "input weight eps",
@@ -22,6 +26,8 @@ SIGNATURES = {
     "rms_norm": "output input weight eps",
     "rms_norm_split_rope": "x sin_freqs cos_freqs weights out_fp8",
     "selective_scan_fn": "u delta A B C D z delta_bias delta_softplus return_last_state",
+    "selective_scan_ref": "u delta A B C D z delta_bias delta_softplus return_last_state",
+    "selective_state_update_ref": "state x dt A B C D z dt_bias dt_softplus",
     "selective_state_update": "state x dt A B C D z dt_bias dt_softplus state_batch_indices",
     "set_communicator": "communicator",
     "silu_and_mul": "input",

@@ -111,6 +111,7 @@ def test_other_values_are_passed_as_bytes():
     assert passed("Pair", numpy.array((3, 0.5), "i4,f4"), "if") == (3, 0.5)
     assert passed("int2", (ctypes.c_int * 2)(4, 5), "ii") == (4, 5)
     assert passed("__half", numpy.float16(1.5), "e") == (1.5,)
+    assert passed("__half", SimpleNamespace(tobytes=lambda: b"ab"), "2s") == (b"ab",)
     refused("Pair", b"1234", "has 4 bytes, and the parameter 8")
     refused("__half", 1.5, "no bytes to copy")
 
@@ -204,6 +205,7 @@ def test_geometry_devices_and_streams():
     for arguments, options, message in [
         ((x, floats(0), 1), {}, "argument 2: it is on device 0, but the launch is on device 1"),
         ((x, x, 1), {"device": "cpu"}, "must be a CUDA device"),
+        ((x, x, 1), {"device": SimpleNamespace(id=1, platform="cpu")}, "must be a CUDA device"),
         ((x, x, 1), {"device": "cuda:0"}, "argument 1: it is on device 1"),
         ((floats(), None, 1), {"stream": stream}, "stream is on device 1"),
         ((x, x, 1), {"stream": "main"}, "must be a CUDA stream"),

@@ -133,6 +133,8 @@ TEST_CASE("a kernel that syncs its grid is launched cooperatively or refused") {
   CHECK_FALSE(cooperative(syncs, {.grid = 201, .cooperative = false}));
   CHECK_FALSE(cooperative(plain, {.grid = 201}));
   CHECK(cooperative(plain, {.cooperative = true}));
+  CHECK(cooperative(engine().kernel(source, "syncs", {}, {.flags = {"-G"}}), {}));
+  CHECK_FALSE(cooperative(engine().kernel(source, "does_not", {}, {.flags = {"-G"}}), {}));
 }
 
 TEST_CASE("J12: a thread without a context launches on device 0 and is left without one") {
