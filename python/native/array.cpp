@@ -132,7 +132,7 @@ Torch::Torch(nb::handle module)
       forward_ad_(module.attr("autograd").attr("forward_ad")),
       python_dispatch_(module.attr("utils").attr("_python_dispatch")),
       is_neg_(tensor_type_.attr("is_neg")),
-      any_requires_grad_(module.attr("_C").attr("_any_requires_grad")),
+      any_requires_grad_(nb::getattr(module.attr("_C"), "_any_requires_grad", nb::none())),
       current_level_(nb::steal(PyUnicode_InternFromString("_current_level"))),
       in_mode_(nb::steal(PyUnicode_InternFromString("_is_in_torch_dispatch_mode"))),
       exchange_(find_exchange_api(tensor_type_)) {
@@ -161,6 +161,13 @@ bool Torch::any_needs_gradient(const nb::tuple& objects) const {
   std::size_t count = 0;
   for (const nb::handle object : objects) {
     if (is_tensor(object)) tensors.at(count++) = object.ptr();
+  }
+  if (any_requires_grad_.is_none()) [[unlikely]] {
+    const auto requires_grad = [](nb::handle tensor) {
+      return is_true(tensor.attr("requires_grad"));
+    };
+    return std::any_of(tensors.begin(), tensors.begin() + count, requires_grad) &&
+           is_true(is_grad_enabled_());
   }
   const nb::object any =
       nb::steal(PyObject_Vectorcall(any_requires_grad_.ptr(), tensors.data(), count, nullptr));

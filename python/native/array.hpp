@@ -82,7 +82,8 @@ class Torch {
   nb::object is_grad_enabled_, count_modes_, count_function_modes_, is_key_on_, pre_dispatch_key_;
   nb::object is_tracing_, increment_version_, empty_like_;
   nb::object forward_ad_, python_dispatch_;
-  nb::object is_neg_, any_requires_grad_;
+  nb::object is_neg_;
+  nb::object any_requires_grad_;                   ///< None in the oldest torch.
   nb::object current_level_, in_mode_;             ///< Names, interned.
   std::vector<nb::object> dtypes_;                 ///< In the order of DType.
   const dlpack::ExchangeApi* exchange_ = nullptr;  ///< From torch 2.10 on.
