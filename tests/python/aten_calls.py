@@ -135,6 +135,10 @@ _DEFAULTS = {
     "int": 0,
     "int64_t": 0,
     "bool": 0,
+    "double": 0,
+    "TensorList": [],
+    "string_view": "",
+    "MemoryFormat": torch.contiguous_format,
 }
 """What empty braces make, where that is not None."""
 
@@ -211,14 +215,23 @@ class Call:
     values: list
 
 
+def _combinations(choices, is_method):
+    """The first spelling of each, then the second... And the first, with braces in each place."""
+    for n in range(max(map(len, choices))):
+        yield [each[min(n, len(each) - 1)] for each in choices]
+    exact = [each[0] for each in choices]
+    for at in range(is_method, len(choices)):
+        if exact[at] not in SPELLINGS["Tensor"]:  # An undefined one is of no use.
+            yield [*exact[:at], EMPTY, *exact[at + 1 :]]
+
+
 def calls(of):
-    """By name: each number of arguments, with the first spelling of each, then the second..."""
+    """By name, with each number of arguments."""
     found = defaultdict(dict)
     for overload in of:
         for count in range(max(overload.required, 1), len(overload.parameters) + 1):
             choices = [_spellings(kind) for _, kind in overload.parameters[:count]]
-            for n in range(max(map(len, choices)) if all(choices) else 0):
-                chosen = [each[min(n, len(each) - 1)] for each in choices]
+            for chosen in _combinations(choices, overload.is_method) if all(choices) else ():
                 words = [text.format(at) for at, (text, _) in enumerate(chosen)]
                 if set(words) == {"{}"}:  # It would not depend on the template's parameter.
                     continue
@@ -236,7 +249,8 @@ def calls(of):
 
 def source(every_overload, calls_by_name):
     """`NAME(n, tensors, numbers, runs)` makes the nth call. Unless it runs, it gives the number of
-    the overload that ATen picks. It gives None if ATen's headers or ours do not compile it."""
+    the overload that ATen picks. It gives None if our headers do not compile it, and -1 if only
+    ATen's do not."""
     lines = [PREAMBLE, *(each.declaration(n) for n, each in enumerate(every_overload))]
     bindings = []
     for name, listed in calls_by_name.items():
@@ -244,9 +258,10 @@ def source(every_overload, calls_by_name):
         lines.append(f"template <class V> py::object case_{name}(int n, V& v, bool runs) {{")
         lines.append("switch (n) {")
         lines += [
-            f"case {n}: if constexpr (requires {{ {call.modelled}; {call.text}; }})"
+            f"case {n}: if constexpr (requires {{ {call.text}; }}) {{"
+            f" if constexpr (requires {{ {call.modelled}; }})"
             f" return runs ? shown({call.text}) : number(decltype({call.modelled})::number);"
-            " break;"
+            " else return number(-1); } break;"
             for n, call in enumerate(listed)
         ]
         lines.append("}\nreturn py::none();\n}")

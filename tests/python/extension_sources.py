@@ -110,6 +110,22 @@ torch::Tensor run(torch::Tensor x) {
 }
 """
 
+# Each thread adds 3 to one of the middle elements, by each of torch's three functions.
+ATOMIC_ADD = r"""
+#include <ATen/cuda/Atomic.cuh>
+template <class T> __global__ void add(T* x) {
+  T* element = x + 1 + threadIdx.x % 5;
+  gpuAtomicAdd(element, T(3));
+  gpuAtomicAddNoReturn(element, T(3));
+  atomicAdd(element, T(3));
+}
+torch::Tensor run(torch::Tensor x) {
+  AT_DISPATCH_ALL_TYPES_AND3(at::kHalf, at::kBFloat16, at::kBool, x.scalar_type(), "run",
+                             [&] { add<<<2, 50>>>(x.data_ptr<scalar_t>()); });
+  return x;
+}
+"""
+
 
 def write_files(folder, files):
     for name, text in files.items():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from extension_sources import DEVICE_SYMBOL, THRUST_SORT, load_norm, load_run
+from extension_sources import ATOMIC_ADD, DEVICE_SYMBOL, THRUST_SORT, load_norm, load_run
 from fusejit.cpp_extension import load_inline
 
 pytestmark = pytest.mark.gpu
@@ -75,6 +75,15 @@ def test_the_runtime_knows_our_kernels(route):
         routes=route,
     )
     assert module.run(torch.zeros(5, device="cuda")).tolist() == [1, 60004, 1, 1, 5]
+
+
+@each_route
+def test_atomic_addition_loses_nothing_and_spares_its_neighbours(route):
+    module = load_run(ATOMIC_ADD, routes=route)
+    start, added = torch.tensor([-7, -1, 0, -100, 5, -2, 0]), torch.tensor([0, *[180] * 5, 0])
+    integers = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool)
+    for dtype in (*integers, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        assert torch.equal(module.run(start.to(dtype).cuda()).cpu(), (start + added).to(dtype))
 
 
 def test_thrust_and_device_symbols():

@@ -9,15 +9,17 @@ import pytest
 import fusejit
 from extension_sources import write_files
 from fusejit.cpp_extension import _builds, _host, _installed, load_inline
+from fusejit.cpp_extension._probes import Probes, lines_of
 from fusejit.cpp_extension._tools import find_nvcc
 from processes import run_python
 from test_extension_cache import forget
 from test_extension_routes import needs_nvcc
 
 
-def value(header, *folders, name="installed"):
+def value(header, *folders, name="installed", flags=()):
     source = f"#include <{header}>\nint f() {{ return VALUE; }}"
-    return load_inline(name, source, functions="f", extra_include_paths=folders, routes="nvrtc").f()
+    options = {"extra_include_paths": folders, "extra_cflags": flags, "routes": "nvrtc"}
+    return load_inline(name, source, functions="f", **options).f()
 
 
 def edit(path, text):
@@ -77,6 +79,110 @@ def test_the_first_folder_that_has_a_header_gives_it(shared, tmp_path):
     assert (value("twice.h", shared, tmp_path), value("twice.h", tmp_path, shared)) == (1, 2)
 
 
+def test_an_installed_header_includes_from_the_callers_folders_in_their_order(shared, tmp_path):
+    write_files(shared, {"cuda_lib.h": "#include <config.h>", "config.h": "#define VALUE 1"})
+    assert value("cuda_lib.h", tmp_path, shared) == 1
+    write_files(tmp_path, {"config.h": "#define VALUE 2"})
+    assert (value("cuda_lib.h", tmp_path, shared), value("cuda_lib.h", shared, tmp_path)) == (2, 1)
+    edit(tmp_path / "config.h", "#define VALUE 3")
+    assert value("cuda_lib.h", tmp_path, shared) == 3
+
+
+def test_a_system_folder_comes_after_the_others(tmp_path):
+    write_files(tmp_path, {"a/n.h": "#define VALUE 1", "b/n.h": "#define VALUE 2"})
+    assert value("n.h", flags=[f"-isystem {tmp_path}/a", f"-I{tmp_path}/b"]) == 2
+
+
+def test_a_machine_with_no_compiler_heeds_the_order_of_folders(shared, tmp_path, monkeypatch):
+    write_files(shared, {"cuda_order.h": "#include <order.h>", "order.h": "#define VALUE 1"})
+    write_files(tmp_path, {"order.h": "#define VALUE 2"})
+    assert value("cuda_order.h", tmp_path, shared) == 2
+    forget()
+    monkeypatch.setenv("PATH", "")
+    with fusejit.configure(compile="off"), pytest.raises(fusejit.NotCachedError):
+        value("cuda_order.h", shared, tmp_path)
+
+
+def test_the_callers_folder_overrides_a_precompiled_header(shared):
+    write_files(shared, {"numeric": "#define VALUE 5\n#include_next <numeric>"})
+    assert value("cstddef", shared) == 5
+
+
+@needs_nvcc
+def test_kernels_that_need_the_callers_folders_go_to_nvcc(tmp_path):
+    library = "#if __has_include(<tweak.h>)\n#define VALUE 2\n#else\n#define VALUE 1\n#endif"
+    write_files(tmp_path, {"env/Python.h": "", "env/cuda_lib.h": library, "mine/tweak.h": ""})
+    cuda = """#if __has_include(<cuda_lib.h>)
+        #include <cuda_lib.h>
+        __device__ int n() { static_assert(VALUE == 2); return VALUE; }
+        #endif
+        __global__ void k() {}
+        int f() { return VALUE; }
+        void launch() { k<<<1, 1>>>(); }"""
+    folders = [tmp_path / "mine", tmp_path / "env"]
+    module = load_inline("tweaked", "int f();", cuda, functions="f", extra_include_paths=folders)
+    assert (module.f(), module.__fusejit_route__) == (2, "nvcc")
+    assert "where NVRTC does not look" in module.__fusejit_reason__
+
+
+@pytest.mark.parametrize("body", ["#define VALUE 1", "enum { VALUE };"])
+def test_a_header_that_would_be_read_twice_despite_its_pragma_is_refused(body, shared, tmp_path):
+    write_files(shared, {"cuda_lib.h": "#include <once.h>"})
+    both = "#include <once.h>\n#include <cuda_lib.h>"
+    write_files(tmp_path, {"once.h": f"#pragma once\n#include <cstddef>\n{body}", "both.h": both})
+    os.utime(tmp_path / "once.h", (0, 0))
+    with pytest.raises(fusejit.CompileError, match=r"not nvrtc: both the sources .*once\.h"):
+        value("both.h", tmp_path, shared)
+
+
+def asking(macros, condition):
+    return f"{macros}\n#if {condition}\n#define VALUE 1\n#else\n#define VALUE 0\n#endif"
+
+
+def test_a_header_that_a_macro_asks_for_is_seen_when_it_comes(shared):
+    files = {
+        "has.h": "#define HAS(x) __has_include(x)",
+        "lib/asks.h": asking("#include <has.h>", 'HAS("opt.h")'),
+    }
+    write_files(shared, files)
+    assert value("lib/asks.h", shared) == 0
+    write_files(shared, {"lib/opt.h": ""})
+    assert value("lib/asks.h", shared) == 1
+
+
+@pytest.mark.parametrize(
+    ("macros", "condition", "is_known"),
+    [
+        ("#define HAS(x) __has_include(x)", "HAS(<opt.h>)", True),
+        ("#define HAS __has_include", "defined(HAS) && \\\n HAS ( <opt.h> ) // HAS(", True),
+        ("#define A(...) (B(__VA_ARGS__))\n#define B(y) __has_include(y)", "A(<opt.h>)", True),
+        ("#define HAS(x) __has_include(x)\n#define FOUND HAS(<opt.h>)", "FOUND", True),
+        ("#define NAME OTHER\n#define OTHER <opt.h>", "__has_include(NAME)", True),
+        ("#define UNUSED(x) __has_include(#x)", "__has_include_next(<opt.h>)", True),
+        ("#define HAS(x) __has_include(<x.h>)", "HAS(opt)", False),
+        ("#define HAS(x) __has_include(#x)\n#define FOUND HAS(opt.h)", "FOUND", False),
+        ("#define HAS(x) __has_include(x)\n#define NAME(x) <x.h>", "HAS(NAME(opt))", False),
+    ],
+)
+def test_each_way_of_asking_is_followed_or_known_to_be_unknown(macros, condition, is_known):
+    probes = Probes({"lib.h": lines_of(asking(macros, condition).encode())})
+    assert (probes.names, probes.unknown) == (
+        ({"<opt.h>"}, set()) if is_known else (set(), {"lib.h"})
+    )
+
+
+def test_an_extension_that_asks_for_a_made_up_name_is_not_cached(shared):
+    write_files(shared, {"made.h": asking("#define HAS(x) __has_include(<x.h>)", "HAS(opt)")})
+    with pytest.warns(RuntimeWarning, match=r"not cached.*made\.h asks for"):
+        assert value("made.h", shared) == 0
+
+
+def test_an_installed_header_in_utf_16_is_named(shared):
+    write_files(shared, {"wide.h": "#define VALUE 1\n".encode("utf-16")})
+    with pytest.raises(fusejit.CompileError, match=r"wide\.h is in UTF-16 .* save it as UTF-8"):
+        value("wide.h", shared)
+
+
 @pytest.mark.parametrize("is_known", [True, False])
 def test_a_folder_that_the_compiler_searches_unasked_is_tracked(is_known, tmp_path, monkeypatch):
     if is_known:  # As /usr/local/include is.
@@ -98,7 +204,7 @@ def test_a_header_that_changes_during_the_build_is_not_cached(shared, monkeypatc
 
     def edit_first(*arguments):
         edit(shared / "cuda_racing.h", "#define VALUE 2")
-        survey(*arguments)
+        return survey(*arguments)
 
     monkeypatch.setattr(_builds._Build, "_survey_headers", edit_first)
     with pytest.warns(RuntimeWarning, match="changed during the build"):

@@ -79,9 +79,9 @@ def dispatched(function, given):
 SAMPLES = [values(numbers) for numbers in NUMBERS]
 
 
-def difference(ours, theirs):
+def difference(ours, theirs, may_always_raise):
     """They must reach the same operator with the same arguments, or else give the same result."""
-    is_shown = False
+    is_shown = may_always_raise
     for given in SAMPLES:
         reached = dispatched(theirs, given)
         if reached is not None and reached == dispatched(ours, given):
@@ -113,7 +113,9 @@ def test_each_overload_of_atens_does_the_same_or_does_not_compile():
         cases = getattr(module, name)
         for n, call in enumerate(listed):
             picked = cases(n, SAMPLES[0].tensors, NUMBERS[0], False)
-            if picked is None:
+            if picked == -1 and "{}" in call.text:
+                differences.append(f"{call.text}, which ATen rejects")
+            if picked in (None, -1):
                 continue
 
             def ours(v, cases=cases, n=n):
@@ -123,7 +125,7 @@ def test_each_overload_of_atens_does_the_same_or_does_not_compile():
                 return overload.call([value(v, at) for at, value in enumerate(call.values)])
 
             compared.add(call.text)
-            if found := difference(ours, theirs):
+            if found := difference(ours, theirs, may_always_raise="{}" in call.text):
                 differences.append(f"{call.text}, as {overloads[picked].operator}: {found}")
     assert not differences, "\n".join(differences)
     assert len(compared) > 1800

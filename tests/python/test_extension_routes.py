@@ -223,6 +223,16 @@ def test_sources_load_as_editors_save_them(tmp_path):
     assert (module.n, module.line) == (7, 4)
 
 
+@pytest.mark.parametrize("mark", ["\ufeff", ""])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_file_in_a_wide_encoding_is_to_be_saved_as_utf_8(encoding, mark, tmp_path, left_to_torch):
+    wide = f"{mark}int f();\n".encode(encoding)
+    write_files(tmp_path, {"wide.cu": wide, "wide.h": wide, "main.cpp": '#include "wide.h"'})
+    for source, named in ("wide.cu", "wide.cu"), ("main.cpp", "wide.h"):
+        with pytest.raises(fusejit.CompileError, match=f"{named} is in UTF-.* save it as UTF-8"):
+            load("wide", tmp_path / source)
+
+
 def test_link_flags_are_honoured(tmp_path):
     write_files(tmp_path, {"answer.cpp": "int answer() { return 42; }"})
     subprocess.run("c++ -shared -fPIC answer.cpp -o libanswer.so".split(), cwd=tmp_path, check=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from extension_sources import load_run
+from extension_sources import ATOMIC_ADD, load_run
 from test_extension_routes import IDENTITY, needs_nvcc
 
 SIGNED = {
@@ -77,3 +77,8 @@ def source(has_libraries):
 )
 def test_integer_types_and_predicates_are_the_same_on_each_route(route, has_libraries):
     assert load_run(source(has_libraries), routes=route).__fusejit_route__ == route
+
+
+@pytest.mark.parametrize("route", ["nvrtc", pytest.param("nvcc", marks=needs_nvcc)])
+def test_atomic_addition_builds_for_each_real_type_that_torch_has(route):
+    assert load_run(ATOMIC_ADD, routes=route).__fusejit_route__ == route

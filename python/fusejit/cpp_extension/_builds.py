@@ -19,7 +19,8 @@ from fusejit.cpp_extension._host import Host
 from fusejit.cpp_extension._image import DeviceBinary, Image
 from fusejit.cpp_extension._installed import Record
 from fusejit.cpp_extension._plan import Plan, search_path
-from fusejit.cpp_extension._request import RefusalError
+from fusejit.cpp_extension._probes import Probes
+from fusejit.cpp_extension._request import RefusalError, check_encoding
 from fusejit.cpp_extension._split import device_spelling
 from fusejit.cpp_extension._survey import Survey, installed_includes
 from fusejit.cpp_extension._tools import (
@@ -52,9 +53,42 @@ def build(plan: Plan, route: str) -> tuple[Image, str]:
 
 def record_refused(plan: Plan) -> Record:
     """A change to one of these may let a route of ours build what none could."""
-    survey = Survey(plan.search_path("torch"))
-    survey.follow(_includes_of(file.text for file in plan.snapshot.files.values()))
+    survey = _survey_sources(plan, "torch")
+    _follow_probes(survey, plan)
     return survey.record
+
+
+def _survey_sources(plan: Plan, route: str) -> Survey:
+    survey = Survey(plan.search_path(route))
+    survey.follow(_includes_of(file.text for file in plan.snapshot.files.values()))
+    return survey
+
+
+def _follow_probes(survey: Survey, plan: Plan) -> Probes:
+    flags = [*plan.cflags.macros, *plan.cuda_flags.host.macros]
+    defines = "".join(f"#define {flag[2:].replace('=', ' ', 1)}\n" for flag in flags)
+    own = {name: file.text.encode("latin-1") for name, file in plan.snapshot.files.items()}
+    return survey.follow_probes({**own, "the flags": os.fsencode(defines)})
+
+
+def _check_system_folders(plan: Plan, toolkit: Toolkit) -> None:
+    """torch searches the toolkit first, but a snapshot is made without one."""
+    paths = [file.source.path for file in plan.snapshot.files.values() if file.source.path]
+    for folder in {each for folders in plan.folders_for.values() for each in folders.late}:
+        for name in (path.relative_to(folder) for path in paths if path.is_relative_to(folder)):
+            if any((each / name).is_file() for each in toolkit.include_dirs):
+                raise RefusalError(f"both the toolkit and the system folder {folder} have {name}")
+
+
+def _check_read_once(plan: Plan, installed: Iterable[str]) -> None:
+    """To `#pragma once`, a header and the snapshot's copy of it are two files."""
+    once = {
+        os.path.realpath(file.source.path)
+        for file in plan.snapshot.files.values()
+        if file.source.path and re.search(r"[Pp]ragma[\s(\"]+once", file.text)
+    }
+    if once and (twice := once.intersection(map(os.path.realpath, installed))):
+        raise RefusalError(f"both the sources and an installed header include {min(twice)}")
 
 
 def _includes_of(texts: Iterable[str]) -> list[str]:
@@ -92,7 +126,9 @@ class _Build:
         words = set(re.findall(r"\w+", re.sub(r"#\s*include\s*<.*>", "", "\n".join(texts))))
         _check_sources(plan, words)
         self._toolkit = self._find_toolkit() if plan.request.with_cuda else None
-        self._survey = Survey(search_path(self._toolkit, plan.snapshot.system_folders))
+        if self._toolkit:
+            _check_system_folders(plan, self._toolkit)
+        self._survey = Survey(search_path(self._toolkit, plan.folders))
         self._texts_for_nvrtc: set[str] = set()
         self._other_texts: set[str] = set()
         self._host = Host(plan, folder, self._toolkit, words)
@@ -116,6 +152,22 @@ class _Build:
         return folder
 
     def run(self) -> tuple[Image, str]:
+        try:
+            return self._compile_and_link()
+        except RefusalError as refusal:
+            if refusal.log:
+                self._look_for_cause(refusal.log)
+            raise
+
+    def _look_for_cause(self, log: str) -> None:
+        """Raises for the faults in installed headers that a compiler's log would not explain."""
+        survey = _survey_sources(self._plan, self._route)
+        for path, file in survey.files.items():
+            if path in log:
+                check_encoding(path, file.text)
+        _check_read_once(self._plan, survey.files)
+
+    def _compile_and_link(self) -> tuple[Image, str]:
         files, is_split = self._snapshot.files, self._route == "nvrtc"
         self._nvrtc_flags = self._flags_for_nvrtc() if is_split else []
         runtime = self._pool.submit(self._host.runtime)
@@ -136,19 +188,40 @@ class _Build:
         library = self._host.link([each.result() for each in (*objects, runtime)], is_split)
         found = [binary for each in binaries for binary in each.result()]
         found.sort(key=lambda binary: self._plan.targets.index(binary.target))
-        self._survey_headers(standard.result())
-        untracked = sorted(self._host.untracked)
+        untracked = [*sorted(self._host.untracked), *self._survey_headers(standard.result())]
         if not self._survey.still_holds():
             untracked.append("a header that changed during the build")
         return Image(self._route, self._survey.record, library, found), ", ".join(untracked)
 
-    def _survey_headers(self, standard: list[str]) -> None:
+    def _survey_headers(self, standard: list[str]) -> list[str]:
+        """Gives what cannot be recorded."""
         survey = self._survey
         survey.follow(_includes_of(self._texts_for_nvrtc))
         if survey.opaque:
             raise RefusalError(f"{survey.opaque[0]} reads a file without spelling out its name")
+        if self._texts_for_nvrtc and self._plan.folders:
+            _follow_probes(survey, self._plan)
+            self._check_toolkit_suffices()
         survey.follow([*self._host.own_includes, *_includes_of(self._other_texts)])
         survey.add(self._host.read, standard)
+        for path in self._host.read & survey.files.keys():
+            check_encoding(path, survey.files[path].text)
+        _check_read_once(self._plan, self._host.read)
+        probes = _follow_probes(survey, self._plan)
+        if askers := (probes.indirect | probes.unknown) & self._snapshot.files.keys():
+            raise RefusalError(f"{min(askers)} reads a file without spelling out its name")
+        return [f"the header that {path} asks for" for path in sorted(probes.unknown)]
+
+    def _check_toolkit_suffices(self) -> None:
+        """NVRTC searches no other folder, so none may have a header of its own for the kernels."""
+        assert self._toolkit is not None
+        files, toolkit = self._survey.files, self._toolkit.include_dirs
+        given = {f"{each}/" for folders in self._plan.folders_for[True] for each in folders}
+        for path, file in files.items():
+            if path.removesuffix(file.name) in given:
+                seen = (files.get(f"{folder}/{file.name}") for folder in toolkit)
+                if next(filter(None, seen), None) != file:
+                    raise RefusalError(f"the kernels may include {path}, where NVRTC does not look")
 
     def _compile_cpp(self, folder: Path, unit: str) -> Path:
         files = self._snapshot.files_of(unit).values()
@@ -165,7 +238,7 @@ class _Build:
     def _compile_with_nvcc(self, folder: Path, unit: str) -> Path:
         flags, host = self._plan.cuda_flags, self._host
         command = [find_nvcc(), *host.own_macros, *host.module_macros, *self._cuda_macros()]
-        command += [*host.folders, "--expt-relaxed-constexpr", "-Xcompiler", "-fPIC"]
+        command += [*host.folders(unit), "--expt-relaxed-constexpr", "-Xcompiler", "-fPIC"]
         if not flags.values("-arch", "--gpu-architecture", "-gencode", "--generate-code"):
             command += [f"-gencode=arch=compute_{t.arch},code={t}" for t in self._plan.targets]
         if not flags.values("-std", "--std"):

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from fusejit.cpp_extension._request import RefusalError
 
 # The patterns stay text, since compiling them all would take a tenth of a warm load.
-_FOLDERS = {"-I", "-isystem", "--include-path", "--system-include"}
+_SYSTEM_FOLDERS = {"-isystem", "--system-include"}
+_FOLDERS = {"-I", "--include-path", *_SYSTEM_FOLDERS}
 _MACROS = {"-D": "-D", "--define-macro": "-D", "-U": "-U", "--undefine-macro": "-U"}
 _FOR_THE_LINKER = r"-[lL].*|--library(-path)?|-Wl,.*|-shared"
 
@@ -72,6 +73,10 @@ class HostFlags:
     macros: list[str] = field(default_factory=list)
     """Each -D and -U, in order."""
     folders: list[str] = field(default_factory=list)
+    system_folders: list[str] = field(default_factory=list)
+
+    def add_folder(self, option: str, folder: str) -> None:
+        (self.system_folders if option in _SYSTEM_FOLDERS else self.folders).append(folder)
 
     def read(self, words: Sequence[str]) -> None:
         for name, value in _options(words, {"-I", "-isystem", "-D", "-U", "-l", "-L"}):
@@ -79,7 +84,7 @@ class HostFlags:
             if re.match(_HOST_REFUSED, flag):
                 raise RefusalError(f"the flag {flag} is not supported")
             if name in _FOLDERS:
-                self.folders.append(value or "")
+                self.add_folder(name, value or "")
             elif name in _MACROS:
                 self.macros.append(flag)
             elif not re.fullmatch(_FOR_THE_LINKER, name):
@@ -102,7 +107,8 @@ class CudaFlags:
             if re.fullmatch(_NVCC_REFUSED, name.partition("=")[0]) or not name.startswith("-"):
                 raise RefusalError(f"the nvcc flag {name} is not supported")
             if name in _FOLDERS:
-                self.host.folders += (value or "").split(",")
+                for folder in (value or "").split(","):
+                    self.host.add_folder(name, folder)
             elif name in _MACROS:
                 if re.search(r"[\\\"]", value or "") and "," in (value or ""):
                     raise RefusalError(f"nvcc has its own way to read {name}{value}")

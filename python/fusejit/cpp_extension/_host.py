@@ -17,7 +17,7 @@ from fusejit.cpp_extension import _torch
 from fusejit.cpp_extension._flags import HostFlags
 from fusejit.cpp_extension._plan import PACKAGE, Plan, make_key, own_digest, python_tag, search_path
 from fusejit.cpp_extension._request import RefusalError
-from fusejit.cpp_extension._snapshot import is_standard_header
+from fusejit.cpp_extension._snapshot import C_HEADERS, is_standard_header
 from fusejit.cpp_extension._survey import Survey, installed_includes, paths_in_rule
 from fusejit.cpp_extension._tools import Toolkit, describe_cxx, find_cxx, identify, run
 
@@ -75,7 +75,18 @@ class Host:
         self._own_folders = _isystem(
             [PACKAGE / "include", *(toolkit.include_dirs if toolkit else ())]
         )
-        self.folders = [*self._own_folders, *_isystem(plan.snapshot.system_folders)]
+        self._is_overridden = bool(plan.folders) and self._overrides_own_includes()
+
+    def _overrides_own_includes(self) -> bool:
+        """Whether the caller's folders have other versions of the headers that are precompiled."""
+        survey = Survey(search_path(self._toolkit, self._plan.folders))
+        survey.follow(self.own_includes)
+        return survey.digest() != self._own_survey.digest()
+
+    def folders(self, unit: str) -> list[str]:
+        """The snapshot needs none of the caller's, but an installed header may."""
+        early, late = self._plan.folders_for[self._plan.snapshot.files[unit].source.is_cuda]
+        return [*(f"-I{folder}" for folder in early), *self._own_folders, *_isystem(late)]
 
     def _mentions(self, library: str) -> bool:
         return any(word.lower().startswith(library.lower()) for word in self._words)
@@ -85,11 +96,12 @@ class Host:
 
     def compile(self, folder: Path, unit: str, flags: HostFlags, needs_torch: bool) -> Path:
         options = ["-fPIC", _torch.standard_flag(), *flags.options, *self.own_macros]
-        command = [*self._cxx, *options, *self.module_macros, *flags.macros, *self.folders]
+        command = [*self._cxx, *options, *self.module_macros, *flags.macros, *self.folders(unit)]
         files = self._plan.snapshot.files_of(unit).values()
         is_shaped = any(_SHAPES_HEADERS.fullmatch(name) for file in files for name in file.macros)
         has_room = settings()["cache_size"] >= _LEAST_CACHE_FOR_HEADERS
-        if needs_torch and has_room and not is_shaped and self._maker[0] == "GCC":
+        is_usual = not is_shaped and not self._is_overridden
+        if needs_torch and has_room and is_usual and self._maker[0] == "GCC":
             shaping = [
                 m for m in flags.macros if _SHAPES_HEADERS.fullmatch(m[2:].partition("=")[0])
             ]
@@ -200,7 +212,7 @@ class Host:
 def _standard_includes() -> set[str]:
     texts = (path.read_bytes() for path in PACKAGE.glob("include/**/*.h"))
     names = {name for text in texts for name in installed_includes(text)}
-    return set(filter(is_standard_header, names))
+    return {*filter(is_standard_header, names), *(f"{name}.h" for name in C_HEADERS)}
 
 
 def _isystem(folders: Sequence[Path]) -> list[str]:

@@ -16,6 +16,8 @@ from typing import TypedDict
 
 from fusejit.cpp_extension._snapshot import COMPILERS_FOLDERS, is_c_header
 
+_LARGEST_LISTED_FOLDER = 64 << 10
+
 
 class Record(TypedDict):
     headers: dict[str, list[str]]
@@ -33,19 +35,33 @@ def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
 
 
+def _listing(folder: str) -> set[str] | None:
+    """In lower case, which some file systems ignore. None if each name must be tried instead."""
+    try:
+        if os.stat(folder).st_size > _LARGEST_LISTED_FOLDER:
+            return None
+        return {".", "..", *map(str.lower, os.listdir(folder))}
+    except PermissionError:
+        return None
+    except OSError:
+        return set()
+
+
 class SearchPath:
     """All the folders that any compiler searches. They differ in order, so every match counts."""
 
     def __init__(self, folders: Iterable[str | Path]) -> None:
         self.folders = list(dict.fromkeys(map(str, [*folders, *COMPILERS_FOLDERS])))
+        self._listings = [(f"{folder}/", _listing(folder)) for folder in self.folders]
         self._folders_with: dict[str, list[str]] = {"": [""]}
 
     def find(self, name: str) -> dict[str, os.stat_result]:
         """By path. The C library's headers are left out, as a part of the compiler."""
         first = name.partition("/")[0]
         if first not in self._folders_with:
+            entry = first.lower()
             self._folders_with[first] = [
-                f"{folder}/" for folder in self.folders if os.access(f"{folder}/{first}", os.F_OK)
+                folder for folder, listed in self._listings if listed is None or entry in listed
             ]
         found = {}
         for folder in self._folders_with[first]:
@@ -74,7 +90,9 @@ def changes_since(record: Record, search: SearchPath, is_builder: bool) -> str:
                 digests[stamp] = _read_digest(path)
             if (digest := digests[stamp]) and digest not in found:
                 found.append(digest)
-        if found != recorded and (is_builder or not set(found) <= set(recorded)):
+        if found == recorded or not (found or is_builder):
+            continue
+        if is_builder or found[:1] != recorded[:1] or not set(found) <= set(recorded):
             changes.append((name, found))
     return digest_of(ascii(changes).encode()) if changes else ""
 

@@ -12,14 +12,15 @@ import shlex
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from fusejit.cpp_extension._flags import CudaFlags, HostFlags, split_words
 from fusejit.cpp_extension._installed import SearchPath
 from fusejit.cpp_extension._request import RefusalError, Request
-from fusejit.cpp_extension._snapshot import Snapshot
+from fusejit.cpp_extension._snapshot import COMPILERS_FOLDERS, Snapshot
 from fusejit.cpp_extension._targets import choose_targets
 from fusejit.cpp_extension._tools import Toolkit, toolkit_of
-from fusejit.cpp_extension._torch import torch_version
+from fusejit.cpp_extension._torch import torch_folder, torch_version
 
 PACKAGE = Path(__file__).resolve().parent
 
@@ -55,14 +56,22 @@ def _processor() -> str:
     return _digest("\n".join(sorted(set(features))))
 
 
-def _folders_in_environment() -> list[str]:
-    lists = (os.environ.get(name, "") for name in ("CPATH", "CPLUS_INCLUDE_PATH"))
+def _folders_in(*variables: str) -> list[str]:
+    lists = (os.environ.get(name, "") for name in variables)
     return [folder for each in lists for folder in each.split(":") if folder]
 
 
 def search_path(toolkit: Toolkit | None, given: Sequence[Path] = ()) -> SearchPath:
-    inherited = filter(os.path.isabs, _folders_in_environment())
-    return SearchPath([*(toolkit.include_dirs if toolkit else ()), *given, *inherited])
+    inherited = filter(os.path.isabs, _folders_in("CPATH", "CPLUS_INCLUDE_PATH"))
+    return SearchPath([*given, *inherited, *(toolkit.include_dirs if toolkit else ())])
+
+
+class Folders(NamedTuple):
+    """The caller's, in the order in which torch's build searches them for one kind of source."""
+
+    early: list[Path]
+    late: list[Path]
+    """The system's, which come after the toolkit's."""
 
 
 class Plan:
@@ -88,12 +97,34 @@ class Plan:
         self.targets = choose_targets(self.cuda_flags) if has_cuda_source else []
 
         self.snapshot = Snapshot(request.build_directory)
+        self.folders_for: dict[bool, Folders] = {}
+        """By whether the source is CUDA."""
         for source in request.sources:
-            flags = self.cuda_flags.host if source.is_cuda else self.cflags
-            folders = self._folders([*flags.folders, *_folders_in_environment()])
-            self.snapshot.add_unit(source, [*request.include_paths, *folders])
+            if source.is_cuda not in self.folders_for:
+                flags = self.cuda_flags.host if source.is_cuda else self.cflags
+                self.folders_for[source.is_cuda] = self._folders(flags)
+            early, late = self.folders_for[source.is_cuda]
+            self.snapshot.add_unit(source, [*early, *late])
+        every = (each for early, late in self.folders_for.values() for each in (*early, *late))
+        self.folders = list(dict.fromkeys(every))
 
-    def _folders(self, given: Sequence[str]) -> list[Path]:
+    def _folders(self, flags: HostFlags) -> Folders:
+        """A compiler ignores -I for a folder that is also the system's, as Python's is to torch."""
+        early = self._anchored([*flags.folders, *_folders_in("CPATH")])
+        late = self._anchored([*flags.system_folders, *_folders_in("CPLUS_INCLUDE_PATH")])
+        early[:0] = self.request.include_paths
+        if any(folder.name.startswith("python") for folder in early):
+            late[:0] = {Path(sysconfig.get_path("include"))} & set(early)
+
+        def kept(folders: list[Path]) -> list[Path]:
+            torchs = f"{torch_folder()}/" if folders else ""
+            return [
+                f for f in folders if f not in COMPILERS_FOLDERS and not str(f).startswith(torchs)
+            ]
+
+        return Folders(kept([folder for folder in early if folder not in late]), kept(late))
+
+    def _anchored(self, given: Sequence[str]) -> list[Path]:
         """torch compiles in its build folder, which holds no headers unless the caller chose it."""
         base = self.request.build_directory
         return [Path(base or "", folder) for folder in given if base or os.path.isabs(folder)]
@@ -103,7 +134,7 @@ class Plan:
         if self.request.with_cuda:
             with contextlib.suppress(RefusalError):  # A machine that only loads needs none.
                 toolkit = toolkit_of(route)
-        return search_path(toolkit, self.snapshot.system_folders)
+        return search_path(toolkit, self.folders)
 
     def key(self, routes: Sequence[str]) -> Key:
         """As with a kernel, the compilers' versions are no part of it."""
@@ -129,6 +160,11 @@ class Plan:
         }
         if any("=native" in word for word in [*self.cflags.options, *cuda.host.options]):
             fields["processor"] = _processor()
+        given = [(each.folders, each.system_folders) for each in (self.cflags, cuda.host)]
+        if every := [folder for pair in given for folders in pair for folder in folders]:
+            # Which compiler searches which. Their paths may differ between machines.
+            places = [[every.index(f) for f in folders] for pair in given for folders in pair]
+            fields["folders"] = str(places)
         if self.ldflags and self.request.build_directory:
             fields["link folder"] = str(self.request.build_directory)
         return make_key(fields)

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fusejit._errors import CompileError
+
 
 class RefusalError(Exception):
     """A route cannot build the extension. The message is one line that says why."""
@@ -56,9 +58,18 @@ def readable(text: str) -> str:
     return text.encode("latin-1").decode(errors="replace")
 
 
+def check_encoding(path: str | Path, data: bytes) -> None:
+    """Without a mark, UTF-16 and UTF-32 still have zeros beside a newline or the first letter."""
+    has_mark = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    if has_mark or 0 in data[:4] or (0 in data and re.search(rb"\0\n\0", data)):
+        raise CompileError(f"{path} is in UTF-16 or UTF-32; save it as UTF-8")
+
+
 def read_source(path: str | os.PathLike[str]) -> Source:
     whole = Path(os.path.abspath(path))
-    return Source(whole.name, _as_source_text(whole.read_bytes()), whole)
+    data = whole.read_bytes()
+    check_encoding(whole, data)
+    return Source(whole.name, _as_source_text(data), whole)
 
 
 def inline_source(name: str, head: str, label: str, parts: Sequence[str], tail: str = "") -> Source:

@@ -29,9 +29,9 @@ _STAND_INS = {
     "ATen/cuda/CUDAContextLight.h": "fusejit/context.h",
 }
 
-_OF_C = """assert complex ctype dlfcn endian errno fcntl features fenv float inttypes limits locale
-    malloc math memory omp pthread sched semaphore signal stdalign stdarg stdatomic stdbool stddef
-    stdint stdio stdlib string strings time unistd wchar""".split()
+C_HEADERS = """assert complex ctype dlfcn endian errno fcntl features fenv float inttypes limits
+    locale malloc math memory omp pthread sched semaphore signal stdalign stdarg stdatomic stdbool
+    stddef stdint stdio stdlib string strings time unistd wchar""".split()
 
 COMPILERS_FOLDERS = (Path("/usr/local/include"), Path("/usr/include"))
 """Searched last, wherever the flags name them."""
@@ -52,7 +52,7 @@ class File:
 
 def is_c_header(name: str) -> bool:
     """Whether the C library or Linux has one of this name."""
-    is_listed = name.endswith(".h") and name[:-2] in _OF_C
+    is_listed = name.endswith(".h") and name[:-2] in C_HEADERS
     return is_listed or name.startswith(("sys/", "bits/", "linux/"))
 
 
@@ -71,7 +71,6 @@ class Snapshot:
         self.files: dict[str, File] = {}
         self.units: list[str] = []
         """The files that are compiled, in order."""
-        self.system_folders: list[Path] = []
         self._build_directory = build_directory
         self._names: dict[tuple[str, tuple[Path, ...]], str] = {}
         self._copies: Counter[str] = Counter()
@@ -80,12 +79,9 @@ class Snapshot:
     def add_unit(self, source: Source, folders: list[Path]) -> None:
         if not re.fullmatch(r".+\.(cu|c|cc|cpp|cxx|C)", source.name):
             raise RefusalError(f"{source.name} is neither C++ nor CUDA")
-        folders = [folder for folder in folders if folder not in COMPILERS_FOLDERS]
         for folder in folders:
             if folder not in self._is_system:
                 self._is_system[folder] = _is_system_folder(folder)
-                if self._is_system[folder] and not folder.is_relative_to(torch_folder()):
-                    self.system_folders.append(folder)
         self.units.append(self._add(source, tuple(folders)))
 
     def files_of(self, unit: str) -> dict[str, File]:

@@ -9,12 +9,13 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from fusejit import _native
 from fusejit.cpp_extension._installed import Record, SearchPath, changes_since, digest_of, stamp_of
+from fusejit.cpp_extension._probes import Line, Probes, lines_of
 from fusejit.cpp_extension._snapshot import is_standard_header
 
 _COARSEST_CLOCK_NS = 2 * 10**9
@@ -34,7 +35,15 @@ class _Scan(NamedTuple):
     is_opaque: bool
 
 
+class _File(NamedTuple):
+    name: str
+    digest: str
+    text: bytes
+
+
 _scans: dict[str, _Scan] = {}
+"""By digest."""
+_lines: dict[str, list[Line]] = {}
 """By digest."""
 
 
@@ -67,6 +76,8 @@ class Survey:
         self.record = Record(headers={}, stamps={})
         self.opaque: list[str] = []
         """Headers that read a file whose name cannot be told."""
+        self.files: dict[str, _File] = {}
+        """By path."""
         self._is_settled = True
         self._search = search
         self._started = time.time_ns()
@@ -88,6 +99,26 @@ class Survey:
                 self.record["headers"][name] = []
                 for path, status in self._search.find(name).items():
                     pending += self._visit(name, path, status)
+
+    def follow_probes(self, own: Mapping[str, bytes]) -> Probes:
+        """Follows the names that conditions ask for through macros, here or in `own` texts."""
+        lines = {name: lines_of(text) for name, text in own.items()}
+        while True:
+            count = len(self.files)
+            for path, file in self.files.items():
+                if file.digest not in _lines:
+                    _lines[file.digest] = lines_of(file.text)
+                lines[path] = _lines[file.digest]
+            probes = Probes(lines)
+            names = [name[1:-1] for name in probes.names]
+            quoted = [name[1:-1] for name in probes.names if name.startswith('"')]
+            for path in probes.askers & self.files.keys():
+                asker = self.files[path].name
+                beside = (os.path.join(os.path.dirname(asker), name) for name in quoted)
+                names += [_shortened(name, path.removesuffix(asker)) for name in beside]
+            self.follow(sorted(names))
+            if len(self.files) == count:
+                return probes
 
     def add(self, read: Collection[str], standard: Collection[str]) -> None:
         """Takes in the files that compilers have listed, but for the rest of the standard library,
@@ -113,6 +144,7 @@ class Survey:
             return []
         digest, changed = digest_of(text), os.stat(path).st_ctime_ns
         self._inodes.add((status.st_dev, status.st_ino))
+        self.files[path] = _File(name, digest, text)
         if digest not in self.record["headers"][name]:
             self.record["headers"][name].append(digest)
         if changed > self._started:

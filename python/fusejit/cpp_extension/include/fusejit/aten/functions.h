@@ -84,6 +84,24 @@ FUSEJIT_FACTORY(arange, (const Scalar& end), end)
 FUSEJIT_FACTORY(arange, (const Scalar& start, const Scalar& end), start, end)
 FUSEJIT_FACTORY(arange, (const Scalar& start, const Scalar& end, const Scalar& step), start, end,
                 step)
+// Here `{}` could also be the names of dimensions, a generator, or a number of columns.
+#define FUSEJIT_DELETED(name, ...)                                 \
+  namespace fusejit::aten {                                        \
+  Tensor name(__VA_ARGS__, EmptyBraces) = delete;                  \
+  }                                                                \
+  namespace torch {                                                \
+  Tensor name(__VA_ARGS__, ::fusejit::aten::EmptyBraces) = delete; \
+  }
+FUSEJIT_DELETED(empty, IntArrayRef)
+FUSEJIT_DELETED(zeros, IntArrayRef)
+FUSEJIT_DELETED(ones, IntArrayRef)
+FUSEJIT_DELETED(rand, IntArrayRef)
+FUSEJIT_DELETED(randn, IntArrayRef)
+FUSEJIT_DELETED(rand_like, const Tensor&)
+FUSEJIT_DELETED(randn_like, const Tensor&)
+FUSEJIT_DELETED(full, IntArrayRef, const Scalar&)
+FUSEJIT_DELETED(eye, std::int64_t)
+#undef FUSEJIT_DELETED
 #undef FUSEJIT_FAMILY
 #undef FUSEJIT_FORMATTED
 #undef FUSEJIT_FORMATTED_IN
@@ -102,6 +120,17 @@ FUSEJIT_ALL_OPERATIONS
 #undef FUSEJIT_UNARY
 #undef FUSEJIT_OPERATION
 
+#define FUSEJIT_DELETED(name, ...) Tensor name(const Tensor&, __VA_ARGS__) = delete;
+FUSEJIT_UNCLEAR_BRACES(FUSEJIT_DELETED)
+FUSEJIT_DELETED(addmm, const Tensor&, const Tensor&, EmptyBraces, const Scalar& = 1)
+FUSEJIT_DELETED(baddbmm, const Tensor&, const Tensor&, EmptyBraces, const Scalar& = 1)
+FUSEJIT_DELETED(norm, const optional<Scalar>&, EmptyBraces, bool = false)
+FUSEJIT_DELETED(where, EmptyBraces, const Tensor&)
+FUSEJIT_DELETED(where, const Tensor&, EmptyBraces)
+#undef FUSEJIT_DELETED
+Tensor pow(EmptyBraces, const Tensor&) = delete;
+Tensor remainder(EmptyBraces, const Tensor&) = delete;
+
 #define FUSEJIT_FUNCTION(name, parameters, ...) \
   inline Tensor name parameters { return Tensor(python::call(#name, {__VA_ARGS__})); }
 #define FUSEJIT_SPATIAL(n)                                                                         \
@@ -110,6 +139,8 @@ FUSEJIT_ALL_OPERATIONS
                     IntArrayRef stride = 1, IntArrayRef padding = 0, IntArrayRef dilation = 1,     \
                     int64_t groups = 1),                                                           \
                    x, weight, bias, stride, padding, dilation, groups)                             \
+  Tensor conv##n##d(const Tensor&, const Tensor&, const optional<Tensor>&, IntArrayRef,            \
+                    EmptyBraces, IntArrayRef = 1, int64_t = 1) = delete;                           \
   FUSEJIT_FUNCTION(conv_transpose##n##d,                                                           \
                    (const Tensor& x, const Tensor& weight, const optional<Tensor>& bias = {},      \
                     IntArrayRef stride = 1, IntArrayRef padding = 0,                               \
@@ -164,8 +195,6 @@ FUSEJIT_FUNCTION(norm,
                  (const Tensor& x, const optional<Scalar>& p, IntArrayRef dims,
                   bool keepdim = false),
                  x, p, dims, keepdim)
-// So that norm(x, p, {}) is not taken for the one above.
-Tensor norm(const Tensor& x, const optional<Scalar>& p, ScalarType dtype) = delete;
 FUSEJIT_FUNCTION(instance_norm,
                  (const Tensor& x, const optional<Tensor>& weight, const optional<Tensor>& bias,
                   const optional<Tensor>& mean, const optional<Tensor>& variance, bool from_input,
@@ -197,6 +226,8 @@ FUSEJIT_OUT(addmm,
              const Scalar& alpha = 1),
             x, a, b, {"beta", beta}, {"alpha", alpha})
 #undef FUSEJIT_OUT
+Tensor& addmm_out(Tensor&, const Tensor&, const Tensor&, const Tensor&, EmptyBraces,
+                  const Scalar& = 1) = delete;
 
 /// A contiguous tensor over memory that it does not own, on the device where that memory is.
 Tensor from_blob(void* data, IntArrayRef sizes, TensorOptions options = {});

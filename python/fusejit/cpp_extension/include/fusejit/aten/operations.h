@@ -93,6 +93,16 @@
   X(TensorVector, split, (int64_t size, int64_t dim = 0), size, dim) \
   X(TensorVector, unbind, (int64_t dim = 0), dim)
 
+/// Calls in which `{}` suits several of torch's overloads, or one that we lack. They are deleted.
+#define FUSEJIT_UNCLEAR_BRACES(X) \
+  X(sum, EmptyBraces, bool = false, optional<ScalarType> = nullopt) \
+  X(mean, EmptyBraces, bool = false, optional<ScalarType> = nullopt) \
+  X(var, EmptyBraces, bool, bool = false) \
+  X(std, EmptyBraces, bool, bool = false) \
+  X(logsumexp, EmptyBraces, bool = false) \
+  X(clamp, EmptyBraces, EmptyBraces = {}) \
+  X(masked_fill, const Tensor&, EmptyBraces)
+
 /// Those with no argument but the tensor.
 #define FUSEJIT_PLAIN_OPERATIONS(X) \
   X(sum) X(mean) X(var) X(std) X(prod) X(max) X(min) X(all) X(any) X(norm) X(squeeze) X(t) X(detach) \

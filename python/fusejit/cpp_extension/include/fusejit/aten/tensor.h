@@ -16,6 +16,9 @@ using std::int64_t;
 using TensorPair = std::tuple<Tensor, Tensor>;
 using TensorVector = std::vector<Tensor>;
 
+/// Only `{}` converts to this, and more readily than to any class.
+enum class EmptyBraces : std::int8_t {};
+
 /// What Tensor::type() gives.
 class DeprecatedTypeProperties {
  public:
@@ -125,6 +128,7 @@ class Tensor {
   Tensor contiguous(MemoryFormat format = MemoryFormat::Contiguous) const;
   Tensor to(TensorOptions options, bool non_blocking = false, bool copy = false) const;
   Tensor to(Device device, ScalarType type, bool non_blocking = false, bool copy = false) const;
+  Tensor to(EmptyBraces, bool = false, bool = false) const = delete;
   Tensor to(const Tensor& other) const { return to(other.options()); }
   Tensor toType(ScalarType type) const { return to(type); }
   Tensor cpu() const { return to(kCPU); }
@@ -203,6 +207,11 @@ class Tensor {
   FUSEJIT_ALL_OPERATIONS
 #undef FUSEJIT_UNARY
 #undef FUSEJIT_OPERATION
+#define FUSEJIT_DELETED(name, ...) Tensor name(__VA_ARGS__) const = delete;
+  FUSEJIT_UNCLEAR_BRACES(FUSEJIT_DELETED)
+  FUSEJIT_DELETED(clamp_, EmptyBraces, EmptyBraces = {})
+  FUSEJIT_DELETED(masked_fill_, const Tensor&, EmptyBraces)
+#undef FUSEJIT_DELETED
   // NOLINTEND(bugprone-macro-parentheses)
 
  private:
