@@ -231,6 +231,7 @@ Tensor& addmm_out(Tensor&, const Tensor&, const Tensor&, const Tensor&, EmptyBra
 
 /// A contiguous tensor over memory that it does not own, on the device where that memory is.
 Tensor from_blob(void* data, IntArrayRef sizes, TensorOptions options = {});
+Tensor from_blob(void*, IntArrayRef, EmptyBraces) = delete;
 
 #define FUSEJIT_OPERATOR(op, name, reversed)                                        \
   inline Tensor operator op(const Tensor& a, const Tensor& b) { return a.name(b); } \
