@@ -28,7 +28,7 @@ TEST_CASE("a bundle finds each build and is the same in any order") {
   }
 }
 
-TEST_CASE("J5: every truncation and bit flip of a bundle is caught") {
+TEST_CASE("every truncation and bit flip of a bundle is caught") {
   const std::string bytes =
       Bundle::encode({sample_entry(1).encode(), sample_entry(2).encode()}, "{}", "writer");
   const auto read_all = [](const std::string& memory) {

@@ -62,7 +62,7 @@ TEST_CASE("writes below the cap do not scan the cache") {
   CHECK_EQ(cache.usage(), 8 * unit);
 }
 
-TEST_CASE("J15: readers and writers carry on while entries are evicted") {
+TEST_CASE("readers and writers carry on while entries are evicted") {
   const Scratch scratch;
   const DiskCache cache(scratch.path(), 6 * unit);
   const std::string noise = stderr_of([&] {

@@ -31,7 +31,7 @@ TEST_CASE("an entry reads back as it was written") {
   CHECK(entry.compile_time == std::chrono::microseconds(1234));
 }
 
-TEST_CASE("J5: every truncation and bit flip of an entry is caught") {
+TEST_CASE("every truncation and bit flip of an entry is caught") {
   const std::string bytes = sample_entry(1).encode();
   for (std::size_t i = 0; i < bytes.size(); ++i) {
     CHECK_ERROR(Entry::decode(bytes.substr(0, i)), format);

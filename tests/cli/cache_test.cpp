@@ -113,7 +113,7 @@ TEST_CASE_FIXTURE(Filled, "cache prune goes by age and architecture and size") {
   CHECK_EQ(cache.usage(), 4 * 8192);
 }
 
-TEST_CASE_FIXTURE(Filled, "J5: cache verify reports damage and repairs it") {
+TEST_CASE_FIXTURE(Filled, "cache verify reports damage and repairs it") {
   CHECK_EQ(run({"verify"}).code, 0);
   const auto files = cache.files();
   scratch.write(files[0].path, "junk");
@@ -163,7 +163,7 @@ TEST_CASE("cache commands create nothing where there is no cache") {
   CHECK(list_folder(scratch.path()).empty());
 }
 
-TEST_CASE("J15: processes carry on while the cache is pruned and cleared") {
+TEST_CASE("processes carry on while the cache is pruned and cleared") {
   const Scratch scratch;
   std::atomic<int> running = 2;
   in_threads(4, [&](int thread) {

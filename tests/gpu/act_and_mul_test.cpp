@@ -142,7 +142,7 @@ TEST_CASE("act_and_mul takes packed halves in any layout") {
   }
 }
 
-TEST_CASE("K8: every activation is right on every finite 16-bit value") {
+TEST_CASE("every activation is right on every finite 16-bit value") {
   for (const DType source : {DType::bf16, DType::fp16}) {
     std::vector<double> values = every_value(source);
     std::ranges::replace_if(values, [](double value) { return !std::isfinite(value); }, 0);
@@ -153,7 +153,7 @@ TEST_CASE("K8: every activation is right on every finite 16-bit value") {
   }
 }
 
-TEST_CASE("K8: every activation keeps a NaN in its place") {
+TEST_CASE("every activation keeps a NaN in its place") {
   for (const Activation activation : activations) {
     Array x(DType::bf16, {8});
     x.fill({0, NAN, 0, 0, 1, 1, 1, 1});
@@ -170,7 +170,7 @@ TEST_CASE("act_and_mul matches fp64 on the code for sm_80") {
       engine_as_sm_80("act_and_mul" + params), engine_as_sm_80("act_and_mul_backward" + params));
 }
 
-TEST_CASE("K2: act_and_mul checks each pointer's alignment and gives the same bits") {
+TEST_CASE("act_and_mul checks each pointer's alignment and gives the same bits") {
   for (const int width : {1, 7, 111, 768, 3584, 4097}) {
     const Results aligned = run({.shape = {9, width}});
     for (const auto layout : {&Case::a, &Case::b, &Case::dy, &Case::out, &Case::da, &Case::db}) {
@@ -181,7 +181,7 @@ TEST_CASE("K2: act_and_mul checks each pointer's alignment and gives the same bi
   }
 }
 
-TEST_CASE("K3 K4 K6 K7: act_and_mul takes any width and layout and number of rows") {
+TEST_CASE("act_and_mul takes any width and layout and number of rows") {
   for (const int width : {16384, 65536, (1 << 20) + 8}) run({.shape = {2, width}});
   const Results contiguous = run({.shape = {6, 4, 128}});
   CHECK(run({.shape = {24, 128}, .a = {{1, 24}}}) == contiguous);

@@ -193,13 +193,13 @@ void check_far_rows(std::int64_t rows, std::int64_t stride) {
 
 }  // namespace
 
-TEST_CASE("K1: every op reaches offsets beyond 2^31" * doctest::test_suite("large")) {
+TEST_CASE("every op reaches offsets beyond 2^31" * doctest::test_suite("large")) {
   check_far_rows(524289, width);
   check_far_rows(3, (1 << 30) + 8);
   check_far_rows(2, (std::int64_t{1} << 31) + 8);
 }
 
-TEST_CASE("K13: every op waits for a producer that writes late" * doctest::test_suite("large")) {
+TEST_CASE("every op waits for a producer that writes late" * doctest::test_suite("large")) {
   constexpr std::size_t rounds = 10'000;
   const Kernel producer = engine().kernel(late_producer, "produce", {{"N", width}});
   const SideStream side;

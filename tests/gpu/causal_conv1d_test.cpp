@@ -141,7 +141,7 @@ TEST_CASE("causal_conv1d and its gradients match fp64 in any layout") {
   }
 }
 
-TEST_CASE("K5 K6: causal_conv1d takes seq_idx and empty tensors in both layouts") {
+TEST_CASE("causal_conv1d takes seq_idx and empty tensors in both layouts") {
   for (const bool last : {false, true}) {
     for (const unsigned layouts : {0U, 1U, 2U})
       run({2, 64, 45, 4, DType::bf16, last, true, layouts});
@@ -151,7 +151,7 @@ TEST_CASE("K5 K6: causal_conv1d takes seq_idx and empty tensors in both layouts"
 }
 
 // Here the tensors end where their allocations do, so compute-sanitizer sees any read past them.
-TEST_CASE("K9: causal_conv1d keeps within tensors of any length") {
+TEST_CASE("causal_conv1d keeps within tensors of any length") {
   for (const std::size_t length : {1U, 2U, 3U, 1026U, 4099U}) {
     for (const bool last : {false, true}) {
       run({2, 12, length, 4, DType::bf16, last});
@@ -172,7 +172,7 @@ TEST_CASE("K9: causal_conv1d keeps within tensors of any length") {
   }
 }
 
-TEST_CASE("K10: causal_conv1d_update matches fp64 and keeps to its slots") {
+TEST_CASE("causal_conv1d_update matches fp64 and keeps to its slots") {
   unsigned layouts = 0;
   for (const std::size_t size : {3U, 4U, 8U, 16U, 21U}) {
     for (const bool ring : {false, true}) {

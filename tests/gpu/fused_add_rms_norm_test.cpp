@@ -82,7 +82,7 @@ TEST_CASE("fused_add_rms_norm matches fp64 on the code for sm_80") {
   run({.shape = {5, 4096}}, engine_as_sm_80("fused_add_rms_norm hidden=4096 dtype=bf16"));
 }
 
-TEST_CASE("K2: fused_add_rms_norm checks each pointer's alignment and gives the same bits") {
+TEST_CASE("fused_add_rms_norm checks each pointer's alignment and gives the same bits") {
   for (const int width : {1, 7, 111, 768, 3584, 4097}) {
     const auto aligned = run({.shape = {37, width}});
     for (const auto layout :
@@ -94,14 +94,14 @@ TEST_CASE("K2: fused_add_rms_norm checks each pointer's alignment and gives the 
   }
 }
 
-TEST_CASE("K3: fused_add_rms_norm takes very wide rows in place") {
+TEST_CASE("fused_add_rms_norm takes very wide rows in place") {
   for (const int width : {16384, 18944, 65536, 1 << 20}) {
     CHECK(run({.shape = {2, width}, .in_place = true}) ==
           run({.shape = {2, width}, .x = {.shift = 1}}));
   }
 }
 
-TEST_CASE("K4 K6 K7: fused_add_rms_norm takes any layout and any number of rows") {
+TEST_CASE("fused_add_rms_norm takes any layout and any number of rows") {
   const auto contiguous = run({.shape = {6, 4, 128}});
   CHECK(run({.shape = {24, 128}, .x = {{1, 24}}}) == contiguous);
   CHECK(run({.shape = {6, 4, 128}, .residual = {{1536, 128, 1}}, .in_place = true}) == contiguous);
@@ -111,7 +111,7 @@ TEST_CASE("K4 K6 K7: fused_add_rms_norm takes any layout and any number of rows"
   run({.shape = {70000, 128}});
 }
 
-TEST_CASE("K8: fused_add_rms_norm normalises a sum that fp16 cannot hold") {
+TEST_CASE("fused_add_rms_norm normalises a sum that fp16 cannot hold") {
   std::vector<double> values;
   for (const double value : {300.0, 60000.0, 0.0, 1.0, -2.0}) values.insert(values.end(), 8, value);
   values[3 * 8 + 5] = NAN;

@@ -22,7 +22,7 @@ TEST_CASE("a template takes each floating-point type") {
   }
 }
 
-TEST_CASE("J16: parameters reach the device exactly") {
+TEST_CASE("parameters reach the device exactly") {
   const char* source = R"(
     __global__ void get(float* f, double* d, long long* n, char* s) {
       f[0] = A, f[1] = B, f[2] = LOW, *d = D, *n = BIG;
@@ -61,7 +61,7 @@ TEST_CASE("blocks that sync their grid see each other's values") {
   CHECK(seen.read<int>() == std::vector{20, 10, 0});
 }
 
-TEST_CASE("J7: an edited header's code is what runs") {
+TEST_CASE("an edited header's code is what runs") {
   const Scratch scratch;
   const Engine cached(scratch.config());
   const fs::path file =

@@ -95,7 +95,7 @@ TEST_CASE("up to 16 rows the bits of a 16-bit row depend on neither the other ro
   CHECK(start(9, 5000) == alone);
 }
 
-TEST_CASE("K2 K4: linear matches fp64 on random shapes and layouts") {
+TEST_CASE("linear matches fp64 on random shapes and layouts") {
   std::mt19937 random(7);
   const auto pick = [&](std::vector<std::int64_t> sizes) { return sizes[random() % sizes.size()]; };
   for (unsigned seed = 1; seed <= 120; ++seed) {
@@ -146,7 +146,7 @@ TEST_CASE("without cuBLASLt linear goes by tiles of rows and warns once") {
   CHECK_EQ(std::ranges::count(log, '\n'), 1);
 }
 
-TEST_CASE("K6 K7: linear takes empty tensors and very many rows or outputs") {
+TEST_CASE("linear takes empty tensors and very many rows or outputs") {
   for (const std::int64_t rows : {0, 3, 40}) {
     Product{{rows}, 8, 0, DType::bf16, silu}.run();
     Product{{rows}, 0, 8}.run();
@@ -156,7 +156,7 @@ TEST_CASE("K6 K7: linear takes empty tensors and very many rows or outputs") {
   Product{{1}, 2, 1 << 20}.run();
 }
 
-TEST_CASE("K8: linear keeps a NaN in its row and works in place on the residual") {
+TEST_CASE("linear keeps a NaN in its row and works in place on the residual") {
   for (const std::int64_t rows : {2, 12, 40}) {
     Array x(DType::bf16, {rows, 40}), weight(DType::bf16, {24, 40}), out(DType::bf16, {rows, 24});
     Values ones(x.size(), 1.0);

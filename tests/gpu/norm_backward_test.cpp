@@ -152,7 +152,7 @@ TEST_CASE("fused_add_rms_norm_backward matches fp64 on random types and options 
   }
 }
 
-TEST_CASE("K2 K3 K7: fused_add_rms_norm_backward gives the same bits staged or not") {
+TEST_CASE("fused_add_rms_norm_backward gives the same bits staged or not") {
   for (const Dims& shape : {Dims{70001, 8}, Dims{1101, 2048}, Dims{270, 8200}, Dims{2, 65536}}) {
     for (const bool fp32_residual : {false, true}) {
       const Gradients staged =
@@ -182,7 +182,7 @@ TEST_CASE("rms_norm_backward's queue wraps round on rows of every number of slic
   for (const int width : {5120, 11008, 18944, 32768, 40960}) run({.shape = {400, width}});
 }
 
-TEST_CASE("K7: rms_norm_backward gives the same bits when blocks take many rows") {
+TEST_CASE("rms_norm_backward gives the same bits when blocks take many rows") {
   for (const Dims& shape : {Dims{70001, 8}, Dims{20011, 128}, Dims{1201, 2048}, Dims{301, 8200}}) {
     const Gradients first = run({.shape = shape});
     CHECK(run({.shape = shape, .in_place = true}) == first);
@@ -190,7 +190,7 @@ TEST_CASE("K7: rms_norm_backward gives the same bits when blocks take many rows"
   }
 }
 
-TEST_CASE("K2: rms_norm_backward takes odd widths and shifted pointers") {
+TEST_CASE("rms_norm_backward takes odd widths and shifted pointers") {
   for (const int width : {1, 7, 111, 768, 3584, 4097}) {
     const Gradients aligned = run({.shape = {37, width}});
     CHECK(run({.shape = {37, width}, .dy = {.shift = 1}}) == aligned);
@@ -199,7 +199,7 @@ TEST_CASE("K2: rms_norm_backward takes odd widths and shifted pointers") {
   }
 }
 
-TEST_CASE("K3: rms_norm_backward takes very wide rows") {
+TEST_CASE("rms_norm_backward takes very wide rows") {
   for (const int width : {16384, 65536, 1 << 20}) run({.shape = {2, width}, .weight = DType::fp32});
 }
 
@@ -211,11 +211,11 @@ TEST_CASE("rms_norm_backward writes dweight itself when one block takes all rows
   }
 }
 
-TEST_CASE("K4: rms_norm_backward takes the zero-stride gradient of a sum") {
+TEST_CASE("rms_norm_backward takes the zero-stride gradient of a sum") {
   run({.shape = {6, 4, 128}, .x = {{3 * 512, 128, 1}}, .dy = {{0, 0, 0}}});
 }
 
-TEST_CASE("K6: rms_norm_backward of no rows gives a zero weight gradient") {
+TEST_CASE("rms_norm_backward of no rows gives a zero weight gradient") {
   CHECK(run({.shape = {0, 128}}).dweight == std::vector<double>(128));
   CHECK(run({.shape = {3, 0}}).dweight.empty());
 }

@@ -122,7 +122,7 @@ TEST_CASE("rms_norm_split_rope matches fp64 on the code for sm_80") {
       engine_as_sm_80("rms_norm_split_rope hidden=512 heads=4 dtype=bf16 out_dtype=fp8_e4m3"));
 }
 
-TEST_CASE("K8: every 16-bit value converts rightly and fp8 saturates at 448") {
+TEST_CASE("every 16-bit value converts rightly and fp8 saturates at 448") {
   REQUIRE_EQ(round_to(fp8, 1000), 448);
   for (const bool as_sm_80 : {false, true}) {
     for (const DType from : {DType::bf16, DType::fp16}) {
@@ -132,7 +132,7 @@ TEST_CASE("K8: every 16-bit value converts rightly and fp8 saturates at 448") {
   }
 }
 
-TEST_CASE("K2: rms_norm_split_rope checks each pointer's alignment and gives the same bits") {
+TEST_CASE("rms_norm_split_rope checks each pointer's alignment and gives the same bits") {
   for (const auto& [heads, half] : {std::pair{1U, 1U}, {7U, 3U}, {6U, 64U}, {28U, 64U}}) {
     for (const DType out_dtype : {DType::bf16, fp8}) {
       const Case base{.heads = heads, .half = half, .out_dtype = out_dtype};
@@ -146,12 +146,12 @@ TEST_CASE("K2: rms_norm_split_rope checks each pointer's alignment and gives the
   }
 }
 
-TEST_CASE("K3: rms_norm_split_rope takes very wide rows") {
+TEST_CASE("rms_norm_split_rope takes very wide rows") {
   for (const std::size_t heads : {128, 148, 512, 8192})
     run({.batch = 1, .length = 2, .heads = heads, .in_place = true});
 }
 
-TEST_CASE("K4 K6 K7: rms_norm_split_rope takes any layout and any number of rows") {
+TEST_CASE("rms_norm_split_rope takes any layout and any number of rows") {
   const auto contiguous = run({});
   const Layout token_major{{768, 64, 256, 1}}, odd_heads{{2048, 193, 64, 1}};
   CHECK(run({.cos = token_major, .sin = token_major}) == contiguous);

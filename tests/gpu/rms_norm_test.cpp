@@ -97,12 +97,12 @@ TEST_CASE("rms_norm matches fp64 on the code for sm_80") {
   run({.shape = {5, 4096}}, engine_as_sm_80("rms_norm hidden=4096 dtype=bf16"));
 }
 
-TEST_CASE("K1: rms_norm reaches offsets beyond 2^31" * doctest::test_suite("large")) {
+TEST_CASE("rms_norm reaches offsets beyond 2^31" * doctest::test_suite("large")) {
   check_far_rows(524289, 4096, {0, 262144, 524287, 524288});
   check_far_rows(3, (1 << 30) + 8, {0, 1, 2});
 }
 
-TEST_CASE("K2: rms_norm checks alignment on every call and gives the same bits") {
+TEST_CASE("rms_norm checks alignment on every call and gives the same bits") {
   for (const DType dtype : storage_types) {
     for (const int width : {1, 7, 111, 768, 3584, 4097, 4098, 4100}) {
       const auto aligned = run({.shape = {37, width}, .dtype = dtype});
@@ -116,7 +116,7 @@ TEST_CASE("K2: rms_norm checks alignment on every call and gives the same bits")
   }
 }
 
-TEST_CASE("K3: rms_norm takes very wide rows") {
+TEST_CASE("rms_norm takes very wide rows") {
   for (const DType dtype : {DType::bf16, DType::fp32}) {
     for (const int width : {11008, 16384, 18944, 32768, 40008, 65536, 99999, 1 << 20}) {
       CHECK(run({.shape = {2, width}, .dtype = dtype}) ==
@@ -125,7 +125,7 @@ TEST_CASE("K3: rms_norm takes very wide rows") {
   }
 }
 
-TEST_CASE("K4: rms_norm takes transposed sliced and broadcast inputs") {
+TEST_CASE("rms_norm takes transposed sliced and broadcast inputs") {
   const auto contiguous = run({.shape = {6, 4, 128}});
   CHECK(run({.shape = {24, 128}, .x = {{1, 24}}}) == contiguous);
   CHECK(run({.shape = {24, 128}, .out = {{1, 24}}, .weights = {{3}}}) == contiguous);
@@ -137,18 +137,18 @@ TEST_CASE("K4: rms_norm takes transposed sliced and broadcast inputs") {
   run({.shape = {2, 2, 2, 2, 2, 2, 2, 8}, .x = {{8, 16, 32, 64, 128, 256, 512, 1}}});
 }
 
-TEST_CASE("K6: rms_norm writes nothing for an empty tensor") {
+TEST_CASE("rms_norm writes nothing for an empty tensor") {
   CHECK(run({.shape = {0, 128}}).empty());
   CHECK(run({.shape = {3, 0, 128}}).empty());
   CHECK(run({.shape = {3, 0}}).empty());
 }
 
-TEST_CASE("K7: rms_norm takes more rows than a grid's y extent") {
+TEST_CASE("rms_norm takes more rows than a grid's y extent") {
   run({.shape = {70000, 8}});
   run({.shape = {70000, 2, 8}, .x = {{32, 8, 1}}});
 }
 
-TEST_CASE("K8: rms_norm neither overflows fp16 nor spreads a NaN") {
+TEST_CASE("rms_norm neither overflows fp16 nor spreads a NaN") {
   for (const std::size_t width : {8, 4096}) {
     std::vector<double> x;
     for (const double value : {300.0, 60000.0, 0.0, 1.0, -2.0}) x.insert(x.end(), width, value);

@@ -226,13 +226,13 @@ TEST_CASE("selective_scan_backward matches fp64 over several segments") {
   }
 }
 
-TEST_CASE("K6: the scans take empty tensors") {
+TEST_CASE("the scans take empty tensors") {
   for (const Case& c : {Case{0, 8, 5}, Case{2, 0, 5}, Case{2, 8, 0}}) run(c);
   for (const Case& c : {Case{0, 8, 1}, Case{2, 0, 1}}) run_update(c);
 }
 
 // Here the tensors end where their allocations do, so compute-sanitizer sees any read past them.
-TEST_CASE("K9: selective_scan keeps within its tensors and works in place") {
+TEST_CASE("selective_scan keeps within its tensors and works in place") {
   for (const std::size_t length : {1U, 2U, 3U, 64U, 1026U, 4099U}) {
     for (const bool last : {false, true}) {
       const std::size_t count = 17 * length;

@@ -48,7 +48,7 @@ void run_in_fresh_process(const std::string& test) {
 
 }  // namespace
 
-TEST_CASE("J12: a new thread's first CUDA call is a launch on the null stream") {
+TEST_CASE("a new thread's first CUDA call is a launch on the null stream") {
   const Norm first(136), again(136), per_thread(136);
   std::jthread([&] { CHECK_NOTHROW(first.launch(engine(), nullptr)); }).join();
   std::jthread([&] { CHECK_NOTHROW(again.launch(engine(), nullptr)); }).join();
@@ -71,12 +71,11 @@ TEST_CASE("fresh: warm then fork then launch" * doctest::skip()) {
   }));
 }
 
-TEST_CASE("J13: a child forked after warming launches" * doctest::test_suite("process")) {
+TEST_CASE("a child forked after warming launches" * doctest::test_suite("process")) {
   run_in_fresh_process("fresh: warm then fork*");
 }
 
-TEST_CASE("J13: a child forked after a launch gets a clear error" *
-          doctest::test_suite("process")) {
+TEST_CASE("a child forked after a launch gets a clear error" * doctest::test_suite("process")) {
   const Norm norm(256);
   norm.launch(engine(), nullptr);
   CHECK(succeeds_in_child([&] {
@@ -102,7 +101,7 @@ TEST_CASE("kernels outlive a context" * doctest::test_suite("process")) {
   run_in_fresh_process("fresh: launches go on*");
 }
 
-TEST_CASE("J14: a first call inside a capture replays after its engine and cache are gone") {
+TEST_CASE("a first call inside a capture replays after its engine and cache are gone") {
   const Norm captured(1160), eager(1160);
   const DeviceMemory flag(4);
   const SideStream side;
@@ -129,7 +128,7 @@ TEST_CASE("J14: a first call inside a capture replays after its engine and cache
   CUDA(cudaGraphDestroy(graph));
 }
 
-TEST_CASE("K11: an op runs in the caller's stream and on each device") {
+TEST_CASE("an op runs in the caller's stream and on each device") {
   const Kernel producer = engine().kernel(late_producer, "produce", {{"N", 512}});
   int count = 0;
   CUDA(cudaGetDeviceCount(&count));

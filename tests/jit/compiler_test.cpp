@@ -156,7 +156,7 @@ TEST_CASE("the standard headers work alone and beside the toolkit's") {
   CHECK_FALSE(contains(build(toolkit + standard + body).log, "warning #"));
 }
 
-TEST_CASE("J16: a value never turns into code") {
+TEST_CASE("a value never turns into code") {
   const char* source = R"(
     static_assert(sizeof(S) == 22 && S[0] == '"' && S[2] == '\n');
     static_assert(sizeof(N) == 4 && sizeof(BIG) == 8 && N == -2147483647 - 1 && F == 1e-5f && !B);

@@ -62,7 +62,7 @@ TEST_CASE("the scanner ends and stays in bounds on any text") {
   }
 }
 
-TEST_CASE("J7: the id follows the contents of nested headers and not their times or places") {
+TEST_CASE("the id follows the contents of nested headers and not their times or places") {
   const Scratch scratch;
   const Engine engine(scratch.config());
   const auto id_in = [&](const std::string& folder) {
@@ -89,7 +89,7 @@ TEST_CASE("J7: the id follows the contents of nested headers and not their times
   CHECK_EQ(engine.counters().compiles, 3);
 }
 
-TEST_CASE("J7: toolkit headers resolve and decoys in the working directory do not") {
+TEST_CASE("toolkit headers resolve and decoys in the working directory do not") {
   const Scratch scratch;
   for (const char* name : {"mma.h", "cooperative_groups.h", "cuda_bf16.h", "sibling.h", "cstdint",
                            "climits", "only_here.h"}) {

@@ -4,7 +4,7 @@
 
 namespace fusejit::test {
 
-TEST_CASE("J11: built-ins compile with NVIDIA's wheel alone") {
+TEST_CASE("built-ins compile with NVIDIA's wheel alone") {
   const Scratch scratch;
   const fs::path folder = scratch / "venv/lib/python3.12/site-packages/nvidia/cu13/lib";
   const fs::path library = copy_nvrtc(folder);
@@ -19,7 +19,7 @@ TEST_CASE("J11: built-ins compile with NVIDIA's wheel alone") {
   }
 }
 
-TEST_CASE("J11: without NVRTC the error lists where it looked") {
+TEST_CASE("without NVRTC the error lists where it looked") {
   const Scratch scratch;
   scratch.write("junk/libnvrtc.so.13", std::string(100, 'x'));
   fs::create_directory(scratch / "empty");

@@ -85,7 +85,7 @@ TEST_CASE_FIXTURE(Fixture, "a warmed rms_norm compiles for no batch or stride or
   CHECK_EQ(engine.counters().compiles, 6);
 }
 
-TEST_CASE_FIXTURE(Fixture, "K2: the stride of a lone row does not decide alignment") {
+TEST_CASE_FIXTURE(Fixture, "the stride of a lone row does not decide alignment") {
   norm(at(1, {1, 64}), at(2, {1, 64}));
   norm(at(1, {1, 64}, {3, 1}), at(2, {1, 64}, {77, 1}));
   CHECK_EQ(engine.counters().compiles, 1);
@@ -105,7 +105,7 @@ TEST_CASE_FIXTURE(Fixture, "a hot call allocates nothing") {
   CHECK_EQ(engine.counters().memory_hits, 100);
 }
 
-TEST_CASE_FIXTURE(Fixture, "K6: an empty tensor needs no kernel and no pointer") {
+TEST_CASE_FIXTURE(Fixture, "an empty tensor needs no kernel and no pointer") {
   norm({nullptr, DType::fp16, {0, 64}}, {nullptr, DType::fp16, {0, 64}}, at(3, {64}));
   norm({nullptr, DType::fp16, {4, 0}}, {nullptr, DType::fp16, {4, 0}},
        Tensor{nullptr, DType::fp16, {0}});
@@ -135,7 +135,7 @@ TEST_CASE_FIXTURE(Fixture, "rms_norm names the argument that is wrong") {
   CHECK_EQ(engine.counters().compiles, 0);
 }
 
-TEST_CASE_FIXTURE(Fixture, "K11: rms_norm follows its tensors' device and refuses mixed ones") {
+TEST_CASE_FIXTURE(Fixture, "rms_norm follows its tensors' device and refuses mixed ones") {
   norm(at(1, {4, 64}), at(2, {4, 64}), with(at(3, {64}), DType::bf16, 2));
   CHECK_EQ(last_launch().device, 2);
   CHECK_FALSE(last_launch().dependent);
@@ -144,7 +144,7 @@ TEST_CASE_FIXTURE(Fixture, "K11: rms_norm follows its tensors' device and refuse
       invalid_argument, "out is on device 1, but weight is on device 0");
 }
 
-TEST_CASE_FIXTURE(Fixture, "K11: overlapping outputs are refused and interleaved ones are not") {
+TEST_CASE_FIXTURE(Fixture, "overlapping outputs are refused and interleaved ones are not") {
   const Dims shape{4, 64};
   CHECK_NOTHROW(norm(at(1, shape), at(1, shape, {64, 1})));
   CHECK_NOTHROW(norm(at(1, shape, {192, 1}, 64), at(1, shape, {192, 1})));

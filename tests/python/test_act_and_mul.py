@@ -37,7 +37,7 @@ def test_values_and_gradients_packed_or_apart(device, dtype, activation):
 
 
 @pytest.mark.parametrize("shape", [(0, 16), (3, 0), (1, 2, 1, 1, 1, 1, 1, 3, 4)])
-def test_k6_empty_tensors_and_many_dimensions(device, shape):
+def test_empty_tensors_and_many_dimensions(device, shape):
     x = torch.randn(shape, device=device, requires_grad=True)
     y = fusejit.act_and_mul(x)
     half = shape[-1] // 2

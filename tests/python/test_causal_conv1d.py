@@ -52,7 +52,7 @@ def test_random_calls_match_fp64(device, width):
         check(tensors, activation, final, pick([layout, *LAYOUTS]))
 
 
-def test_k5_channel_last_slice_with_seq_idx(device):
+def test_channel_last_slice_with_seq_idx(device):
     tensors = conv_inputs(device, 2, 70, 45, 4, torch.bfloat16)
     tensors = {name: each[:64] for name, each in tensors.items()} | {
         "x": arranged(tensors["x"], "channel")[:, :64],
@@ -76,14 +76,14 @@ def test_padding_gives_zeros_and_leaks_no_nan(device, layout):
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 5), (2, 0, 5), (2, 8, 0)])
-def test_k6_empty(device, shape):
+def test_empty(device, shape):
     tensors = conv_inputs(device, *shape, 4)
     check(tensors | {"initial_states": torch.randn(*shape[:2], 3, device=device)}, final=True)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("shape", [(70_000, 4, 5), (2, 70_000, 5)])
-def test_k7_large_batch_or_many_channels(device, shape, layout):
+def test_large_batch_or_many_channels(device, shape, layout):
     tensors = conv_inputs(device, *shape, 4, torch.bfloat16)
     check(tensors | {"x": arranged(tensors["x"], layout)})
     x, weight, bias = tensors.values()
@@ -91,7 +91,7 @@ def test_k7_large_batch_or_many_channels(device, shape, layout):
     assert_matches(fusejit.causal_conv1d_update(x, state, weight, bias), exact_conv(**tensors)[0])
 
 
-def test_k4_the_gradient_of_a_sum(device):
+def test_the_gradient_of_a_sum(device):
     tensors = conv_inputs(device, 2, 16, 40, 4)
     x, exact = tensors.pop("x").requires_grad_(), tensors
     (grad,) = torch.autograd.grad(fusejit.causal_conv1d(x, **tensors).sum(), x)
@@ -113,7 +113,7 @@ def test_chunks_chained_through_states_equal_the_whole(device, layout):
 
 @pytest.mark.parametrize("ring", [False, True])
 @pytest.mark.parametrize(("width", "size"), [(4, 8), (4, 3), (4, 4), (2, 1), (8, 7), (3, 21)])
-def test_k10_updates_equal_one_forward_and_keep_to_their_slots(device, width, size, ring):
+def test_updates_equal_one_forward_and_keep_to_their_slots(device, width, size, ring):
     steps = [1] * 20 + [3, 0, 25, 2]
     x, weight, bias = conv_inputs(device, 4, 40, 30 + sum(steps), width, torch.bfloat16).values()
     whole = fusejit.causal_conv1d(x, weight, bias, activation="silu")

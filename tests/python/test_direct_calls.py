@@ -40,7 +40,7 @@ def is_direct(node):
 
 
 @on_stand_in_driver
-def test_k11_the_tensors_device_and_torchs_stream():
+def test_the_tensors_device_and_torchs_stream():
     streams = {0: 0, 1: 0}
     pretend(streams)
     x, weight = torch.randn(3, 2048), torch.nn.Parameter(torch.ones(2048))

@@ -64,7 +64,7 @@ def test_a_torch_without_the_exchange_api():
     if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         del torch.Tensor.__dlpack_c_exchange_api__
     files = [__file__.replace("test_gpu", name) for name in ("test_rms_norm", "test_gpu")]
-    chosen = "cuda or k11 or j14 or test_a_kernel"
+    chosen = "cuda or callers_stream or devices or current or capture or test_a_kernel"
     assert pytest.main([*files, "-q", "-p", "no:cacheprovider", "-k", chosen]) == 0
 
 
@@ -94,7 +94,7 @@ def test_a_recorded_training_step_runs_from_a_bundle(empty_cache, tmp_path):
         assert fusejit.counters() == before
 
 
-def test_j12_a_launch_is_a_new_threads_first_cuda_call(empty_cache):
+def test_a_launch_is_a_new_threads_first_cuda_call(empty_cache):
     x, out, twice = random(4, 64), random(4, 64), random(4, 64)
     for launch in [
         lambda: fusejit.rms_norm(x, out=out),
@@ -107,7 +107,7 @@ def test_j12_a_launch_is_a_new_threads_first_cuda_call(empty_cache):
 
 
 @in_new_process
-def test_j13_forks():
+def test_forks():
     manifest = fusejit.Manifest().add_op("rms_norm", hidden=64, dtype="fp32", weight=False)
     fusejit.warm(manifest, archs="sm_80,sm_90")
     assert in_forked_child(check_a_launch) == ""
@@ -124,7 +124,7 @@ def test_j13_forks():
     check_a_launch()
 
 
-def test_j14_a_first_call_inside_a_capture(tmp_path):
+def test_a_first_call_inside_a_capture(tmp_path):
     def step():
         y = fusejit.rms_norm(x, weight, 0.125)
         return doubled(y.detach()), *torch.autograd.grad(y, [x, weight], dy)
@@ -150,11 +150,11 @@ def test_compiled_with_cuda_graphs():
 
 
 @pytest.mark.parametrize("function", [fusejit.rms_norm, doubled])
-def test_k11_the_callers_stream(function):
+def test_the_callers_stream(function):
     check_side_stream(function)
 
 
-def test_k11_mixed_devices_and_overlapping_outputs():
+def test_mixed_devices_and_overlapping_outputs():
     x, buffer = random(4, 64), random(5, 64)
     before = buffer.clone()
     for arguments, out, message in [
@@ -170,7 +170,7 @@ def test_k11_mixed_devices_and_overlapping_outputs():
     assert torch.equal(buffer, before)
 
 
-def test_k11_another_context_is_current():
+def test_another_context_is_current():
     """With one GPU, a second context stands for a device that is not the tensors'."""
     import ctypes
 
@@ -187,7 +187,7 @@ def test_k11_another_context_is_current():
     assert_rounded_once(out, exact_rms_norm(x))
 
 
-def test_k11_a_device_that_is_not_current():
+def test_a_device_that_is_not_current():
     if torch.cuda.device_count() < 2:
         pytest.skip("there is only one GPU")
     x = random(4, 64).to("cuda:1")

@@ -231,7 +231,7 @@ def test_a_loaded_kernel_follows_new_settings():
 
 
 @on_stand_in_driver
-def test_j13_a_fork_during_a_compile_neither_hangs_nor_keeps_a_lock():
+def test_a_fork_during_a_compile_neither_hangs_nor_keeps_a_lock():
     slow = fusejit.Kernel(SLOW, "slow")
     thread = threading.Thread(target=slow.compile, args=["sm_90"])
     thread.start()

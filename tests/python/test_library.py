@@ -227,7 +227,7 @@ def test_every_operator_has_a_case():
     OPERATORS + FUNCTIONALIZED,
     ids=[name for name, _ in OPERATORS + FUNCTIONALIZED],
 )
-def test_k12_opcheck(device, name, arguments):
+def test_opcheck(device, name, arguments):
     differentiable = not name.endswith(
         ("_out", "_backward", "_update", "_within", "_copy", "assign")
     )
@@ -237,7 +237,7 @@ def test_k12_opcheck(device, name, arguments):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_k12_compiled_values_strides_and_gradients_are_eagers(device, name):
+def test_compiled_values_strides_and_gradients_are_eagers(device, name):
     function, make = FUNCTIONS[name], maker(device)
     fast = compiled(function, device)
     for step, (batch, length) in enumerate([(2, 5), (3, 7)]):
@@ -252,7 +252,7 @@ def test_k12_compiled_values_strides_and_gradients_are_eagers(device, name):
 
 
 @pytest.mark.parametrize("name", IN_PLACE)
-def test_k12_compiled_mutations_are_eagers(device, name):
+def test_compiled_mutations_are_eagers(device, name):
     function, make = IN_PLACE[name], maker(device)
     fast = compiled(function, device)
     for batch, length in (2, 5), (3, 7):

@@ -93,7 +93,7 @@ def test_gradients_match_fp64(device, activation, rows):
     torch.testing.assert_close(*results)
 
 
-def test_k4_any_layout_of_many_rows_is_fast(device, capfd):
+def test_any_layout_of_many_rows_is_fast(device, capfd):
     x, weight, bias, residual = tensors(device, (4, 10))
     for given in (
         (x[:, :5], weight, bias, residual[:, :5]),
@@ -105,7 +105,7 @@ def test_k4_any_layout_of_many_rows_is_fast(device, capfd):
 
 
 @pytest.mark.parametrize("shape", [((0,), 8, 8), ((3,), 0, 8), ((3,), 8, 0), ((30,), 8, 0)])
-def test_k6_empty(device, shape):
+def test_empty(device, shape):
     given = [each.requires_grad_() for each in tensors(device, *shape)]
     results = [
         [y, *torch.autograd.grad(y.sum(), given)] for y in (ours(*given), exact(*given).float())

@@ -60,7 +60,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_k4_any_layout_gives_the_contiguous_result(device, layout):
+def test_any_layout_gives_the_contiguous_result(device, layout):
     strided = LAYOUTS[layout](lambda *shape: torch.randn(shape, device=device))
     weight = torch.randn(256, device=device)[::2]
     results = []
@@ -78,7 +78,7 @@ def test_k4_any_layout_gives_the_contiguous_result(device, layout):
 
 
 @pytest.mark.parametrize("shape", [(0, 16), (3, 0, 16), (4, 0)])
-def test_k6_empty_tensors(device, shape):
+def test_empty_tensors(device, shape):
     x = torch.empty(shape, device=device, requires_grad=True)
     weight = torch.ones(shape[-1], device=device, requires_grad=True)
     y = fusejit.rms_norm(x, weight)

@@ -41,7 +41,7 @@ def test_values_and_gradients(device, dtype, table_batch):
         assert error < max(torch.finfo(dtype).eps / 2, 1e-6)
 
 
-def test_k8_fp8_saturates_and_refuses_gradients(device):
+def test_fp8_saturates_and_refuses_gradients(device):
     x, cos, sin, weight = make_inputs(device, torch.bfloat16, 1)
     inputs = x.requires_grad_(), cos, sin, weight * 300
     y, exact = fusejit.rms_norm_split_rope(*inputs, out_dtype=FP8), exact_rope(*inputs)

@@ -100,14 +100,14 @@ def test_the_operator_has_gradients_without_checkpoints(device):
 
 @pytest.mark.parametrize("shape", [(0, 8, 5), (2, 0, 5), (2, 8, 0)])
 @pytest.mark.parametrize("state", [4, 20])
-def test_k6_empty(device, shape, state):
+def test_empty(device, shape, state):
     tensors = scan_inputs(device, *shape, state)
     check(tensors | {"initial_state": torch.randn(*shape[:2], state, device=device)})
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(70_000, 2, 3), (1, 70_000, 3)])
-def test_k7_large_batch_or_many_channels(shape):
+def test_large_batch_or_many_channels(shape):
     tensors = scan_inputs("cuda", *shape, 16, torch.bfloat16)
     check(tensors)
     state = torch.zeros(*shape[:2], 16, device="cuda")
@@ -116,7 +116,7 @@ def test_k7_large_batch_or_many_channels(shape):
     assert torch.equal(state, scan(**tensors)[1])
 
 
-def test_k8_softplus_of_100_and_nan(device):
+def test_softplus_of_100_and_nan(device):
     tensors = scan_inputs(device, 1, 40, 50, 16)
     tensors["delta"][0, :, 7] = 100
     tensors["delta"][0, :, 9] = -100

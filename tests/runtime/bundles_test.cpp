@@ -67,7 +67,7 @@ TEST_CASE_FIXTURE(Packed,
   CHECK_EQ(descriptors(), before);
 }
 
-TEST_CASE_FIXTURE(Packed, "J6: a bundle's sm_80 cubin serves sm_86 and sm_89 and no other major") {
+TEST_CASE_FIXTURE(Packed, "a bundle's sm_80 cubin serves sm_86 and sm_89 and no other major") {
   const char* source = "__global__ void k() {}";
   scratch.write("k.json", Manifest().add_kernel(source, "k").add_arch("80").to_json());
   REQUIRE_EQ(
@@ -105,7 +105,7 @@ TEST_CASE_FIXTURE(Packed, "a miss names the nearest kernel and a command that ad
   CHECK_HAS(run_probe(scratch, {"launch=88"}, off).out, "disk_hits=1");
 }
 
-TEST_CASE_FIXTURE(Packed, "J5: a damaged bundle costs a warning and a compile") {
+TEST_CASE_FIXTURE(Packed, "a damaged bundle costs a warning and a compile") {
   const std::string good = slurp(file);
   for (const std::string& bad : {good.substr(0, good.size() - 1), std::string(good.size(), '\0'),
                                  replace_all(good, "\177ELF", "\177ELG")}) {

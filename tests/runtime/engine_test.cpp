@@ -98,7 +98,7 @@ TEST_CASE("the lookup table grows under its readers") {
   });
 }
 
-TEST_CASE("J5: a damaged entry never reaches the driver and is rebuilt") {
+TEST_CASE("a damaged entry never reaches the driver and is rebuilt") {
   const Scratch scratch;
   norm(Engine(scratch.config()), 0, 8);
   const fs::path file = scratch.files("cache", ".fjk").at(0);
@@ -120,7 +120,7 @@ TEST_CASE("J5: a damaged entry never reaches the driver and is rebuilt") {
   }
 }
 
-TEST_CASE("J6: a cache for another architecture is a miss that names both") {
+TEST_CASE("a cache for another architecture is a miss that names both") {
   const Scratch scratch;
   const Manifest manifest = Manifest().add_op("rms_norm hidden=64 dtype=bf16 weight=false");
   warm(Engine(scratch.config()), manifest, {.archs = {"sm_80"}});
@@ -139,7 +139,7 @@ TEST_CASE("J6: a cache for another architecture is a miss that names both") {
   CHECK_ERROR(norm(off, 3), invalid_argument, "sm_80 or later", "sm_75");
 }
 
-TEST_CASE("J9: all waiters get the log of a failed compile and a retry works") {
+TEST_CASE("all waiters get the log of a failed compile and a retry works") {
   const Scratch scratch;
   const Engine engine(scratch.config());
   const fs::path file = scratch.write("k.cu", "#include \"later.h\"\n__global__ void k() {}");
@@ -159,7 +159,7 @@ TEST_CASE("J9: all waiters get the log of a failed compile and a retry works") {
   CHECK_NOTHROW(norm(without, 0));
 }
 
-TEST_CASE("J16: neighbouring floats and each part of a request give distinct kernels") {
+TEST_CASE("neighbouring floats and each part of a request give distinct kernels") {
   const Scratch scratch;
   const Engine engine(scratch.config());
   for (const float eps : {1e-5f, 1.0000001e-5f, 0.0f, -0.0f}) norm(engine, 0, 8, eps);

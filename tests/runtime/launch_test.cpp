@@ -137,7 +137,7 @@ TEST_CASE("a kernel that syncs its grid is launched cooperatively or refused") {
   CHECK_FALSE(cooperative(engine().kernel(source, "does_not", {}, {.flags = {"-G"}}), {}));
 }
 
-TEST_CASE("J12: a thread without a context launches on device 0 and is left without one") {
+TEST_CASE("a thread without a context launches on device 0 and is left without one") {
   const Kernel kernel = empty_kernel();
   in_threads(2, [&](int thread) {
     kernel.launch({.stream = thread == 0 ? nullptr : CU_STREAM_PER_THREAD});
@@ -146,7 +146,7 @@ TEST_CASE("J12: a thread without a context launches on device 0 and is left with
   });
 }
 
-TEST_CASE("K11: a launch goes to the named device or the stream's context") {
+TEST_CASE("a launch goes to the named device or the stream's context") {
   const Kernel kernel = empty_kernel();
   CUcontext own = stand_in::new_context(1);
   CUcontext other = stand_in::new_context(2);

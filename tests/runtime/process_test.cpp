@@ -75,7 +75,7 @@ TEST_CASE("settings come from the environment and bad ones are named") {
   CHECK_EQ(scratch.files("HOME/.cache/fusejit", ".fjk").size(), 1);
 }
 
-TEST_CASE("J1: a waiter outlives a compiler that is killed or stopped") {
+TEST_CASE("a waiter outlives a compiler that is killed or stopped") {
   for (const int signal : {SIGKILL, SIGSTOP}) {
     const Scratch scratch;
     const Process holder({probe(), "slow"}, sandbox(scratch));
@@ -92,11 +92,11 @@ TEST_CASE("J1: a waiter outlives a compiler that is killed or stopped") {
   }
 }
 
-TEST_CASE("J2: 16 processes of 4 threads compile one key once") {
+TEST_CASE("16 processes of 4 threads compile one key once") {
   CHECK_EQ(stampede(Scratch(), ""), 1);
 }
 
-TEST_CASE("J3: a file system that loses what was just written fails no call") {
+TEST_CASE("a file system that loses what was just written fails no call") {
   for (const char* fault : {"stale", "vanishing", "busy"}) {
     const Scratch scratch;
     check_one_warning(
@@ -110,7 +110,7 @@ TEST_CASE("J3: a file system that loses what was just written fails no call") {
                     "compiles=1", "Stale");
 }
 
-TEST_CASE("J4: locks that fail or exclude nobody cost only duplicate work") {
+TEST_CASE("locks that fail or exclude nobody cost only duplicate work") {
   for (const char* fault : {"no-locks", "useless-locks"}) {
     const Scratch scratch;
     CHECK_GE(stampede(scratch, fault), 1);
@@ -137,7 +137,7 @@ TEST_CASE("a write error that is reported only on closing replaces no file") {
   CHECK_EQ(scratch.files("").size(), 1);
 }
 
-TEST_CASE("J8: a warmed cache serves another install and place and compiler") {
+TEST_CASE("a warmed cache serves another install and place and compiler") {
   const Scratch scratch;
   scratch.write("here/k.cu", "#include \"k.h\"");
   scratch.write("here/k.h", "__global__ void k(T*) {}");
@@ -178,7 +178,7 @@ TEST_CASE("a cubin that the driver is too old for is not loaded") {
             "supports CUDA 11", "Upgrade the driver");
 }
 
-TEST_CASE("J10: no home or a read-only cache or a full disk costs one warning") {
+TEST_CASE("no home or a read-only cache or a full disk costs one warning") {
   const Scratch scratch;
   const std::vector<std::string> steps{"launch=8", "launch=16", "launch=24", "launch=16"};
   check_one_warning(
@@ -195,7 +195,7 @@ TEST_CASE("J10: no home or a read-only cache or a full disk costs one warning") 
                     "Not a directory");
 }
 
-TEST_CASE("J13: forking after warming or launching or during a compile") {
+TEST_CASE("forking after warming or launching or during a compile") {
   const Scratch scratch;
   check_clean(run_probe(scratch, {"warm=64", "fork", "launch=64", "launch=8"}),
               "compiles=3 disk_hits=1");
@@ -214,14 +214,14 @@ TEST_CASE("J13: forking after warming or launching or during a compile") {
   }
 }
 
-TEST_CASE("J15: exit during a compile is clean") {
+TEST_CASE("exit during a compile is clean") {
   check_clean(run_probe(Scratch(), {"slow-in-background"}), "compiles=0");
   for (int delay = 0; delay < 200; delay += 13) {
     check_clean(run_probe(Scratch(), {formatted("compile-for-ever={}", delay)}), "compiles=");
   }
 }
 
-TEST_CASE("J16: a decimal-comma locale changes no key") {
+TEST_CASE("a decimal-comma locale changes no key") {
   const Scratch scratch;
   REQUIRE_EQ(
       Process({"localedef", "-i", "de_DE", "-f", "UTF-8", scratch / "de_DE.UTF-8"}, {}).wait().code,
