@@ -17,7 +17,8 @@ def leave_out_where_possible(copy: Kernel) -> None:
 
 
 def reuse(x: Tensor) -> Tensor:
-    return x
+    """Only Inductor's analysis runs this. Given an alias of x, that would copy it to write it."""
+    return x.new_empty_strided(x.shape, x.stride())
 
 
 def _lower_reuse(x: Any) -> Any:
