@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
@@ -57,6 +58,29 @@ def test_the_imaginary_part_of_a_conjugate_can_be_written(device):
     torch.testing.assert_close(z, -1j * fusejit.rms_norm(x))
 
 
+def test_a_negated_input_of_a_compiled_program_keeps_its_sign_or_is_refused(device):
+    z = torch.complex(*maker(device)(2, 4, 8))
+    expected = fusejit.rms_norm(-z.imag[1:])
+
+    def run_compiled(function, given, backend="inductor"):
+        torch.compiler.reset()
+        return torch.compile(function, fullgraph=True, backend=backend)(given)
+
+    def norm(x):
+        return fusejit.rms_norm(x[1:])
+
+    torch.testing.assert_close(run_compiled(norm, z.conj().imag, "aot_eager"), expected)
+    torch.testing.assert_close(run_compiled(lambda z: norm(z.conj().imag), z), expected)
+    torch.testing.assert_close(run_compiled(lambda z: norm(z.imag), z.conj()), expected)
+    for function, given in [
+        (norm, z.conj().imag),
+        (lambda x: norm(x.chunk(2)[1]), z.conj().imag),
+        (lambda out: fusejit.rms_norm(expected, out=out[1:]), z.conj().imag),
+    ]:
+        with pytest.raises(RuntimeError, match="comes from a lazily negated"):
+            run_compiled(function, given)
+
+
 def test_gradients_pass_through_negated_views(device):
     x, dy = maker(device, True)(4, 32), maker(device)(4, 32)
     found = torch.autograd.grad(fusejit.rms_norm(torch._neg_view(x)), x, torch._neg_view(dy))
@@ -75,16 +99,38 @@ def test_no_option_of_an_op_takes_a_tensor(device, name, make_arguments):
                 call(name, (*given[:i], tensor, *given[i + 1 :]))
 
 
-def test_a_learnable_alpha_is_refused_when_compiled_too(device):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_learnable_alpha_is_refused_when_compiled_too(device, fullgraph):
+    if fullgraph and torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 refuses it too, but drops the message of an error that it traces")
     x, alpha = maker(device)(2, 8), torch.nn.Parameter(torch.tensor(0.5, device=device))
 
     def add(x, alpha):
         return fusejit.fused_add_rms_norm(x, x, alpha=alpha)
 
-    for fullgraph in True, False:
-        torch.compiler.reset()
-        with pytest.raises((TypeError, torch._dynamo.exc.Unsupported), match="alpha is a tensor"):
-            torch.compile(add, fullgraph=fullgraph, backend="eager")(x, alpha)
+    torch.compiler.reset()
+    with pytest.raises((TypeError, torch._dynamo.exc.Unsupported), match="alpha is a tensor"):
+        torch.compile(add, fullgraph=fullgraph, backend="eager")(x, alpha)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_numpy_scalars_are_options_when_compiled_too(device, dynamic):
+    def add(x, eps, alpha):
+        return fusejit.fused_add_rms_norm(x, x, eps=eps, alpha=alpha)
+
+    torch.compiler.reset()
+    x = maker(device)(2, 8)
+    fast = torch.compile(add, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for eps, alpha in (0.5, 2), (4, 2), (4, -3):
+        options = np.float64(eps), np.float32(alpha)
+        torch.testing.assert_close(fast(x, *options), add(x, eps, alpha))
+
+
+def test_an_option_that_compiled_numpy_code_works_out_is_refused(device):
+    torch.compiler.reset()
+    fast = torch.compile(lambda x: fusejit.rms_norm(x, eps=np.sqrt(2.0)), backend="aot_eager")
+    with pytest.raises(RuntimeError, match="eps is worked out with NumPy"):
+        fast(maker(device)(2, 8))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Ops that write to an argument, in compiled and exported programs."""
 
 import io
+import re
 from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import metrics
 from torch._inductor.utils import run_and_get_code
 
@@ -208,6 +210,35 @@ def test_compiled_decode_touches_only_its_slots(device, part, inference):
             assert 0 < allocated_by(step, device) < buffer[0].nbytes / 16
 
 
+def test_zeroing_a_slot_before_an_update_copies_nothing(device):
+    def function(cache, x, w):
+        for layer in cache[0], cache[1]:
+            layer[2].zero_()
+            y = conv_update(layer, x, w)
+        return y
+
+    check = partial(assert_as_eager, inductor(function), function, device, ["offset"], layers=2)
+    _, (code,) = run_and_get_code(check)
+    assert not re.search(
+        r"= empty_strided|lazy_copy\.default\(", code.split("def get_args")[0].split("def call(")[1]
+    )
+
+
+def test_a_copy_made_between_zeroing_and_an_update_is_not_the_state(device):
+    def function(cache, other, x, w):
+        cache[1, 2].zero_()
+        other[torch.arange(1, device=device)] = 0
+        copies = cache.clone(), other[0].clone()
+        return copies, conv_update(cache[1], x, w), conv_update(other[0], x, w)
+
+    def with_other(call):
+        return lambda cache, x, w: call(cache, cache.clone(), x, w)
+
+    assert_as_eager(
+        with_other(inductor(function)), with_other(function), device, ["whole"], layers=2
+    )
+
+
 def test_views_of_one_buffer_can_be_separate_arguments(device):
     def function(first, second, x, w):
         return conv_update(first, x, w), fusejit.rms_norm(x, out=second) + 1
@@ -217,6 +248,87 @@ def test_views_of_one_buffer_can_be_separate_arguments(device):
 
     fast = on_layers(compiled(function, device))
     assert_as_eager(fast, on_layers(function), device, ["offset", "offset"], layers=2)
+
+
+def two_states(first, second, x, w):
+    return conv_update(first, x, w) + conv_update(second, x, w)
+
+
+def late_reader(first, second, x, w):
+    return conv_update(first, x, w) + second[..., 0]
+
+
+def assert_steps_as_eager(fast, function, pool, steps):
+    """Each step takes the function's first arguments from the pool."""
+    x, w, own = pool.new_ones(2, SIZE, SIZE), torch.randn(SIZE, SIZE).to(pool), pool.clone()
+    for step in steps:
+        torch.testing.assert_close(
+            (fast(*step(own), x, w), own), (function(*step(pool), x, w), pool)
+        )
+
+
+def interleaved(layer):
+    return lambda pool: (pool[layer, :, 0], pool[layer, :, 1])
+
+
+@pytest.mark.parametrize(
+    ("function", "inference", "dynamic"),
+    [(two_states, False, False), (two_states, True, True), (late_reader, True, False)],
+)
+def test_interleaved_inputs_are_written_where_each_call_has_them(
+    device, function, inference, dynamic
+):
+    def apart(pool):
+        return pool[0, :, 0], (pool + 1)[0, :, 1]
+
+    with torch.inference_mode(inference):
+        # The second round finds the first one's programs in torch's disk cache.
+        for layers, steps in (3, [interleaved(0), apart, interleaved(1)]), (4, [interleaved(2)]):
+            torch.compiler.reset()
+            fast = torch.compile(function, fullgraph=True, dynamic=dynamic)
+            pool = torch.randn(layers, 2, 2, SIZE, SIZE, device=device)
+            assert_steps_as_eager(fast, function, pool, [*steps, interleaved(layers - 1)])
+
+
+@pytest.mark.parametrize(
+    ("function", "views"),
+    [
+        (conv_update, lambda layer, pool: [pool[layer, :, 0]]),
+        (two_states, lambda layer, pool: pool[layer].unbind()),
+    ],
+)
+def test_inputs_that_lie_apart_share_one_program_for_all_layers(device, function, views):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    fast = torch.compile(function, fullgraph=True, backend=counter)
+    pool = torch.randn(3, 2, 2, SIZE, SIZE, device=device)
+    assert_steps_as_eager(fast, function, pool, [partial(views, layer) for layer in range(3)])
+    assert counter.frame_count == 1
+
+
+def test_interleaved_inputs_from_a_detached_slice_are_refused(device):
+    torch.compiler.reset()
+    pool = torch.randn(3, 2, 2, SIZE, SIZE, device=device)[1:].detach()
+    with pytest.raises(RuntimeError, match="conv_state is one of several inputs"):
+        torch.compile(two_states)(*interleaved(1)(pool), pool[0, 0].clone(), pool[0, 0, 0].clone())
+
+
+def test_as_strided_writes_in_its_place_or_is_refused(device):
+    layout = (2, SIZE, SIZE), (20, SIZE, 1)
+
+    def absolute(flat, x, w):
+        return conv_update(flat.as_strided(*layout, 30).mT, x, w)
+
+    def relative(flat, x, w):
+        return conv_update(flat[30:].as_strided(*layout).mT, x, w)
+
+    torch.compiler.reset()
+    pool, steps = torch.randn(200, device=device), [lambda x: [x[:100]], lambda x: [x[16:116]]]
+    assert_steps_as_eager(torch.compile(relative, fullgraph=True), relative, pool, steps)
+    fast = torch.compile(absolute, fullgraph=True)
+    assert_steps_as_eager(fast, absolute, pool, steps[:1])
+    with pytest.raises(RuntimeError, match=r"conv_state comes from as_strided.*x\[start:\]"):
+        assert_steps_as_eager(fast, absolute, pool, steps[1:])
 
 
 def test_a_state_can_be_written_in_a_program_with_gradients(device):
@@ -255,7 +367,7 @@ def test_an_exported_program_writes_as_the_module_does(device, strict):
     def slots(batch):
         return [torch.arange(batch, dtype=torch.int32, device=device).flip(0) - 1]
 
-    batch, file = torch.export.Dim("batch"), io.BytesIO()
+    batch, file = torch.export.Dim("batch", max=1024), io.BytesIO()
     shapes = (3, 7, SIZE, SIZE), (7, SIZE, SIZE), (SIZE, SIZE)
     program = torch.export.export(
         Step(),

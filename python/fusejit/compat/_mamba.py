@@ -125,7 +125,10 @@ def write_into(name: str, target: Tensor, value: Tensor) -> None:
             f"{name} has shape {list(target.shape)}; it must be {list(value.shape)}"
         )
     if torch.compiler.is_dynamo_compiling() and not needs_gradient(target, value):
-        assign_operator(target, value)  # For copy_(), Inductor would rewrite all of a cache.
+        from fusejit.library._dynamo import checked
+
+        # For copy_(), Inductor would rewrite all of a cache.
+        assign_operator(checked("fusejit.compat", name, target, True), value)
     else:
         target.copy_(value)
 

@@ -19,6 +19,8 @@ _STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _input_counts: dict[str, int] = {}
 _options: dict[str, tuple[tuple[int, str], ...]] = {}
 """The places and names of the inputs that are not tensors."""
+_arguments: dict[str, tuple[tuple[str, bool], ...]] = {}
+"""The name of each input and output, and whether it is written."""
 _mutating: set[str] = set()
 _direct_calls: dict[str, Callable[[tuple[Any, ...]], Any]] = {}
 
@@ -104,6 +106,10 @@ class _Operators:
         _input_counts[op.name] = len(self.names)
         _options[op.name] = tuple(
             (i, self.names[i]) for i, words in enumerate(self.inputs) if "Tensor" not in words
+        )
+        _arguments[op.name] = (
+            *((name, "!" in words) for name, words in zip(self.names, self.inputs, strict=True)),
+            *((name, True) for name in op.outputs),
         )
         schema = f"({op.inputs}) -> ({', '.join('Tensor' for _ in op.outputs)})"
         if "!" in op.inputs:
@@ -257,6 +263,8 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
     is_eager = not torch.compiler.is_dynamo_compiling()
     if is_eager:
         check_no_tangents(name, arguments)
+    else:
+        arguments = _checked_for_dynamo(name, arguments)
     inputs, given = arguments[: _input_counts[name]], arguments[_input_counts[name] :]
     allocates = len(given) == 0 or given[0] is None
     if is_eager and allocates and name in _direct_calls and needs_gradient(*inputs):
@@ -280,6 +288,13 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
         )
     _operator(name + "_out", is_eager)(*arguments)
     return given[0] if len(given) == 1 else given
+
+
+def _checked_for_dynamo(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    from fusejit.library._dynamo import checked
+
+    pairs = zip(arguments, _arguments[name])  # noqa: B905
+    return tuple([checked(name, its[0], value, its[1]) for value, its in pairs])
 
 
 def _operator(name: str, is_eager: bool) -> Any:
