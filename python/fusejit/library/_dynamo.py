@@ -53,7 +53,7 @@ def _fix_option(context: Any) -> None:
 def _check_tensor(context: Any) -> None:
     tracer, value, what = _open(context)
     program, node = tracer.output, value.as_proxy().node
-    backend = getattr(program.compiler_fn, "_compiler_name", None)
+    backend = getattr(program.compiler_fn, "__name__", None)
     if program.export or backend == "eager":
         return
     if backend == "inductor" and _is_from_negated_input(node):
