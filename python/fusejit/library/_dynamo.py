@@ -120,7 +120,7 @@ def _inputs_under(tensor: Any, program: Any) -> list[Any]:
 
 def _share_storage(*pair: Any) -> bool:
     have_one = all(torch.is_tensor(each) and torch._C._has_storage(each) for each in pair)
-    return have_one and torch._C._is_alias_of(*pair)
+    return have_one and pair[0].untyped_storage() is pair[1].untyped_storage()
 
 
 def _lineage(view: Any, is_alias: Callable[[Any], bool]) -> Iterator[Any]:
