@@ -23,7 +23,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/EmbedBundle.cmake)
 include(cmake/Layers.cmake)
 
-file(GLOB device_code CONFIGURE_DEPENDS templates/*.cuh templates/*.h templates/std/*)
+file(GLOB device_code CONFIGURE_DEPENDS templates/*/*)
 add_custom_command(OUTPUT embedded.cpp
   COMMAND ${CMAKE_COMMAND} -DFOLDER=${PROJECT_SOURCE_DIR}/templates -DOUTPUT=embedded.cpp
           -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
@@ -40,8 +40,7 @@ fusejit_layer(deploy    USES ops PRIVATE dep_json)
 target_link_libraries(fusejit_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Each op has a private plan() and so on, so a unity build joins only the files that the ops share.
 set_target_properties(fusejit_ops PROPERTIES UNITY_BUILD_MODE GROUP)
-set_source_files_properties(ops/communicator.cpp ops/norm.cpp ops/op.cpp ops/operand.cpp
-  ops/product.cpp ops/scan.cpp PROPERTIES UNITY_GROUP shared)
+set_source_files_properties(ops/core/op.cpp ops/core/operand.cpp PROPERTIES UNITY_GROUP core)
 
 set(objects support templates jit cache runtime libraries ops deploy)
 list(TRANSFORM objects REPLACE ".+" "$<TARGET_OBJECTS:fusejit_\\0>")

@@ -17,7 +17,7 @@
 #include "jit/program.hpp"
 #include "measure.hpp"
 #include "support/process.hpp"
-#include "templates/row_map.h"
+#include "templates/core/row_map.h"
 
 namespace {
 
@@ -62,7 +62,7 @@ class Bench {
     const Stopwatch watch;
     const Nvrtc& nvrtc = Nvrtc::open(toolchain);
     nvrtcProgram program = nullptr;
-    nvrtc.check(nvrtc.create(&program, "#include \"rms_norm.cuh\"", "bare.cu",
+    nvrtc.check(nvrtc.create(&program, "#include \"templates/rows/rms_norm.cuh\"", "bare.cu",
                              static_cast<int>(names.size()), texts.data(), names.data()));
     nvrtc.check(nvrtc.add_name(program, std::string(entry.key["entry"]).c_str()));
     nvrtc.check(nvrtc.compile(program, static_cast<int>(flags.size()), flags.data()));

@@ -1,6 +1,6 @@
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
-#include "ops/op.hpp"
+#include "ops/core/op.hpp"
 
 namespace fusejit::cli {
 namespace {

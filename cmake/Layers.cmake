@@ -18,7 +18,7 @@ endfunction()
 
 function(fusejit_layer name)
   cmake_parse_arguments(arg "" "" "USES;PRIVATE;SOURCES" ${ARGN})
-  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${name}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${name}/*.cpp)
   add_library(fusejit_${name} STATIC ${sources} ${arg_SOURCES})
   fusejit_expose_folder(fusejit_${name} ${name})
   list(TRANSFORM arg_USES PREPEND fusejit_)

@@ -19,7 +19,7 @@ macro(embed_folder folder prefix)
   endforeach()
 endmacro()
 
-embed_folder("${FOLDER}" "" "${FOLDER}/*.cuh" "${FOLDER}/*.h")
+embed_folder("${FOLDER}" templates/ "${FOLDER}/*/*.cuh" "${FOLDER}/*/*.h")
 set(templates "${rows}")
 
 embed_folder("${FOLDER}/std" fusejit/ "${FOLDER}/std/*")

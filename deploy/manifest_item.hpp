@@ -7,7 +7,7 @@
 
 #include "cache/bundle.hpp"
 #include "fusejit/manifest.hpp"
-#include "ops/op.hpp"
+#include "ops/core/op.hpp"
 
 namespace fusejit {
 

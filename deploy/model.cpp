@@ -9,7 +9,7 @@
 #include "deploy/families.hpp"
 #include "deploy/model_config.hpp"
 #include "fusejit/manifest.hpp"
-#include "ops/operand.hpp"
+#include "ops/core/operand.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
 

@@ -75,7 +75,8 @@ void check_flag(const std::string& flag) {
 }
 
 std::string builtin_preamble(const Program& program) {
-  std::string text = "#include \"prelude.cuh\"\nnamespace fusejit {\nstruct Spec {\n";
+  std::string text =
+      "#include \"templates/core/prelude.cuh\"\nnamespace fusejit {\nstruct Spec {\n";
   for (const Params* list : {&program.params, &program.variant}) {
     for (const auto& [name, value] : *list) {
       // Spec comes ahead of the template, so `struct` declares the types that it names.
@@ -130,7 +131,7 @@ Program builtin_program(std::string_view op, std::string_view file, std::string_
   program.name = op;
   program.builtin = true;
   std::vector<SourceFile> files;
-  add_template(formatted("{}.cuh", file), files);
+  add_template(formatted("templates/{}.cuh", file), files);
   program.files = std::make_shared<const std::vector<SourceFile>>(std::move(files));
   program.entry = formatted("fusejit::{}<fusejit::Spec>", kernel);
   program.params = std::move(params);

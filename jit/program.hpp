@@ -51,7 +51,7 @@ struct Program {
   std::string describe() const;
 };
 
-/// An instance of the template `kernel<Spec>` in the embedded `file`.cuh. Both lists of constants
+/// An instance of the template `kernel<Spec>` in templates/`file`.cuh. Both lists of constants
 /// become members of Spec. A string among them names a type of the template's.
 Program builtin_program(std::string_view op, std::string_view file, std::string_view kernel,
                         Params params, Params variant);

@@ -10,7 +10,7 @@
 #include "libraries/nccl_api.hpp"
 #include "libraries/optional_library.hpp"
 #include "support/file.hpp"
-#include "templates/linear_args.h"
+#include "templates/linear/linear_args.h"
 
 namespace fusejit {
 

@@ -7,8 +7,6 @@ Importing it loads neither torch nor CUDA, and writes nothing.
 # themselves.
 
 from fusejit import _native
-from fusejit._communicator import Communicator
-from fusejit._deploy import Manifest, WarmReport, pack, preload, warm
 from fusejit._errors import (
     BuildError,
     CommunicationError,
@@ -21,18 +19,16 @@ from fusejit._errors import (
     NoCompilerError,
     NotCachedError,
 )
-from fusejit._kernel import Kernel, KernelInfo
-from fusejit._linear_ops import linear, linear_allreduce
-from fusejit._mamba_ops import (
-    causal_conv1d,
-    causal_conv1d_update,
-    selective_scan,
-    selective_state_update,
-)
-from fusejit._ops import act_and_mul, fused_add_rms_norm, rms_norm, rms_norm_split_rope
-from fusejit._params import DType
+from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
+from fusejit._ops.linear import linear, linear_allreduce
+from fusejit._ops.rows import act_and_mul, fused_add_rms_norm, rms_norm, rms_norm_split_rope
+from fusejit._ops.scan import selective_scan, selective_state_update
 from fusejit._patch import PatchReport, patch
-from fusejit._settings import Counters, add_bundle, configure, counters, record, settings
+from fusejit._runtime.communicator import Communicator
+from fusejit._runtime.deploy import Manifest, WarmReport, pack, preload, warm
+from fusejit._runtime.kernel import Kernel, KernelInfo
+from fusejit._runtime.params import DType
+from fusejit._runtime.settings import Counters, add_bundle, configure, counters, record, settings
 
 __version__: str = _native.version
 

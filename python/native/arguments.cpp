@@ -19,7 +19,7 @@ using Kind = Argument::Kind;
 std::string class_of(nb::handle object) { return nb::type_name(object.type()).c_str(); }
 
 nb::object ask_python(const char* function) {
-  return nb::module_::import_("fusejit._streams").attr(function);
+  return nb::module_::import_("fusejit._runtime.streams").attr(function);
 }
 
 Stream to_stream(nb::handle number) {
@@ -207,7 +207,7 @@ Arguments::Arguments(std::string_view kernel, const nb::tuple& given, LaunchConf
   }
 
   if (has_tensor && torch->is_watched())
-    nb::module_::import_("fusejit._watchers").attr("check_launch")(kernel, given);
+    nb::module_::import_("fusejit._runtime.watchers").attr("check_launch")(kernel, given);
   if (!has_stream && has_tensor) config.stream = torch->current_stream(config.device);
   if (!foreign.empty()) {
     read_foreign(foreign, config, has_stream || has_tensor);

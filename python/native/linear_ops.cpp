@@ -5,8 +5,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "native/call.hpp"
-#include "ops/activation.hpp"
-#include "ops/product.hpp"
+#include "ops/core/activation.hpp"
+#include "ops/linear/product.hpp"
 #include "support/value.hpp"
 
 namespace fusejit::python {

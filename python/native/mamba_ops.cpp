@@ -3,7 +3,7 @@
 #include "fusejit/conv.hpp"
 #include "fusejit/scan.hpp"
 #include "native/call.hpp"
-#include "ops/activation.hpp"
+#include "ops/core/activation.hpp"
 
 namespace fusejit::python {
 namespace {

@@ -3,7 +3,7 @@
 #include "fusejit/ops.hpp"
 
 #include "native/call.hpp"
-#include "ops/activation.hpp"
+#include "ops/core/activation.hpp"
 
 namespace fusejit::python {
 namespace {

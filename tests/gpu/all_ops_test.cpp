@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "ops/op.hpp"
+#include "ops/core/op.hpp"
 #include "tests/gpu/harness.hpp"
 
 namespace fusejit::test {

@@ -2,7 +2,7 @@
 // are in tests/python/test_linear_allreduce.py.
 #include <thread>
 
-#include "ops/communicator.hpp"
+#include "ops/linear/communicator.hpp"
 #include "tests/gpu/arrays.hpp"
 #include "tests/ranks.hpp"
 
@@ -171,7 +171,7 @@ TEST_CASE("linear_allreduce replays 1000 times in graphs") {
       cudaStream_t stream = ranks.streams[rank]->stream;
       cudaGraph_t graph = nullptr;
       CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-      // The inputs change in every replay, so a stale letter would show.
+      // The inputs change in every replay, so a stale packet would show.
       for (Sum& sum : sums) {
         twist.launch({.block = 32, .stream = stream}, sum.x(rank).tensor().data);
         sum.call(rank);

@@ -201,7 +201,7 @@ TEST_CASE("the scans match fp64 with 256 states") {
   }
 }
 
-TEST_CASE("selective_scan matches fp64 at every breadth of block") {
+TEST_CASE("selective_scan matches fp64 at every width of block") {
   for (const std::size_t state : {8U, 16U}) {
     for (const std::size_t channels : {16U, 32U, 64U, 256U}) {
       Case c{.batch = multiprocessors(), .channels = channels, .length = 67, .state = state};

@@ -1,5 +1,5 @@
 // The host's side of linear and linear_allreduce, against the stand-in driver.
-#include "ops/product.hpp"
+#include "ops/linear/product.hpp"
 #include "tests/ops/fake_tensors.hpp"
 #include "tests/ranks.hpp"
 #include "tests/stand_in/driver.hpp"

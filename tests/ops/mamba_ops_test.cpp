@@ -1,5 +1,5 @@
 // The host's side of the convolution and the scan, against the stand-in driver.
-#include "ops/view.hpp"
+#include "ops/core/view.hpp"
 #include "tests/ops/fake_tensors.hpp"
 #include "tests/stand_in/driver.hpp"
 

@@ -4,7 +4,7 @@
 #include <random>
 #include <set>
 
-#include "ops/rows.hpp"
+#include "ops/core/rows.hpp"
 #include "tests/ops/fake_tensors.hpp"
 #include "tests/stand_in/driver.hpp"
 

@@ -8,7 +8,7 @@ import torch
 
 import fusejit
 from fusejit import compat
-from fusejit._run import run
+from fusejit._ops import run
 from fusejit.compat import _conv_extension
 from test_library import OPERATORS, maker
 

@@ -189,7 +189,7 @@ def test_inference_mode_gives_no_gradient_even_where_it_is_enabled():
 
 @on_stand_in_driver
 def test_every_op_launches_directly_and_makes_the_outputs_that_its_operator_does():
-    from fusejit._run import NATIVE_OPS, USER
+    from fusejit._ops import NATIVE_OPS, USER
     from test_library import OPERATORS, maker
 
     pretend({1: 0})

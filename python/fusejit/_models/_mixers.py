@@ -15,7 +15,7 @@ from fusejit import compat
 from fusejit._models._functions import Function, helpers_of, parameters_of, with_globals
 from fusejit._models._layers import Replacement, UnfitError, is_stock
 from fusejit._models._reach import obstacle, warn_of_original
-from fusejit._watchers import needs_gradient
+from fusejit._runtime.watchers import needs_gradient
 
 _PASSED_ON = {"seq_idx", "cu_seqlens", "z"}
 """Options that change the result, though transformers' functions may take them as **kwargs."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusejit._run import run
-from fusejit._watchers import as_flag, check_option
+from fusejit._ops import run
+from fusejit._runtime.watchers import as_flag, check_option
 from fusejit.compat._mamba import causal_conv1d_fn, write_into
 from fusejit.compat._mamba import causal_conv1d_update as public_update
 from fusejit.library._conv import in_layout_of

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import fusejit
-from fusejit._watchers import as_flag, needs_gradient
+from fusejit._runtime.watchers import as_flag, needs_gradient
 from fusejit.library._writes import assign_operator
 
 

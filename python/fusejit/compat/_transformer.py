@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import fusejit
-from fusejit._watchers import as_flag, needs_gradient
+from fusejit._runtime.watchers import as_flag, needs_gradient
 
 
 def fused_rmsnorm(input: Tensor, weight: Tensor, eps: float) -> Tensor:

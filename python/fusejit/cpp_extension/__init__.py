@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from fusejit._errors import FileError, InvalidArgumentError
-from fusejit._settings import StrPath
+from fusejit._runtime.settings import StrPath
 from fusejit.cpp_extension._request import (
     RefusalError,
     Request,

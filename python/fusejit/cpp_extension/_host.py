@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fusejit import _native
-from fusejit._settings import settings
+from fusejit._runtime.settings import settings
 from fusejit.cpp_extension import _torch
 from fusejit.cpp_extension._flags import HostFlags
 from fusejit.cpp_extension._plan import PACKAGE, Plan, make_key, own_digest, python_tag, search_path

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from fusejit import _native
 from fusejit._errors import CompileError, InvalidArgumentError, NotCachedError
-from fusejit._settings import settings
+from fusejit._runtime.settings import settings
 from fusejit.cpp_extension._image import Image
 from fusejit.cpp_extension._installed import changes_since
 from fusejit.cpp_extension._plan import Key, Plan

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusejit._run import run
+from fusejit._ops import run
 from fusejit.library._gate import value_and_slope
 from fusejit.library._op import Op, empty_like, sequence_like, widened
 from fusejit.library._slots import check_slots, rows_and_slots

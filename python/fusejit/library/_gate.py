@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusejit._run import run
+from fusejit._ops import run
 from fusejit.library._op import Op, empty_like, widened
 
 Gate = tuple[Tensor, Tensor]

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._higher_order_ops import effects
 from torch.nn import functional
 
-from fusejit._communicator import CPU_GROUPS
-from fusejit._run import run
+from fusejit._ops import run
+from fusejit._runtime.communicator import CPU_GROUPS
 from fusejit.library._gate import ACTIVATIONS, value_and_slope
 from fusejit.library._gradient import narrowed, restored
 from fusejit.library._op import Op, widened

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
-from fusejit._run import AUTOGRAD, DISPATCHER, NATIVE_OPS
-from fusejit._watchers import check_no_tangents, check_option, needs_gradient
+from fusejit._ops import AUTOGRAD, DISPATCHER, NATIVE_OPS
+from fusejit._runtime.watchers import check_no_tangents, check_option, needs_gradient
 from fusejit.library import _writes
 from fusejit.library._gradient import Gradient, as_tuple
 from fusejit.library._operators import Kernel, define, library

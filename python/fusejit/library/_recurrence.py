@@ -9,7 +9,7 @@ from torch.nn import functional
 from fusejit.library._gate import value_and_slope
 
 CHUNK = 32
-"""The steps between checkpoints, as in ops/scan.hpp."""
+"""The steps between checkpoints, as in ops/scan/scan.hpp."""
 
 
 class Recurrence:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusejit._run import run
+from fusejit._ops import run
 from fusejit.library._gradient import narrowed, restored
 from fusejit.library._norm import check_norm, normalised
 from fusejit.library._op import Op, widened

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusejit._run import run
+from fusejit._ops import run
 from fusejit.library._op import Op, empty_like, sequence_like
 from fusejit.library._recurrence import CHUNK, Recurrence
 from fusejit.library._slots import check_slots, rows_and_slots

@@ -1,0 +1,128 @@
+/// The host's side of templates/core/rows.cuh: a row's thread map, and where rows are.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+
+#include "fusejit/kernel.hpp"
+#include "fusejit/source.hpp"
+#include "ops/core/operand.hpp"
+#include "templates/core/row_map.h"
+
+namespace fusejit {
+
+inline constexpr std::int64_t max_row_width = 1 << 20;
+
+/// The constants that rows.cuh reads from a Spec. They follow from the width and the type alone.
+///
+/// An H100 starts about one block every 1.6 ns, so a block that moves under 5 KiB leaves memory
+/// idle. That is why short rows share one.
+class RowTiling {
+ public:
+  struct Rules {
+    int loads;               ///< The 16-byte loads of a tensor that a thread makes for a slice.
+    int threads;             ///< The most that share a slice.
+    bool stretches = false;  ///< A warp makes twice the loads, if it can then take a row alone.
+    bool sums = true;        ///< The kernel sums over rows, so only those of a warp share a block.
+  };
+
+  /// Packs do not straddle multiples of `run`, which divides `columns`.
+  RowTiling(std::int64_t columns, DType dtype, Rules rules, std::int64_t run = 0)
+      : columns_(static_cast<int>(columns)) {
+    const int widest = 4 - size_shift(dtype);  // A 16-byte access.
+    pack_log2_ = std::min(widest, std::countr_zero(static_cast<unsigned>(columns | run)));
+    // Narrower packs make up the bytes, with up to eight.
+    loads_log2_ = std::min(log2_of(rules.loads) + widest - pack_log2_, 3);
+    int threads = ((columns_ - 1) >> (pack_log2_ + loads_log2_)) + 1;
+    if (rules.stretches && threads > warp && threads <= 2 * warp && loads_log2_ < 3) {
+      ++loads_log2_;
+      threads = warp;
+    } else if (threads > rules.threads) {
+      // Equal slices leave the fewest threads idle.
+      slices_ = divide_up(threads, rules.threads);
+      threads = divide_up(threads, slices_);
+    }
+    row_threads_ =
+        threads <= warp ? 1 << log2_of(2 * threads - 1) : divide_up(threads, warp) * warp;
+    if (!rules.sums) {
+      rows_log2_ = log2_of(rules.threads / row_threads_);
+    } else if (row_threads_ <= warp) {
+      rows_log2_ = log2_of(shared_block) - log2_of(row_threads_);
+    }
+  }
+
+  /// Whether the operands' rows suit the kernel that accesses whole packs.
+  template <class... Operands>
+  bool is_aligned(const Operands&... operands) const {
+    return (operands.has_aligned_rows(1 << pack_log2_) && ...);
+  }
+
+  Params constants(bool aligned) const {
+    return {{"columns", columns_},           {"pack", pack()},
+            {"slice_packs", slice_packs()},  {"row_threads", row_threads_},
+            {"block_rows", 1 << rows_log2_}, {"aligned", aligned}};
+  }
+
+  Dim3 block() const { return {row_threads_, 1 << rows_log2_}; }
+  int block_threads() const { return row_threads_ << rows_log2_; }
+  int pack() const { return 1 << pack_log2_; }
+  int slice_packs() const {
+    return std::min(divide_up(columns_ >> pack_log2_, row_threads_), 1 << loads_log2_);
+  }
+  int slices() const { return slices_; }
+  std::int64_t blocks_for(std::int64_t rows) const { return ((rows - 1) >> rows_log2_) + 1; }
+
+ private:
+  static constexpr int warp = 32;
+  static constexpr int shared_block = 128;
+
+  static int log2_of(int value) { return 31 - std::countl_zero(static_cast<unsigned>(value)); }
+  static int divide_up(int count, int by) { return (count + by - 1) / by; }
+
+  int columns_, pack_log2_, loads_log2_, row_threads_, rows_log2_ = 0, slices_ = 1;
+};
+
+/// The kernel's `Row<T>`.
+struct RowArgument {
+  explicit RowArgument(const Operand& operand)
+      : data(operand.data()), stride(operand.last_stride()) {}
+
+  const void* data;
+  std::int64_t stride;
+};
+
+/// Maps the rows of tensors that have the same leading dimensions, and are not empty.
+template <class... Operands>
+RowMap<sizeof...(Operands)> map_rows(const Operands&... operands) {
+  const std::array tensors{&operands...};
+  const Dims& shape = tensors[0]->shape();
+  const bool evenly_spaced = (operands.contiguous() && ...);
+
+  RowMap<sizeof...(Operands)> map;  // The axes past its rank are never read.
+  map.rows = map.rank = map.axes[0].size = 1;
+  for (std::size_t t = 0; t < tensors.size(); ++t)
+    map.axes[0].stride[t] = tensors[t]->shape().back();
+  for (std::size_t dim = shape.size() - 1; dim-- > 0; map.rows *= shape[dim]) {
+    auto* axis = &map.axes[map.rank - 1];
+    const auto continues_axis = [&] {
+      for (std::size_t t = 0; t < tensors.size(); ++t) {
+        if (tensors[t]->stride(dim) != axis->size * axis->stride[t]) return false;
+      }
+      return true;
+    };
+    if (evenly_spaced || shape[dim] == 1 || continues_axis()) [[likely]] {
+      axis->size *= shape[dim];
+      continue;
+    }
+    if (map.rows > 1) axis = &map.axes[map.rank++];
+    axis->size = shape[dim];
+    for (std::size_t t = 0; t < tensors.size(); ++t) axis->stride[t] = tensors[t]->stride(dim);
+  }
+  for (int i = 0; map.rank > 1 && i < map.rank; ++i)
+    map.axes[i].reciprocal = UINT64_MAX / static_cast<std::uint64_t>(map.axes[i].size);
+  return map;
+}
+
+}  // namespace fusejit

@@ -1,0 +1,224 @@
+// The ranks meet in two rounds. In the first, each says what it has to offer. Then each tries both
+// routes, and in the second says how that went. So all of them see the same facts, and draw the
+// same conclusions.
+#include "ops/linear/communicator.hpp"
+
+#include <algorithm>
+
+#include "cache/bytes.hpp"
+#include "ops/core/op.hpp"
+#include "runtime/engine_state.hpp"
+#include "support/log.hpp"
+
+namespace fusejit {
+namespace {
+
+constexpr int max_ranks = std::size(ExchangeArgs{}.inboxes);
+constexpr std::string_view protocol = "fusejit communicator 2";
+
+/// The message of what `work` threw, or nothing.
+template <class Work>
+std::string problem_with(Work work) {
+  try {
+    work();
+    return {};
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+/// Calls visit(rank, reader) on each rank's bytes.
+template <class Visit>
+void gather(const Communicator::AllGather& all_gather, const ExchangeArgs& group,
+            const ByteWriter& bytes, Visit visit) {
+  const auto head = [&](int rank) {
+    return formatted("{}: rank {} of {}\n", protocol, rank, group.ranks);
+  };
+  const std::vector<std::string> all = all_gather(head(group.rank) + bytes.bytes());
+  if (std::ssize(all) != group.ranks) {
+    fail(ErrorKind::communication, "the all-gather gave {} parts for {} ranks", all.size(),
+         group.ranks);
+  }
+  for (int rank = 0; const std::string& part : all) {
+    if (!part.starts_with(head(rank))) {
+      fail(ErrorKind::communication,
+           "part {0} of the all-gather is not from rank {0} of {1}; the ranks must agree on their "
+           "order, their number and the version of fusejit",
+           rank, group.ranks);
+    }
+    ByteReader reader(std::string_view(part).substr(head(rank).size()));
+    visit(rank++, reader);
+  }
+}
+
+/// Keeps the first rank's problem.
+void note(std::string& first, int rank, std::string_view problem) {
+  if (first.empty() && !problem.empty()) first = formatted("rank {}: {}", rank, problem);
+}
+
+}  // namespace
+
+struct CommunicatorState::Greeting {
+  ByteWriter encode() const {
+    ByteWriter writer;
+    for (const std::string* text : texts(*this)) writer.string(*text);
+    return writer.u64(inbox.context).u64(inbox.address);
+  }
+
+  static Greeting decode(ByteReader& reader) {
+    Greeting greeting;
+    for (std::string* text : texts(greeting)) *text = reader.string();
+    greeting.inbox.context = reader.u64();
+    greeting.inbox.address = reader.u64();
+    return greeting;
+  }
+
+  template <class Self>
+  static std::array<decltype(&std::declval<Self&>().problem), 8> texts(Self& self) {
+    return {&self.problem,       &self.no_peer_memory, &self.no_nccl,   &self.nccl_id,
+            &self.inbox.machine, &self.inbox.process,  &self.inbox.gpu, &self.inbox.ipc_handle};
+  }
+
+  std::string problem, no_peer_memory, no_nccl, nccl_id;
+  PeerBlock inbox;
+};
+
+CommunicatorState::CommunicatorState(const Engine& engine, int rank, int size,
+                                     const Communicator::AllGather& all_gather,
+                                     const CommunicatorOptions& options)
+    : engine(engine), dtypes(options.dtypes), timeout_(options.timeout) {
+  if (size < 1 || size > max_ranks || rank < 0 || rank >= size) {
+    reject("Communicator: rank {} of {} is given; there may be 1 to {} ranks, counted from 0", rank,
+           size, max_ranks);
+  }
+  exchange.rank = rank;
+  exchange.ranks = size;
+  exchange.capacity = capacity;
+
+  // A rank that cannot get ready still has to tell the others, who would wait for it.
+  Greeting mine;
+  std::exception_ptr own_failure;
+  try {
+    mine = prepare(DeviceScope(nullptr, options.device), options);
+  } catch (const Error& error) {
+    mine.problem = error.what();
+    own_failure = std::current_exception();
+  }
+  std::vector<Greeting> greetings;
+  std::string problem;
+  gather(all_gather, exchange, mine.encode(), [&](int from, ByteReader& reader) {
+    const Greeting& greeting = greetings.emplace_back(Greeting::decode(reader));
+    note(problem, from, greeting.problem);
+    note(no_peer_memory, from, greeting.no_peer_memory);
+    note(no_nccl, from, greeting.no_nccl);
+  });
+  if (own_failure) std::rethrow_exception(own_failure);
+  if (!problem.empty()) fail(ErrorKind::communication, "Communicator: {}", problem);
+
+  connect(DeviceScope(nullptr, device), greetings);
+  agree(all_gather);
+}
+
+CommunicatorState::Greeting CommunicatorState::prepare(const DeviceScope& scope,
+                                                       const CommunicatorOptions& options) {
+  if (timeout_.count() <= 0 || timeout_ > std::chrono::years(1))
+    reject("Communicator: the timeout is {} ms; it must be 1 ms to a year", timeout_.count());
+  if (dtypes.empty()) reject("Communicator: dtypes is empty; it needs at least one");
+  device = scope.device().ordinal;
+  const Op& op = find_op("linear_allreduce");
+  for (const DType dtype : dtypes) {
+    const Params params{{"dtype", dtype}};
+    for (std::size_t i = 0; i < op.variants(params, scope.device().arch).size(); ++i) {
+      const auto plan = [&](Arch arch) { return op.variants(params, arch).at(i); };
+      state_of(engine).load(scope, plan).preload(scope);
+    }
+  }
+  op.prepare(scope, engine.config());
+
+  const std::size_t inbox_bytes =
+      2 * sizeof(std::uint64_t) * capacity * static_cast<std::size_t>(exchange.ranks);
+  PeerMemory& own = *memory.shares.emplace_back(
+      PeerMemory::allocate(scope, sizeof(RankState), sizeof(RankReport)));
+  exchange.state = static_cast<RankState*>(own.on_device());
+  exchange.report = static_cast<RankReport*>(own.on_host());
+  exchange.timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(timeout_).count());
+
+  Greeting greeting;
+  greeting.no_peer_memory = problem_with([&] {
+    if (!options.peer_memory) reject("peer_memory is off");
+    greeting.inbox = own.offer(scope, inbox_bytes);
+  });
+  greeting.no_nccl = problem_with([&] {
+    if (!options.nccl) reject("nccl is off");
+    nccl.emplace(engine.config().nccl);
+    if (exchange.rank == 0) greeting.nccl_id = nccl->new_id();
+  });
+  return greeting;
+}
+
+/// Tries each route that is still open, and notes this rank's own problem with it.
+void CommunicatorState::connect(const DeviceScope& scope, const std::vector<Greeting>& greetings) {
+  const PeerBlock& mine = greetings.at(static_cast<std::size_t>(exchange.rank)).inbox;
+  PeerMemory& own = *memory.shares.front();
+  ranks_on_gpu = static_cast<int>(std::ranges::count_if(
+      greetings, [&](const Greeting& other) { return other.inbox.gpu == mine.gpu; }));
+  for (std::size_t peer = 0; peer < greetings.size() && no_peer_memory.empty(); ++peer) {
+    note(no_peer_memory, exchange.rank, problem_with([&] {
+           within(formatted("rank {} is out of reach", peer), [&] {
+             exchange.inboxes[peer] = static_cast<unsigned long long*>(
+                 own.map(scope, greetings[peer].inbox, exchange.rank, memory.shares));
+           });
+         }));
+  }
+  if (!no_nccl.empty()) return;
+  note(no_nccl, exchange.rank, problem_with([&] {
+         nccl->join(greetings[0].nccl_id, exchange.rank, exchange.ranks, timeout_,
+                    {memory.shares.front(), exchange.report});
+       }));
+}
+
+void CommunicatorState::agree(const Communicator::AllGather& all_gather) {
+  ByteWriter outcome;
+  outcome.string(std::exchange(no_peer_memory, {})).string(std::exchange(no_nccl, {}));
+  gather(all_gather, exchange, outcome, [&](int /*from*/, ByteReader& reader) {
+    for (std::string* first : {&no_peer_memory, &no_nccl}) {
+      if (const std::string_view problem = reader.string(); first->empty()) *first = problem;
+    }
+  });
+  if (!no_nccl.empty()) nccl.reset();
+  if (!no_peer_memory.empty() && !no_nccl.empty()) {
+    fail(ErrorKind::communication,
+         "Communicator: the ranks have no route. Peer memory: {}. NCCL: {}", no_peer_memory,
+         no_nccl);
+  }
+  if (!no_peer_memory.empty()) log::info("all-reduces go without peer memory: {}", no_peer_memory);
+  if (!no_nccl.empty()) log::info("all-reduces go without NCCL: {}", no_nccl);
+}
+
+void CommunicatorState::check() const {
+  const unsigned failure = std::atomic_ref(exchange.report->failure);
+  if (failure == RankReport::none) [[likely]]
+    return;
+  const std::string who = failure < 256 ? "a rank" : formatted("rank {}", failure / 256 - 1);
+  const std::string what =
+      failure % 256 == RankReport::timed_out
+          ? formatted("{} did not make its call within {} ms", who, timeout_.count())
+      : failure % 256 == RankReport::mismatched
+          ? formatted("{} made a call of another shape or type", who)
+          : "NCCL reported an error";
+  fail(ErrorKind::communication,
+       "linear_allreduce failed on rank {}: {}. Make a new Communicator on every rank",
+       exchange.rank, what);
+}
+
+Communicator::Communicator(const Engine& engine, int rank, int size, const AllGather& all_gather,
+                           const CommunicatorOptions& options)
+    : state_(std::make_shared<CommunicatorState>(engine, rank, size, all_gather, options)) {}
+
+int Communicator::rank() const { return state_->exchange.rank; }
+int Communicator::size() const { return state_->exchange.ranks; }
+bool Communicator::has_peer_memory() const { return state_->no_peer_memory.empty(); }
+bool Communicator::has_nccl() const { return state_->no_nccl.empty(); }
+void Communicator::check() const { state_->check(); }
+
+}  // namespace fusejit

@@ -1,0 +1,28 @@
+"""Names that need torch, which are imported at their first use.
+
+An import statement would cost each call a quarter of a microsecond. torch.compile looks these up
+for real, so it does not try to trace the imports.
+"""
+
+__all__ = ["dispatch", "is_dynamo_compiling", "needs_gradient"]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from torch.compiler import is_dynamo_compiling
+
+    from fusejit._runtime.watchers import needs_gradient
+    from fusejit.library._op import dispatch
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "is_dynamo_compiling":
+            from torch.compiler import is_dynamo_compiling as found
+        elif name == "needs_gradient":
+            from fusejit._runtime.watchers import needs_gradient as found
+        elif name == "dispatch":
+            # From the package, so that a second thread waits until every op is registered.
+            from fusejit.library import _dispatch as found
+        else:
+            raise AttributeError(name)
+        globals()[name] = found
+        return found

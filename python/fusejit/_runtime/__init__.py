@@ -1,0 +1,1 @@
+"""Settings, users' kernels, manifests and communicators: the native module in Python's terms."""
