@@ -1,5 +1,5 @@
 /// The part of cuBLASLt's binary interface that fusejit uses, so that building needs no cuBLAS.
-/// tests/runtime/interfaces_test.cpp compares it with the real header.
+/// tests/libraries/interfaces_test.cpp compares it with the real header.
 #pragma once
 
 #include <array>

@@ -1,5 +1,5 @@
 /// The part of NCCL's binary interface that fusejit uses, so that building needs no NCCL.
-/// tests/runtime/interfaces_test.cpp compares it with the real header.
+/// tests/libraries/interfaces_test.cpp compares it with the real header.
 #pragma once
 
 #include <array>

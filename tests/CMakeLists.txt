@@ -30,8 +30,9 @@ target_compile_definitions(test_helpers PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 # Tests spend their time in the library and in NVRTC, and optimising them doubles the build.
 target_compile_options(test_helpers PUBLIC -O0)
 
+file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*_test.cpp */*_gpu_test.cpp)
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
-list(FILTER sources EXCLUDE REGEX /gpu/[^/]*$)
+list(REMOVE_ITEM sources ${gpu_sources})
 # main.cpp comes first, so that a unity build includes doctest with its implementation.
 add_executable(host_tests main.cpp servers.cpp fuzz/readers.cpp ../cli/workers.cpp ${sources})
 fusejit_expose_folder(host_tests cli)
@@ -45,11 +46,10 @@ fusejit_expose_folder(fuzzer tests)
 target_link_libraries(fuzzer PRIVATE fusejit_deploy -fsanitize=fuzzer)
 
 if(TARGET fusejit_dep_cudart)
-  file(GLOB sources CONFIGURE_DEPENDS gpu/*_test.cpp)
-  add_executable(gpu_tests gpu/main.cpp gpu/harness.cpp gpu/older_gpus.cpp ${sources})
+  add_executable(gpu_tests gpu/main.cpp gpu/harness.cpp gpu/older_gpus.cpp ${gpu_sources})
   target_link_libraries(gpu_tests PRIVATE test_helpers fusejit_dep_cudart)
-  set_source_files_properties(gpu/harness.cpp gpu/linear_test.cpp gpu/selective_scan_test.cpp
-    PROPERTIES COMPILE_OPTIONS -O2)
+  set_source_files_properties(gpu/harness.cpp linear/linear_gpu_test.cpp
+    scan/selective_scan_gpu_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
   doctest_discover_tests(gpu_tests TEST_PREFIX "gpu: " ADD_LABELS 0
     PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600 LABELS gpu RESOURCE_LOCK gpu)
 endif()

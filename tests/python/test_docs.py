@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[2]
 def test_every_guarantee_names_tests_that_exist():
     tests = "".join(
         path.read_text()
-        for pattern in ("*/*_test.cpp", "python/test_*.py")
+        for pattern in ("*/*_test.cpp", "*/test_*.py")
         for path in ROOT.glob(f"tests/{pattern}")
     )
     page = (ROOT / "docs/guarantees.md").read_text().partition("## The fault campaign")[0]

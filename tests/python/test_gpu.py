@@ -63,7 +63,7 @@ def test_eager_calls_without_gradients_never_register_the_operators():
 def test_a_torch_without_the_exchange_api():
     if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         del torch.Tensor.__dlpack_c_exchange_api__
-    files = [__file__.replace("test_gpu", name) for name in ("test_rms_norm", "test_gpu")]
+    files = [__file__.replace("python/test_gpu", "rows/test_rms_norm"), __file__]
     chosen = "cuda or callers_stream or devices or current or capture or test_a_kernel"
     assert pytest.main([*files, "-q", "-p", "no:cacheprovider", "-k", chosen]) == 0
 

@@ -1,9 +1,8 @@
-// The host's side of the convolution and the scan, against the stand-in driver.
-#include "ops/core/view.hpp"
+// The host's side of the scan, and of a Mamba layer around it, against the stand-in driver.
 #include "tests/ops/fake_tensors.hpp"
 #include "tests/stand_in/driver.hpp"
 
-namespace fusejit::test::mamba_ops_tests {
+namespace fusejit::test::scan_tests {
 namespace {
 
 constexpr auto none = std::nullopt;
@@ -92,44 +91,6 @@ TEST_CASE("the scan's workspace and checkpoints stay under four times u and grow
   }
 }
 
-TEST_CASE("a Divisor divides every number below 2^31") {
-  for (const std::int64_t value : {1, 2, 3, 7, 257, 65535, 1000003, 1 << 30, INT32_MAX}) {
-    const Divisor by = divisor(value);
-    const std::int64_t last = INT32_MAX / value * value;
-    for (const std::int64_t n :
-         {std::int64_t{0}, value - 1, value, last - 1, last, std::int64_t{INT32_MAX}})
-      CHECK_EQ((n + (n * by.multiplier >> 32)) >> by.shift, n / value);
-  }
-}
-
-TEST_CASE_FIXTURE(Ops, "the convolutions name the argument that is wrong") {
-  const Tensor x = at(1, {2, 8, 5}), weight = at(2, {8, 4}), out = at(3, x.shape);
-  const Tensor states = at(4, {2, 8, 3}), ids = with(at(5, {2, 5}), DType::int32);
-  CHECK_ERROR(causal_conv1d(engine, nullptr, {x}, {x, weight}), invalid_argument, "out overlaps x");
-  CHECK_ERROR(causal_conv1d(engine, nullptr, {out, states}, {x, weight, none, none, states}),
-              invalid_argument, "final_states overlaps initial_states");
-  CHECK_ERROR(causal_conv1d(engine, nullptr, {out, states}, {x, weight, none, ids}),
-              invalid_argument, "seq_idx and final_states cannot be used together");
-  CHECK_ERROR(causal_conv1d(engine, nullptr, {out}, {x, weight, none, with(ids, DType::int64)}),
-              invalid_argument, "seq_idx is int64; it must be int32");
-  CHECK_ERROR(causal_conv1d(engine, nullptr, {out}, {x, at(2, {8, 260})}), invalid_argument,
-              "the width is 260");
-  CHECK_ERROR(causal_conv1d_backward(engine, nullptr, {out, none, at(6, {8})}, x, none, {x, weight},
-                                     {at(7, {}).data, 1 << 20}),
-              invalid_argument, "dbias is given, but bias is not");
-  CHECK_ERROR(
-      causal_conv1d_backward(engine, nullptr, {out, at(6, {8, 4})}, x, none, {x, weight}, {}),
-      invalid_argument, "the workspace is 0 bytes");
-  CHECK_ERROR(causal_conv1d_update(engine, nullptr, out, at(4, {2, 8, 2}), {x, weight}),
-              invalid_argument, "the state's length is 2");
-  CHECK_ERROR(causal_conv1d_update(engine, nullptr, out, at(4, {3, 8, 4}), {x, weight}),
-              invalid_argument, "3 slots for a batch of 2", "conv_state_indices");
-  CHECK_ERROR(causal_conv1d_update(engine, nullptr, out, at(4, {2, 8, 4}, {0, 4, 1}), {x, weight}),
-              invalid_argument, "conv_state", "its elements overlap");
-  CHECK_ERROR(Manifest().add_op("causal_conv1d width=4 dtype=bf16 activation=gelu"),
-              invalid_argument, "none", "silu");
-}
-
 TEST_CASE_FIXTURE(Ops, "the scans name the argument that is wrong") {
   const SelectiveScanInputs inputs = scan_inputs(2, 8, 40);
   const Tensor out = at(6, inputs.u.shape), other = at(7, inputs.u.shape);
@@ -163,4 +124,4 @@ TEST_CASE_FIXTURE(Ops, "the scans name the argument that is wrong") {
               "1 to 256");
 }
 
-}  // namespace fusejit::test::mamba_ops_tests
+}  // namespace fusejit::test::scan_tests

@@ -1,7 +1,7 @@
 // The host's side of linear and linear_allreduce, against the stand-in driver.
 #include "ops/linear/product.hpp"
+#include "tests/linear/ranks.hpp"
 #include "tests/ops/fake_tensors.hpp"
-#include "tests/ranks.hpp"
 #include "tests/stand_in/driver.hpp"
 
 namespace fusejit::test::linear_tests {

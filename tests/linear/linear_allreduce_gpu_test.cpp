@@ -1,10 +1,10 @@
 // Ranks as streams of one process, each on its own GPU as far as there are any. Ranks as processes
-// are in tests/python/test_linear_allreduce.py.
+// are in test_linear_allreduce.py.
 #include <thread>
 
 #include "ops/linear/communicator.hpp"
 #include "tests/gpu/arrays.hpp"
-#include "tests/ranks.hpp"
+#include "tests/linear/ranks.hpp"
 
 namespace fusejit::test {
 namespace {
