@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "fusejit/cpp_extension/runtime/dlpack.hpp"
+#include "extension/runtime/dlpack.hpp"
 #include "fusejit/tensor.hpp"
 #include "native/module.hpp"
 

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import aten_calls
 from fusejit.cpp_extension import load_inline
-from fusejit.cpp_extension._plan import PACKAGE
-from test_extension_headers import outcome
+from fusejit.cpp_extension._plan import EXTENSION
+from outcomes import outcome
 
 # Small ones are valid dimensions, and the last tells every argument from every other.
 NUMBERS = [
@@ -22,17 +22,10 @@ NUMBERS.append(list(range(16)))
 
 
 def our_names():
-    command = [
-        "c++",
-        "-E",
-        "-std=c++20",
-        f"-I{PACKAGE}/include",
-        PACKAGE / "include/fusejit/torch.h",
-    ]
+    folder = str(EXTENSION / "include")
+    command = ["c++", "-E", "-std=c++20", f"-I{folder}", f"{folder}/fusejit/torch.h"]
     parts = re.split(r'\n# \d+ "(.*)".*', subprocess.check_output(command, text=True))
-    ours = [
-        text for path, text in zip(parts[1::2], parts[2::2], strict=True) if str(PACKAGE) in path
-    ]
+    ours = [text for path, text in zip(parts[1::2], parts[2::2], strict=True) if folder in path]
     return set(re.findall(r"(\w+) *\(", "".join(ours)))
 
 

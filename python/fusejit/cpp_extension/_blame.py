@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fusejit._errors import CompileError
-from fusejit.cpp_extension._plan import PACKAGE, Plan
+from fusejit.cpp_extension._plan import EXTENSION, Plan
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._snapshot import is_torchs
 from fusejit.cpp_extension._tools import ERROR_LINE, find_nvcc, toolkit_of_nvcc, toolkit_of_nvrtc
@@ -74,7 +74,7 @@ def _comes_with_torch(header: str) -> bool:
 @functools.cache
 def _our_words() -> set[str]:
     return {
-        w for path in PACKAGE.glob("include/**/*.h") for w in re.findall(r"\w+", path.read_text())
+        w for path in EXTENSION.glob("include/**/*.h") for w in re.findall(r"\w+", path.read_text())
     }
 
 

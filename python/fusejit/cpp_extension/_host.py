@@ -15,7 +15,14 @@ from fusejit import _native
 from fusejit._runtime.settings import settings
 from fusejit.cpp_extension import _torch
 from fusejit.cpp_extension._flags import HostFlags
-from fusejit.cpp_extension._plan import PACKAGE, Plan, make_key, own_digest, python_tag, search_path
+from fusejit.cpp_extension._plan import (
+    EXTENSION,
+    Plan,
+    make_key,
+    own_digest,
+    python_tag,
+    search_path,
+)
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._snapshot import C_HEADERS, is_standard_header
 from fusejit.cpp_extension._survey import Survey, installed_includes, paths_in_rule
@@ -73,7 +80,7 @@ class Host:
             *_torch.version_macros(),
         ]
         self._own_folders = _isystem(
-            [PACKAGE / "include", *(toolkit.include_dirs if toolkit else ())]
+            [EXTENSION / "include", *(toolkit.include_dirs if toolkit else ())]
         )
         self._is_overridden = bool(plan.folders) and self._overrides_own_includes()
 
@@ -112,7 +119,7 @@ class Host:
     def make_object(self, compiler: Sequence[str], folder: Path, unit: str) -> Path:
         self.run([*compiler, "-MD", "-MF", f"{unit}.d", "-c", unit, "-o", f"{unit}.o"], folder)
         listed = paths_in_rule((folder / f"{unit}.d").read_bytes())
-        ours = (f"{PACKAGE}/", f"{self._folder}/")
+        ours = (f"{EXTENSION}/", f"{self._folder}/")
         self.read.update([path for path in listed if not path.startswith(ours)])
         return folder / f"{unit}.o"
 
@@ -162,14 +169,14 @@ class Host:
             include = Path(sysconfig.get_path("include"))
             if not (include / "Python.h").is_file():
                 raise RefusalError(f"there is no Python.h in {include}", is_lasting=False)
-            parts = sorted(path.name for path in (PACKAGE / "runtime").glob("*.cpp"))
+            parts = sorted(path.name for path in (EXTENSION / "runtime").glob("*.cpp"))
             parts = [p for p in parts if self._toolkit or p not in ("cuda.cpp", "kernels.cpp")]
             whole = "".join(f'#include "{part}"\n' for part in ["python.h", *parts])
             (self._folder / "runtime.cpp").write_text(whole)
             folders = [
                 *self._own_folders,
                 "-iquote",
-                str(PACKAGE / "runtime"),
+                str(EXTENSION / "runtime"),
                 *_isystem([include]),
             ]
             self.run([*self._cxx, *flags, *folders, "-c", "runtime.cpp", "-o", "runtime.o"])
@@ -210,7 +217,7 @@ class Host:
 
 @functools.cache
 def _standard_includes() -> set[str]:
-    texts = (path.read_bytes() for path in PACKAGE.glob("include/**/*.h"))
+    texts = (path.read_bytes() for path in EXTENSION.glob("include/**/*.h"))
     names = {name for text in texts for name in installed_includes(text)}
     return {*filter(is_standard_header, names), *(f"{name}.h" for name in C_HEADERS)}
 

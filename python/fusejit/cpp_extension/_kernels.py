@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fusejit import _native
 from fusejit._errors import CompileError, InvalidArgumentError, NoCompilerError
 from fusejit.cpp_extension._image import DeviceBinary
-from fusejit.cpp_extension._plan import PACKAGE
+from fusejit.cpp_extension._plan import EXTENSION
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._targets import Target
 from fusejit.cpp_extension._tools import refusal_from
@@ -78,7 +78,7 @@ def _function_in(address: str) -> str:
 @functools.cache
 def _own_headers() -> list[tuple[str, bytes]]:
     names = [f"fusejit/{name}" for name in _DEVICE_HEADERS]
-    return [(name, (PACKAGE / "include" / name).read_bytes()) for name in names]
+    return [(name, (EXTENSION / "include" / name).read_bytes()) for name in names]
 
 
 def compile_kernels(

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fusejit import _native
 from fusejit.cpp_extension._flags import CudaFlags, HostFlags, split_words
 from fusejit.cpp_extension._installed import SearchPath
 from fusejit.cpp_extension._request import RefusalError, Request
@@ -22,7 +23,8 @@ from fusejit.cpp_extension._targets import choose_targets
 from fusejit.cpp_extension._tools import Toolkit, toolkit_of
 from fusejit.cpp_extension._torch import torch_folder, torch_version
 
-PACKAGE = Path(__file__).resolve().parent
+EXTENSION = Path(_native.__file__).with_name("extension").resolve()
+"""Our headers and their runtime, which CMake puts beside the native module."""
 
 Key = list[tuple[str, bytes]]
 
@@ -39,10 +41,11 @@ def _digest(text: str) -> str:
 def own_digest() -> str:
     """Of the headers and the runtime, and of the Python that rewrites sources for them."""
     digest = hashlib.sha256()
-    for folder, subfolders, names in os.walk(PACKAGE):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-        for name in sorted(names):
-            digest.update(hashlib.sha256(Path(folder, name).read_bytes()).digest())
+    for root in EXTENSION, Path(__file__).parent:
+        for folder, subfolders, names in os.walk(root):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            for name in sorted(names):
+                digest.update(hashlib.sha256(Path(folder, name).read_bytes()).digest())
     return digest.hexdigest()
 
 
