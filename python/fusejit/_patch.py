@@ -33,8 +33,12 @@ def patch(model: Module) -> PatchReport:
 
     It changes this model alone, in place. Parameters, hooks and the state dict stay as they are.
     """
+    import warnings
+
     from fusejit._models import patch_modules
 
     report = PatchReport()
-    patch_modules(model, report)
+    report.replaced, report.left = patch_modules(model)
+    if not report.replaced:
+        warnings.warn(f"fusejit.patch replaced nothing; {report}", stacklevel=2)
     return report

@@ -1,4 +1,4 @@
-"""An extension that uses much of torch's C++ interface, to be built against both sets of headers."""
+"""An extension that uses much of torch's C++ interface, for our headers and for torch's."""
 
 UNARY = """abs ceil cos erf exp expm1 floor log log1p log2 neg reciprocal relu round rsqrt sigmoid
     sign sin sqrt square tan tanh""".split()

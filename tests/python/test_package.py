@@ -8,15 +8,16 @@ import fusejit
 from processes import run_python
 
 
-def test_importing_loads_no_torch_and_no_cuda_and_writes_nothing(tmp_path):
+def test_importing_loads_no_torch_or_typing_or_cuda_and_writes_nothing(tmp_path):
+    """With -S, so that no .pth file imports any of them first."""
     script = """
 import sys, fusejit
 fusejit.rms_norm, fusejit.Kernel
-print([name for name in ("torch", "numpy") if name in sys.modules])
+print([name for name in ("torch", "numpy", "typing") if name in sys.modules])
 print([line for line in open("/proc/self/maps") if "libcuda" in line or "libnvrtc" in line])
 """
     home = {name: tmp_path / name for name in ("HOME", "XDG_CACHE_HOME", "FUSEJIT_CACHE_DIR")}
-    assert run_python("-c", script, **home) == "[]\n[]\n"
+    assert run_python("-S", "-c", script, **home) == "[]\n[]\n"
     assert list(tmp_path.iterdir()) == []
 
 

@@ -9,7 +9,6 @@ from torch import nn
 
 from fusejit._models import _layers, _mixers
 from fusejit._models._layers import Replacement, UnfitError
-from fusejit._patch import PatchReport
 
 # By the family's folder in transformers.models, and the class's name.
 _REPLACEMENTS: dict[tuple[str, str], Replacement] = {
@@ -45,7 +44,8 @@ _REPLACEMENTS: dict[tuple[str, str], Replacement] = {
 }
 
 
-def patch_modules(model: nn.Module, report: PatchReport) -> None:
+def patch_modules(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
+    """Gives what it replaced and what it left, as PatchReport has them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
     if any(getattr(module, "_use_kernels", False) for module in model.modules()):
@@ -54,6 +54,7 @@ def patch_modules(model: nn.Module, report: PatchReport) -> None:
             "load it with use_kernels=False",
             stacklevel=3,
         )
+    replaced, left = {}, {}
     for name, module in model.named_modules():
         original = vars(type(module)).get("_fusejit_original", type(module))
         try:
@@ -63,13 +64,12 @@ def patch_modules(model: nn.Module, report: PatchReport) -> None:
             replacement.check(module)
             _adopt(module, _subclass(original))
         except UnfitError as reason:
-            report.left[name] = str(reason)
+            left[name] = str(reason)
             continue
-        report.replaced[name] = ", ".join(replacement.ops())
+        replaced[name] = ", ".join(replacement.ops())
         if kept := replacement.kept():
-            report.left[name] = kept
-    if not report.replaced:
-        warnings.warn(f"fusejit.patch replaced nothing; {report}", stacklevel=3)
+            left[name] = kept
+    return replaced, left
 
 
 def _replacement_of(kind: type) -> Replacement | None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.modules import module as modules
 
-import fusejit
 from fusejit._models._reach import obstacle, warn_of_original
 from fusejit._models._shards import on_shards
+from fusejit._ops.rows import act_and_mul, rms_norm
 from fusejit.compat import fused_rmsnorm, fused_swiglu
 
 # By the names of transformers' classes. deploy/model.cpp has the same by their names in configs.
@@ -135,7 +135,7 @@ def _gemma_norm(self: Any, x: Tensor) -> Any:
 
 def _weightless_norm(self: Any, x: Tensor) -> Any:
     eps = self.eps if hasattr(self, "eps") else self.variance_epsilon
-    return _normalise(self, fusejit.rms_norm, eps, None, x)
+    return _normalise(self, rms_norm, eps, None, x)
 
 
 def _gated_norm(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
@@ -146,23 +146,23 @@ def _gated_norm(self: Any, hidden_states: Tensor, gate: Tensor | None = None) ->
 
 
 def _offset_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return fusejit.rms_norm(x, weight, eps, weight_offset=1.0)
+    return rms_norm(x, weight, eps, weight_offset=1.0)
 
 
 def _gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     """As in the original, the product stays in fp32, and its norm is rounded before weighting."""
     product = fused_swiglu(gate.float(), x.float())
     if x.dtype == torch.float32:
-        return fusejit.rms_norm(product, weight, eps)
+        return rms_norm(product, weight, eps)
     # With a weight of ones, one kernel serves both the fp32 of a prompt and the steps after it.
-    return weight * fusejit.rms_norm(product, torch.ones_like(weight), eps).to(x.dtype)
+    return weight * rms_norm(product, torch.ones_like(weight), eps).to(x.dtype)
 
 
 def _act_and_mul(gate: Tensor, up: Tensor, activation: Any) -> Tensor:
     if gate.dtype != up.dtype:
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = gate.to(dtype), up.to(dtype)
-    return fusejit.act_and_mul(gate, up, activation=activation)
+    return act_and_mul(gate, up, activation=activation)
 
 
 def _gated(layer: Any, gate: Tensor, up: Tensor, activation: str, original: Any) -> Any:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import fusejit
 from fusejit import compat
 from fusejit._models._functions import Function, helpers_of, parameters_of, with_globals
 from fusejit._models._layers import Replacement, UnfitError, is_stock
 from fusejit._models._reach import obstacle, warn_of_original
+from fusejit._ops.scan import selective_scan
 from fusejit._runtime.watchers import needs_gradient
 
 _PASSED_ON = {"seq_idx", "cu_seqlens", "z"}
@@ -84,7 +84,7 @@ def scan_with_heads(
     dt = (functional.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
     dt, A, D = (each[..., None].expand(*each.shape, width).flatten(-2) for each in (dt, A, D))
     # The initial state is copied because the cache will overwrite it before any backward pass.
-    y, last = fusejit.selective_scan(
+    y, last = selective_scan(
         x.float().flatten(2).mT,
         dt.mT,
         A[:, None].expand(-1, B.shape[3]),

@@ -2,17 +2,18 @@
 
 from torch import Tensor
 
-import fusejit
+from fusejit._ops import linear as products
+from fusejit._runtime.communicator import Communicator
 
-_communicator: fusejit.Communicator | None = None
+_communicator: Communicator | None = None
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias."""
-    return fusejit.linear(input, weight, bias)
+    return products.linear(input, weight, bias)
 
 
-def set_communicator(communicator: fusejit.Communicator | None) -> None:
+def set_communicator(communicator: Communicator | None) -> None:
     """Chooses the ranks that linear_allreduce sums over."""
     global _communicator
     _communicator = communicator
@@ -22,6 +23,6 @@ def linear_allreduce(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
     """Unless a communicator has been set, the first call makes one of all the world's ranks."""
     communicator = _communicator
     if communicator is None:
-        communicator = fusejit.Communicator(device=input.device)
+        communicator = Communicator(device=input.device)
         set_communicator(communicator)
-    return fusejit.linear_allreduce(input, weight, bias, communicator=communicator)
+    return products.linear_allreduce(input, weight, bias, communicator=communicator)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fusejit
+from fusejit._errors import InvalidArgumentError
+from fusejit._ops import conv, scan
 from fusejit._runtime.watchers import as_flag, needs_gradient
 from fusejit.library._writes import assign_operator
 
@@ -21,7 +22,7 @@ def causal_conv1d_fn(
     activation: str | None = None,
 ) -> Any:
     """fusejit.causal_conv1d. Final states that are returned also go into `final_states_out`."""
-    result = fusejit.causal_conv1d(
+    result = conv.causal_conv1d(
         x,
         weight,
         bias,
@@ -53,7 +54,7 @@ def causal_conv1d_update(
             return causal_conv1d_update(
                 x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices
             )
-    return fusejit.causal_conv1d_update(
+    return conv.causal_conv1d_update(
         x,
         conv_state,
         weight,
@@ -77,7 +78,7 @@ def selective_scan_fn(
     return_last_state: bool = False,
 ) -> Any:
     """fusejit.selective_scan."""
-    return fusejit.selective_scan(
+    return scan.selective_scan(
         u, delta, A, B, C, D, z, delta_bias,
         delta_softplus=as_flag("selective_scan_fn", "delta_softplus", delta_softplus),
         return_last_state=as_flag("selective_scan_fn", "return_last_state", return_last_state),
@@ -110,7 +111,7 @@ def selective_state_update(
         B, C = B.float(), C.float()
     if state_batch_indices is not None and state_batch_indices.dtype == torch.int64:
         state_batch_indices = state_batch_indices.clamp(-1, 2**31 - 1).int()
-    out = fusejit.selective_state_update(
+    out = scan.selective_state_update(
         state, x, dt, A, B, C, D, z, dt_bias,
         dt_softplus=as_flag("selective_state_update", "dt_softplus", dt_softplus),
         state_batch_indices=state_batch_indices,
@@ -121,7 +122,7 @@ def selective_state_update(
 def write_into(name: str, target: Tensor, value: Tensor) -> None:
     """copy_(), without its broadcasting."""
     if target.shape != value.shape:
-        raise fusejit.InvalidArgumentError(
+        raise InvalidArgumentError(
             f"{name} has shape {list(target.shape)}; it must be {list(value.shape)}"
         )
     if torch.compiler.is_dynamo_compiling() and not needs_gradient(target, value):
