@@ -22,7 +22,8 @@ add_executable(probe probe/probe.cpp probe/faults.cpp)
 target_link_libraries(probe PRIVATE fusejit fusejit_settings Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(probe PROPERTIES ENABLE_EXPORTS ON UNITY_BUILD OFF)
 
-add_library(test_helpers STATIC helpers.cpp)
+add_library(test_helpers STATIC helpers.cpp runner.cpp)
+set_target_properties(test_helpers PROPERTIES UNITY_BUILD OFF)  # runner.cpp implements doctest.
 fusejit_expose_folder(test_helpers tests)
 target_link_libraries(test_helpers PUBLIC fusejit_deploy fusejit_dep_json doctest::doctest)
 target_compile_definitions(test_helpers PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
@@ -33,12 +34,12 @@ target_compile_options(test_helpers PUBLIC -O0)
 file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*_test.cpp */*_gpu_test.cpp)
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
 list(REMOVE_ITEM sources ${gpu_sources})
-# main.cpp comes first, so that a unity build includes doctest with its implementation.
 add_executable(host_tests main.cpp servers.cpp fuzz/readers.cpp ../cli/workers.cpp ${sources})
 fusejit_expose_folder(host_tests cli)
 target_link_libraries(host_tests PRIVATE test_helpers stand_in_driver)
 add_dependencies(host_tests probe fusejit_cli)
-doctest_discover_tests(host_tests ADD_LABELS 0 PROPERTIES TIMEOUT 300 LABELS host)
+doctest_discover_tests(host_tests ADD_LABELS 0
+  PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300 LABELS host)
 
 # Links only with clang, in the build that `./dev fuzz` configures.
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer.cpp fuzz/readers.cpp)
@@ -52,12 +53,16 @@ if(TARGET fusejit_dep_cudart)
     scan/selective_scan_gpu_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
   doctest_discover_tests(gpu_tests TEST_PREFIX "gpu: " ADD_LABELS 0
     PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600 LABELS gpu RESOURCE_LOCK gpu)
+else()
+  add_test(NAME "gpu: all" COMMAND sh -c "echo there is no libcudart_static.a && exit 77")
+  set_tests_properties("gpu: all" PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu)
 endif()
 
 foreach(example rms_norm user_kernel embedded_bundle)
   if(TARGET example_${example})
     add_test(NAME "example: ${example}" COMMAND example_${example})
     set_tests_properties("example: ${example}" PROPERTIES
+      SKIP_REGULAR_EXPRESSION "^[^\n]*nothing was launched\n$"  # With no error before or after.
       ENVIRONMENT FUSEJIT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/example-cache)
   endif()
 endforeach()

@@ -1,7 +1,7 @@
-#define DOCTEST_CONFIG_IMPLEMENT
 #include "tests/helpers.hpp"
+#include "tests/runner.hpp"
 
 int main(int argc, char** argv) {
   fusejit::test::clear_settings();
-  return doctest::Context(argc, argv).run();
+  return fusejit::test::run_cases(argc, argv);
 }

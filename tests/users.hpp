@@ -8,6 +8,10 @@
 #include <unistd.h>
 
 #include "tests/helpers.hpp"
+#include "tests/runner.hpp"
+
+#define NEEDS_OTHER_USERS() \
+  if (!::fusejit::test::can_become_others()) SKIP("this process cannot become other users")
 
 namespace fusejit::test {
 
@@ -26,15 +30,15 @@ inline bool become(const User& user) {
          setuid(user.id) == 0;
 }
 
-/// Marks a test that is skipped unless this process can become other users.
-inline doctest::skip needs_other_users() {
-  static const bool can = [] {
-    const pid_t child = fork();
-    if (child == 0) _exit(become({alice, {team}}) ? 0 : 1);
-    int status = 0;
-    return waitpid(child, &status, 0) == child && status == 0;
-  }();
-  return doctest::skip(!can);
+inline bool succeeds(pid_t child) {
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
+inline bool can_become_others() {
+  const pid_t child = fork();
+  if (child == 0) _exit(become({alice, {team}}) ? 0 : 1);
+  return succeeds(child);
 }
 
 /// Runs `work` in a child. Gives what it logged, and then what it returned or threw.
@@ -42,7 +46,7 @@ inline std::string as_user(const User& user, const std::function<std::string()>&
   return stderr_of([&] {
     const pid_t child = fork();
     if (child != 0) {
-      waitpid(child, nullptr, 0);
+      CHECK(succeeds(child));
       return;
     }
     std::string result;

@@ -114,7 +114,8 @@ TEST_CASE("what is created in a cache follows its folder whatever the umask") {
   }
 }
 
-TEST_CASE("a cache that its owner made readable serves other users" * needs_other_users()) {
+TEST_CASE("a cache that its owner made readable serves other users") {
+  NEEDS_OTHER_USERS();
   const Scratch scratch;
   with_mode(scratch.path(), 0755);
   const fs::path folder = with_owner(new_folder(scratch / "cache", 0755), alice, alice);
@@ -125,7 +126,8 @@ TEST_CASE("a cache that its owner made readable serves other users" * needs_othe
   CHECK(serves(folder));
 }
 
-TEST_CASE("a user who may not read a cache is told so" * needs_other_users()) {
+TEST_CASE("a user who may not read a cache is told so") {
+  NEEDS_OTHER_USERS();
   const Scratch scratch;
   with_mode(scratch.path(), 0755);
   const fs::path folder = scratch / "cache";
@@ -134,7 +136,8 @@ TEST_CASE("a user who may not read a cache is told so" * needs_other_users()) {
   CHECK_HAS(as_user({bob}, said), "permission to enter", "chmod -R a+rX " + folder.string());
 }
 
-TEST_CASE("what a stranger could have planted is not loaded" * needs_other_users()) {
+TEST_CASE("what a stranger could have planted is not loaded") {
+  NEEDS_OTHER_USERS();
   const Scratch scratch;
   const fs::path tmp = with_mode(scratch.path(), 01777);
   const fs::path theirs = with_owner(new_folder(tmp / "fusejit", 0755), alice, alice);
@@ -157,7 +160,8 @@ TEST_CASE("what a stranger could have planted is not loaded" * needs_other_users
   CHECK_HAS(put_as({0}, ours), "kernels-v1 belongs to user 60001", "delete it");
 }
 
-TEST_CASE("a group shares a cache's entries and locks and count" * needs_other_users()) {
+TEST_CASE("a group shares a cache's entries and locks and count") {
+  NEEDS_OTHER_USERS();
   for (const mode_t mode : {02770U, 0775U}) {
     const Scratch scratch;
     with_mode(scratch.path(), 0755);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "tests/gpu/harness.hpp"
+#include "tests/runner.hpp"
 
 namespace fusejit::test {
 
@@ -113,7 +114,7 @@ TEST_CASE("blocks launch in clusters where the GPU has them") {
   const DeviceMemory out(32 * sizeof(int));
   if (device_arch() < 90) {
     CHECK_ERROR(ranks.launch({.grid = 32, .cluster = 4}, out.as()), invalid_argument, "sm_90");
-    return;
+    SKIP("this GPU has no clusters");
   }
   for (const int size : {4, device_arch() == 90 ? 16 : 8}) {
     ranks.launch({.grid = 32, .cluster = size}, out.as());

@@ -1,8 +1,8 @@
-#define DOCTEST_CONFIG_IMPLEMENT
 #include <cstdio>
 #include <cstdlib>
 
 #include "tests/gpu/harness.hpp"
+#include "tests/runner.hpp"
 
 int main(int argc, char** argv) {
   fusejit::test::clear_settings();
@@ -17,7 +17,7 @@ int main(int argc, char** argv) {
   if (!given("--list") && !given("--no-skip") &&
       (cudaGetDeviceCount(&count) != cudaSuccess || count == 0)) {
     std::puts("skipped: there is no GPU");
-    return 77;
+    return fusejit::test::skipped;
   }
-  return doctest::Context(argc, argv).run();
+  return fusejit::test::run_cases(argc, argv);
 }

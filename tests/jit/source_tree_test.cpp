@@ -52,14 +52,17 @@ TEST_CASE("the scanner ends and stays in bounds on any text") {
                                         "__has_include",
                                         "\r"};
   std::mt19937 random(1);
+  int found = 0;
   for (int round = 0; round < 20000; ++round) {
     std::string text = round % 2 == 0 ? "#include" : "";
     for (auto n = random() % 12; n > 0; --n) text += pieces[random() % pieces.size()];
     for (const auto& include : scan_directives(text).includes) {
       REQUIRE_EQ(text.at(include.begin), include.angled ? '<' : '"');
       REQUIRE_EQ(text.at(include.end - 1), include.angled ? '>' : '"');
+      ++found;
     }
   }
+  CHECK_GT(found, 100);
 }
 
 TEST_CASE("the id follows the contents of nested headers and not their times or places") {

@@ -3,11 +3,19 @@
 #include "libraries/cublas_api.hpp"
 #include "libraries/nccl_api.hpp"
 #include "tests/helpers.hpp"
+#include "tests/runner.hpp"
 
 #if __has_include(<cublasLt.h>) && __has_include(<crt/host_defines.h>)
 #include <cublasLt.h>
+#endif
+#if __has_include(<nccl.h>) && __has_include(<crt/host_defines.h>)
+#include <nccl.h>
+#endif
 
 TEST_CASE("our declarations of cuBLASLt agree with its header") {
+#ifndef CUBLAS_VERSION
+  SKIP("cublasLt.h is not installed");
+#else
   using namespace fusejit::cublas;
   const std::vector<std::pair<std::size_t, std::size_t>> pairs{
       {fp32, CUDA_R_32F},
@@ -33,13 +41,13 @@ TEST_CASE("our declarations of cuBLASLt agree with its header") {
       {sizeof(Heuristic), sizeof(cublasLtMatmulHeuristicResult_t)},
       {offsetof(Heuristic, algorithm), offsetof(cublasLtMatmulHeuristicResult_t, algo)}};
   for (const auto& [ours, theirs] : pairs) CHECK_EQ(ours, theirs);
-}
 #endif
-
-#if __has_include(<nccl.h>) && __has_include(<crt/host_defines.h>)
-#include <nccl.h>
+}
 
 TEST_CASE("our declarations of NCCL agree with its header") {
+#ifndef NCCL_VERSION_CODE
+  SKIP("nccl.h is not installed");
+#else
   using namespace fusejit::nccl;
   const ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   const std::vector<std::pair<std::size_t, std::size_t>> pairs{
@@ -58,5 +66,5 @@ TEST_CASE("our declarations of NCCL agree with its header") {
       {offsetof(Settings, version), offsetof(ncclConfig_t, version)},
       {offsetof(Settings, blocking), offsetof(ncclConfig_t, blocking)}};
   for (const auto& [ours, theirs] : pairs) CHECK_EQ(ours, theirs);
-}
 #endif
+}

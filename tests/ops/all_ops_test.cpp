@@ -6,6 +6,7 @@
 #include "jit/compiler.hpp"
 #include "jit/nvrtc.hpp"
 #include "tests/helpers.hpp"
+#include "tests/runner.hpp"
 #include "tests/stress/scale.hpp"
 
 namespace fusejit::test {
@@ -15,7 +16,7 @@ void compile_samples(int number, int most_of_each_op = INT_MAX) {
   const Toolchain toolchain = find_toolchain(Config::from_environment().nvrtc);
   if (std::ranges::count(Nvrtc::open(toolchain).architectures(), number) == 0) {
     CHECK_ERROR(check_supported(toolchain, {number}), no_compiler, Arch{number}.name());
-    return;
+    SKIP("this NVRTC lacks the architecture");
   }
   Manifest manifest;
   for (const Op* op : all_ops()) {

@@ -154,6 +154,7 @@ def test_under_autocast_the_types_are_the_originals(device, family):
                 module.register_forward_hook(lambda _, x, y, n=name, s=seen: s.update({n: y.dtype}))
         with torch.autocast(device, torch.bfloat16):
             assert logits_and_gradients(model, tokens(model, 2, 9))[1].isfinite().all()
+    assert types[0]
     assert types[0] == types[1]
 
 

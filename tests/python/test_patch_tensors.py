@@ -62,6 +62,7 @@ def test_a_compiled_step_updates_a_state_of_another_type(device):
             cache = cache_in(model(tokens(model, 2, 5), use_cache=True))
         step = torch.compile(model, backend="aot_eager", fullgraph=True) if is_patched else model
         results.append(states_in(cache))
+        assert results[-1]
         results[-1].append(step(tokens(model, 2, 1), use_cache=True, **cache).logits)
     for theirs, ours in zip(*results, strict=True):
         assert_near(ours, theirs, 0.04)
@@ -77,6 +78,7 @@ def test_a_cache_may_hold_states_of_any_type(device, family, dtype, saved):
         cache = cache_in(model(prompt, use_cache=True))
         for state in (states := states_in(cache)):
             state.data = state.to(saved)
+        assert states
         logits = torch.cat([model(step, use_cache=True, **cache).logits for step in steps])
         results.append([logits, *states])
     for theirs, ours in zip(*results, strict=True):

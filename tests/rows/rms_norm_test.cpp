@@ -101,6 +101,7 @@ TEST_CASE_FIXTURE(Fixture, "a hot call allocates nothing") {
   for (int i = 0; i < 100; ++i) call();
   const long made = allocations - before;
   stand_in::set_recording(true);
+  CHECK_GT(before, 0);
   CHECK_EQ(made, 0);
   CHECK_EQ(engine.counters().memory_hits, 100);
 }

@@ -3,11 +3,12 @@
 
 #include "jit/toolchain.hpp"
 #include "tests/helpers.hpp"
+#include "tests/runner.hpp"
 
 namespace fusejit::test {
 
-TEST_CASE("a GPU that is newer than NVRTC gets the newest architecture that it runs" *
-          doctest::skip(std::getenv("FUSEJIT_NVRTC") != nullptr)) {  // That one may lack sm_100.
+TEST_CASE("a GPU that is newer than NVRTC gets the newest architecture that it runs") {
+  if (std::getenv("FUSEJIT_NVRTC") != nullptr) SKIP("the NVRTC that is chosen may lack sm_100");
   const Scratch scratch;
   const Environment newer{{"STAND_IN_ARCH", "109"}, {"FUSEJIT_RECORD", scratch / "used.json"}};
   const std::vector<std::string> steps{"launch=64", "string=__global__ void k(char*) {}"};

@@ -5,6 +5,7 @@
 
 #include "jit/toolchain.hpp"
 #include "tests/helpers.hpp"
+#include "tests/runner.hpp"
 
 namespace fusejit::test {
 namespace {
@@ -201,7 +202,7 @@ TEST_CASE("forking after warming or launching or during a compile") {
               "compiles=3 disk_hits=1");
   CHECK_HAS(run_probe(scratch, {"launch=64", "fork", "launch=64"}).err, "forked", "spawn");
 #ifdef __SANITIZE_ADDRESS__
-  return;  // Its malloc can stay locked in a child that is forked beside another thread.
+  SKIP("ASan's malloc can stay locked in a child that is forked beside another thread");
 #endif
   // The child neither hangs in NVRTC nor waits on its parent's lock.
   check_clean(run_probe(scratch, {"slow-in-background", "fork", "slow", "launch=16"},

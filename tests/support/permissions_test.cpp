@@ -72,7 +72,8 @@ TEST_CASE("saving writes through links and chains of them and dangling ones") {
   CHECK(fs::is_fifo(scratch / "to-pipe"));
 }
 
-TEST_CASE("a rewritten file keeps its owner and group as far as allowed" * needs_other_users()) {
+TEST_CASE("a rewritten file keeps its owner and group as far as allowed") {
+  NEEDS_OTHER_USERS();
   const Scratch scratch;
   with_mode(scratch.path(), 0777);
   const fs::path path = with_owner(with_mode(scratch.write("f", ""), 0660), alice, team);
@@ -88,7 +89,8 @@ TEST_CASE("a rewritten file keeps its owner and group as far as allowed" * needs
   CHECK_EQ(permissions(), "60003:60003 600");
 }
 
-TEST_CASE("a rewritten file keeps its ACL and gains none" * needs_other_users()) {
+TEST_CASE("a rewritten file keeps its ACL and gains none") {
+  NEEDS_OTHER_USERS();
   const Scratch scratch;
   with_mode(scratch.path(), 0777);
   const fs::path listed = scratch.write("listed", "");
