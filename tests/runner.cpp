@@ -58,7 +58,7 @@ REGISTER_LISTENER("tally", 0, Tally);
 }  // namespace
 
 void note_skip(std::string_view reason) {
-  std::cout << "skipped '" << cases.name << "': " << reason << std::endl;
+  std::cerr << "skipped '" << cases.name << "': " << reason << '\n';
   cases.is_skipped = true;
 }
 
