@@ -10,6 +10,6 @@ endfunction()
 
 # Times the shared library. The layers give its baseline the same source and cubin.
 fusejit_benchmark(latency fusejit fusejit_jit fusejit_cache fusejit_dep_nvrtc)
-fusejit_benchmark(lookup fusejit_deploy)
+fusejit_benchmark(lookup fusejit_engine)
 fusejit_benchmark(memory fusejit)
-fusejit_benchmark(stores fusejit_deploy)
+fusejit_benchmark(stores fusejit_engine)

@@ -40,13 +40,12 @@ double seconds_to_run(std::vector<const char*> arguments) {
 }
 
 /// The median time of `fetch` over entries spread through `count` of them, in milliseconds.
-double time_fetches(const Entry& entry, int count,
-                    const std::function<void(const Digest&)>& fetch) {
+double time_fetches(const Entry& entry, int count, const std::function<void(const Key&)>& fetch) {
   std::vector<double> times;
   for (int i = 0; i < 1001; ++i) {
-    const Digest id = numbered(entry, i * 7919 % count).key.id();
+    const Key key = numbered(entry, i * 7919 % count).key;
     const Stopwatch watch;
-    fetch(id);
+    fetch(key);
     times.push_back(watch.milliseconds());
   }
   return median(times);
@@ -56,8 +55,8 @@ void measure_cache(const fs::path& folder, const Entry& entry, int count) {
   const DiskCache cache(folder, UINT64_MAX);
   for (int i = 0; i < count; ++i) cache.put(numbered(entry, i));
   sync();
-  const double hit = time_fetches(entry, count, [&](const Digest& id) {
-    if (cache.find(id).empty()) throw std::runtime_error("a miss");
+  const double hit = time_fetches(entry, count, [&](const Key& key) {
+    if (cache.find(key).empty()) throw std::runtime_error("a miss");
   });
   setenv("FUSEJIT_CACHE_DIR", folder.c_str(), 1);
   const double ls = seconds_to_run({"cache", "ls"});
@@ -70,9 +69,9 @@ void measure_bundle(const fs::path& path, const Entry& entry, int count) {
   std::vector<std::string> entries;
   for (int i = 0; i < count; ++i) entries.push_back(numbered(entry, i).encode());
   save_file(path, Bundle::encode(std::move(entries), "", ""), Durability::flushed);
-  const double time = time_fetches(entry, count, [&](const Digest& id) {
+  const double time = time_fetches(entry, count, [&](const Key& key) {
     const Bundle bundle(path);
-    bundle.entry(bundle.rows(id).at(0));
+    bundle.entry(bundle.rows(key.id()).at(0));
   });
   std::printf("%7d kernels in a bundle: open and fetch one %.3f ms\n", count, time);
 }

@@ -49,8 +49,13 @@ Entry StoredFile::read() const {
   return Entry::decode(read_file(path, Entry::max_bytes), id, compiler);
 }
 
-DiskCache::DiskCache(const fs::path& folder, std::uint64_t capacity)
-    : folder_(folder), root_(folder / root_name), work_(root_ / work_name), capacity_(capacity) {}
+DiskCache::DiskCache(const fs::path& folder, std::uint64_t capacity,
+                     std::chrono::milliseconds lock_timeout)
+    : folder_(folder),
+      root_(folder / root_name),
+      work_(root_ / work_name),
+      capacity_(capacity),
+      lock_timeout_(lock_timeout) {}
 
 fs::path DiskCache::folder_of(const Digest& id) const {
   const std::string name = hex(id);
@@ -123,11 +128,11 @@ std::vector<StoredFile> DiskCache::scan(std::string_view digits, EmptyFolders em
   return found;
 }
 
-std::vector<Entry> DiskCache::find(const Digest& id) const {
+std::vector<Entry> DiskCache::find(const Key& key) const {
   std::vector<Entry> entries;
-  const CheckedPath checked = checked_folder_of(id);
+  const CheckedPath checked = checked_folder_of(key.id());
   if (!checked.is_safe()) return entries;
-  for (const StoredFile& file : list(id, checked)) {
+  for (const StoredFile& file : list(key.id(), checked)) {
     try {
       entries.push_back(file.read());
       utimensat(AT_FDCWD, file.path.c_str(), nullptr, 0);  // A read-only cache keeps its times.
@@ -139,6 +144,20 @@ std::vector<Entry> DiskCache::find(const Digest& id) const {
     }
   }
   return entries;
+}
+
+Store::Receipt DiskCache::publish(const Entry& entry) const try {
+  put(entry);
+  return {Publication::done};
+} catch (const Error& error) {
+  return {Publication::failed, error.what()};
+}
+
+Store::Turn DiskCache::await_turn(const Key& key, const Take& take) const {
+  const auto turn = std::make_shared<FileLock>(lock(key.id(), lock_timeout_));
+  if (!take(find(key)) && turn->status() == FileLock::Status::timed_out)
+    log::info("no longer waiting for another process to compile {}", key.describe());
+  return turn->status() == FileLock::Status::held ? turn : nullptr;
 }
 
 void DiskCache::create(std::initializer_list<std::string_view> names) const {

@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "cache/checked_path.hpp"
-#include "cache/entry.hpp"
+#include "cache/store.hpp"
 #include "support/file.hpp"
 
 namespace fusejit {
@@ -38,19 +38,21 @@ struct StoredFile {
   Entry read() const;
 };
 
-class DiskCache {
+class DiskCache final : public Store {
  public:
-  /// Touches nothing until it is used.
-  DiskCache(const fs::path& folder, std::uint64_t capacity);
+  /// Touches nothing until it is used. `lock_timeout` bounds a wait for a turn.
+  DiskCache(const fs::path& folder, std::uint64_t capacity,
+            std::chrono::milliseconds lock_timeout = {});
 
-  /// Every intact build of a kernel, marked as used. Never throws: a damaged or unreadable file is
-  /// left out, with one warning. An exposed folder is a plain miss, which put() then explains.
-  std::vector<Entry> find(const Digest& id) const;
+  /// Marks what it finds as used. An exposed folder is a plain miss, which publish() then explains.
+  std::vector<Entry> find(const Key& key) const override;
+  Receipt publish(const Entry& entry) const override;
+  Turn await_turn(const Key& key, const Take& take) const override;
 
-  /// Stores an entry, then evicts the least recently used if the cap is passed.
+  /// Stores an entry or throws, then evicts the least recently used if the cap is passed.
   void put(const Entry& entry) const;
 
-  /// Claims the right to compile a kernel. Go ahead whatever the lock's status.
+  /// The lock that a turn holds. Go ahead whatever its status.
   FileLock lock(const Digest& id, std::chrono::milliseconds timeout) const;
 
   /// Why the cache as a whole cannot be used, or why a kernel is not loaded from it.
@@ -105,6 +107,7 @@ class DiskCache {
   fs::path root_;
   fs::path work_;
   std::uint64_t capacity_;
+  std::chrono::milliseconds lock_timeout_;
   mutable std::atomic<bool> warned_ = false;
   mutable std::atomic<bool> swept_ = false;
 };

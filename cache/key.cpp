@@ -23,6 +23,12 @@ std::string Key::group(std::string_view group) const {
   return join(words, " ");
 }
 
+std::string Key::describe() const {
+  const std::string params = group("param");
+  return formatted("{}{}{} for {}", (*this)["name"], params.empty() ? "" : " ", params,
+                   (*this)["arch"]);
+}
+
 std::string Key::encode() const {
   ByteWriter out;
   for (const auto& [label, value] : fields_) out.string(label).string(value);

@@ -30,6 +30,9 @@ class Key {
   /// "a=1 b=2", from the fields labelled "`group` a" and "`group` b".
   std::string group(std::string_view group) const;
 
+  /// "rms_norm dtype=bf16 ... for sm_90".
+  std::string describe() const;
+
   /// The bytes that are hashed. Every label and value has its length in front, so that no two
   /// lists of fields give the same bytes.
   std::string encode() const;

@@ -168,10 +168,10 @@ std::vector<Entry> RemoteCache::find(const Key& key) const {
   return entries;
 }
 
-Publication RemoteCache::publish(const Entry& entry) const {
+Store::Receipt RemoteCache::publish(const Entry& entry) const {
   if (is_read_only_ || !may_share(entry.key) || (entry.is_unverified && !secret_.empty()))
-    return Publication::not_wanted;
-  if (!may_write()) return Publication::failed;
+    return {Publication::not_wanted};
+  if (!may_write()) return {Publication::failed};
   Publication result = Publication::failed;
   const bool worked = attempt([&](Redis& redis) {
     const RecordPlace place = RecordPlace::of(entry);
@@ -193,12 +193,11 @@ Publication RemoteCache::publish(const Entry& entry) const {
     }
     renew(redis, place.key);
   });
-  return worked ? result : Publication::failed;
+  return {worked ? result : Publication::failed};
 }
 
-RemoteCache::Lease RemoteCache::await_turn(
-    const Key& key, const std::function<bool(std::vector<Entry>)>& take) const {
-  Lease lease;
+Store::Turn RemoteCache::await_turn(const Key& key, const Take& take) const {
+  Turn lease;
   if (lease_time_ <= 0ms || !may_share(key)) return lease;
   attempt([&](Redis& redis) {
     const std::string kernel = RecordPlace::key_of(key.id());
@@ -214,7 +213,7 @@ RemoteCache::Lease RemoteCache::await_turn(
       const std::vector<RedisReply> replies = redis.ask_all({claim, {"HGETALL", kernel}});
       const bool is_free = replies[0].is_nil() == only_reads;
       if (is_free && !only_reads)
-        lease = Lease(nullptr, [this, name, token](void*) { release(name, token); });
+        lease = Turn(this, [this, name, token](const void*) { release(name, token); });
       if (take(open(key, replies[1])) || is_free) return;
       if (ForkBarrier::is_in_the_way()) break;
       std::this_thread::sleep_for(nap);

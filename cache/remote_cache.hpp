@@ -1,6 +1,6 @@
 /// The store that a fleet shares, in Redis or Valkey.
 ///
-/// It never throws for the server's sake. A failure costs one warning, and then the server is left
+/// A failure costs one warning, and then the server is left
 /// alone for 30 times the time limit, or only read if it was a write that it refused.
 /// Each operation has a connection of its own, so there is none to go stale, to share between
 /// threads, or to pass on to a forked child.
@@ -11,16 +11,13 @@
 #include <memory>
 #include <vector>
 
-#include "cache/entry.hpp"
 #include "cache/redis.hpp"
+#include "cache/store.hpp"
 #include "fusejit/config.hpp"
 
 namespace fusejit {
 
-/// What became of an entry that the remote should have.
-enum class Publication : char { not_wanted, already_there, done, failed };
-
-class RemoteCache {
+class RemoteCache final : public Store {
  public:
   /// A larger record is not published, so that several builds of a kernel fit in one reply.
   static constexpr std::size_t max_record_bytes = Redis::max_reply_bytes / 4;
@@ -28,21 +25,15 @@ class RemoteCache {
   /// Checks the settings, and touches no network.
   explicit RemoteCache(const Config& config);
 
-  /// Every build of a kernel that can be trusted. Any other is left out, with one warning.
-  std::vector<Entry> find(const Key& key) const;
+  /// Without a secret, it marks what it finds as unverified, and neither takes nor gives host code.
+  std::vector<Entry> find(const Key& key) const override;
 
-  /// Makes sure that the server has this build, unless the settings say only to read. What
-  /// was fetched unsigned is never signed.
-  Publication publish(const Entry& entry) const;
+  /// What was fetched unsigned is never signed.
+  Receipt publish(const Entry& entry) const override;
 
-  /// Tells the fleet that a kernel is being compiled, until it is destroyed or expires.
-  using Lease = std::shared_ptr<void>;
-
-  /// Waits for others who are compiling a kernel, and shows its builds to `take` meanwhile. It
-  /// returns once that gives true, the turn has come, a fork is kept waiting, or two leases' time
-  /// has passed. So if a holder dies, one waiter takes over and the rest wait for that one. The
-  /// lease may be null.
-  Lease await_turn(const Key& key, const std::function<bool(std::vector<Entry>)>& take) const;
+  /// A turn is a lease, which also ends by expiring. The wait ends if it keeps a fork waiting, or
+  /// after two leases' time. So if a holder dies, one waiter takes over and the rest wait for that.
+  Turn await_turn(const Key& key, const Take& take) const override;
 
   /// Whether it is being left alone after a failure.
   bool is_paused() const;

@@ -51,7 +51,8 @@ std::vector<Outcome> run_jobs(Fetcher& fetcher, const std::vector<Job>& jobs, un
         progress.report(jobs[i], outcome);
         outcomes[i] = std::move(outcome);
       });
-  if (fetcher.disk() != nullptr) fetcher.disk()->sweep();  // After any worker that was killed.
+  const DiskCache* disk = fetcher.stores().disk();
+  if (disk != nullptr) disk->sweep();  // After any worker that was killed.
   if (signal) throw Interrupted{*signal};
   return outcomes;
 }

@@ -5,7 +5,7 @@
 #include "cli/listing.hpp"
 #include "deploy/bundle_output.hpp"
 #include "deploy/manifest_item.hpp"
-#include "runtime/bundle_set.hpp"
+#include "runtime/request.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 

@@ -29,7 +29,7 @@ std::vector<std::string> builds_to_keep(const Inputs& inputs,
   for (const std::string& bytes : packed) {
     const Entry fresh = Entry::decode(bytes);
     const std::size_t before = kept.size();
-    for (const Entry& old : bundles.find(fresh.key.id())) {
+    for (const Entry& old : bundles.find(fresh.key)) {
       if (old.binary.compiler.major < fresh.binary.compiler.major) kept.push_back(old.encode());
     }
     newer_only += kept.size() == before ? 1 : 0;

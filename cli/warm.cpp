@@ -14,6 +14,7 @@ DriverLimit limit_of_this_machine() {
 
 /// Looks each kernel up just as a process here would with compiling off.
 int check(Fetcher& fetcher, const std::vector<Job>& jobs, bool json) {
+  Stores& stores = fetcher.stores();
   const DriverLimit limit = limit_of_this_machine();
   WarmReport report;
   std::string refusal;
@@ -21,13 +22,14 @@ int check(Fetcher& fetcher, const std::vector<Job>& jobs, bool json) {
     if (fetcher.find_runnable(job.request(), job.planner(), limit)) {
       ++report.cached;
     } else {
-      report.failures.push_back(
-          {job.describe(), fetcher.holds(job.request()) ? "stored, but unusable here" : "missing"});
-      if (refusal.empty()) refusal = fetcher.why_not_loaded(job.request().key);
+      report.failures.push_back({job.describe(), stores.holds(job.request().key)
+                                                     ? "stored, but unusable here"
+                                                     : "missing"});
+      if (refusal.empty()) refusal = stores.why_not_loaded(job.request().key);
     }
   }
   if (!refusal.empty()) print_note(refusal);
-  if (!report.failures.empty()) fetcher.bundles().warn_if_stale();
+  if (!report.failures.empty()) stores.bundles().warn_if_stale(this_writer());
   if (json) {
     print_json(to_json(report));
   } else {

@@ -72,11 +72,12 @@ Outcome warm_one(Fetcher& fetcher, const Job& job) {
   try {
     auto [entry, was_compiled, not_stored, publication] =
         fetcher.fetch(job.request(), job.planner());
-    if (fetcher.remote() != nullptr && !was_compiled && publication == Publication::not_wanted)
-      publication = fetcher.remote()->publish(entry);
+    const Store* remote = fetcher.stores().remote();
+    if (remote != nullptr && !was_compiled && publication == Publication::not_wanted)
+      publication = remote->publish(entry).publication;
     // With the disk cache off, the remote is the place to keep it.
     const bool is_kept_remotely =
-        fetcher.disk() == nullptr &&
+        fetcher.stores().disk() == nullptr &&
         (publication == Publication::done || publication == Publication::already_there);
     if (!not_stored.empty() && !is_kept_remotely)
       return {failed, "it cannot be stored: " + not_stored, publication};
@@ -89,12 +90,12 @@ Outcome warm_one(Fetcher& fetcher, const Job& job) {
 std::size_t mark_evicted(Fetcher& fetcher, const std::vector<Job>& jobs,
                          std::vector<Outcome>& outcomes) {
   std::size_t evicted = 0;
-  for (std::size_t i = 0; fetcher.disk() != nullptr && i < jobs.size(); ++i) {
+  for (std::size_t i = 0; fetcher.stores().disk() != nullptr && i < jobs.size(); ++i) {
     if (outcomes[i].status == Outcome::Status::failed) continue;
     const Request request = jobs[i].request();
-    if (fetcher.holds(request)) continue;
+    if (fetcher.stores().holds(request.key)) continue;
     const auto substitute = fetcher.substitute_for(request, jobs[i].planner());
-    if (substitute && fetcher.holds(*substitute)) continue;
+    if (substitute && fetcher.stores().holds(substitute->key)) continue;
     outcomes[i] = {Outcome::Status::failed, "it was evicted to make room; raise FUSEJIT_CACHE_SIZE",
                    outcomes[i].publication};
     ++evicted;

@@ -1,14 +1,13 @@
 #include "deploy/pack.hpp"
 
 #include "deploy/bundle_output.hpp"
-#include "runtime/engine_state.hpp"
 #include "runtime/settings.hpp"
 #include "support/error.hpp"
 
 namespace fusejit {
 namespace {
 
-Fetcher::Fetched fetch_for_packing(Fetcher& fetcher, const Job& job) try {
+Fetched fetch_for_packing(Fetcher& fetcher, const Job& job) try {
   return fetcher.fetch(job.request(), job.planner());
 } catch (const Error& error) {
   if (!fetcher.holds_only_unsigned(job.request())) throw;
@@ -32,7 +31,7 @@ Config for_packing(Config config) {
 Outcome pack_one(Fetcher& fetcher, const Job& job) {
   using enum Outcome::Status;
   try {
-    Fetcher::Fetched fetched = fetch_for_packing(fetcher, job);
+    Fetched fetched = fetch_for_packing(fetcher, job);
     Entry entry{std::move(fetched.entry.key), std::move(fetched.entry.binary)};
     entry.binary.log.clear();
     return {fetched.compiled ? compiled : cached, entry.encode(), fetched.publication};
@@ -56,11 +55,13 @@ WarmReport pack(const Config& config, Manifest manifest, const fs::path& path,
   for (const Arch arch : choose_archs(options.archs, manifest)) ManifestAccess::add(packed, arch);
   packed.to_json();  // Fails now, rather than after the compiles, if it cannot be written down.
 
-  const Engine engine(for_packing(settled(config)));
+  const Config packing = for_packing(settled(config));
+  Tally tally;
+  Fetcher fetcher(packing, tally, {});
   const std::vector<Job> jobs = jobs_for(packed, ManifestAccess::archs(packed));
   std::vector<Outcome> outcomes(jobs.size());
   in_parallel(jobs.size(), worker_count(options.jobs),
-              [&](std::size_t i) { outcomes[i] = pack_one(state_of(engine).fetcher, jobs[i]); });
+              [&](std::size_t i) { outcomes[i] = pack_one(fetcher, jobs[i]); });
   WarmReport report = summarise(jobs, outcomes);
   if (report.failures.empty()) output.write(entries_of(outcomes), packed, this_writer());
   return report;

@@ -8,7 +8,7 @@ file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(fusejit_python ${sources}
   STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN fusejit)
 target_include_directories(fusejit_python PRIVATE .)
-target_link_libraries(fusejit_python PRIVATE fusejit_deploy)
+target_link_libraries(fusejit_python PRIVATE fusejit_engine)
 # Only the entry point is exported, so a libfusejit in the same process stays a separate copy.
 target_link_options(fusejit_python PRIVATE
   LINKER:-z,now,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)

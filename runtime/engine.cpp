@@ -5,7 +5,7 @@
 namespace fusejit {
 
 void Engine::add_bundle(std::span<const std::byte> bytes) {
-  state_->fetcher.bundles().add(
+  state_->fetcher.stores().bundles().add(
       Bundle({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, "the bundle in memory"));
 }
 

@@ -1,5 +1,6 @@
 #include "runtime/request.hpp"
 
+#include "fusejit/version.hpp"
 #include "support/error.hpp"
 #include "support/value.hpp"
 #include "templates/embedded.hpp"
@@ -41,6 +42,13 @@ Request::Request(Program program, Arch arch)
 
 std::string Request::describe() const {
   return formatted("{} for {}", program.describe(), key["arch"]);
+}
+
+std::string this_writer() {
+  std::string digests(standard_headers_digest());
+  for (const EmbeddedFile& file : embedded_templates()) digests += file.digest;
+  return formatted("fusejit {}.{}.{} {:016x}", FUSEJIT_VERSION_MAJOR, FUSEJIT_VERSION_MINOR,
+                   FUSEJIT_VERSION_PATCH, checksum(digests));
 }
 
 }  // namespace fusejit

@@ -22,4 +22,7 @@ struct Request {
 /// The program to use on an architecture. It is pure: warming and real calls cannot disagree.
 using Planner = std::function<Program(Arch)>;
 
+/// What this fusejit writes as Bundle::writer(): its version, and a digest of its device code.
+std::string this_writer();
+
 }  // namespace fusejit

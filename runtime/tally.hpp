@@ -51,6 +51,13 @@ struct Tally {
   std::atomic<std::int64_t> compile_nanoseconds = 0;
   std::atomic<std::int64_t> load_nanoseconds = 0;
 
+  /// Counts one that succeeded, and gives its time as an entry holds it.
+  std::chrono::microseconds count_compile(std::chrono::nanoseconds time) {
+    ++compiles;
+    compile_nanoseconds += time.count();
+    return std::chrono::duration_cast<std::chrono::microseconds>(time);
+  }
+
   Counters read() const {
     return {.memory_hits = memory_hits.total(),
             .bundle_hits = bundle_hits,

@@ -24,7 +24,7 @@ set_target_properties(probe PROPERTIES ENABLE_EXPORTS ON UNITY_BUILD OFF)
 
 add_library(test_helpers STATIC helpers.cpp)
 fusejit_expose_folder(test_helpers tests)
-target_link_libraries(test_helpers PUBLIC fusejit_deploy fusejit_dep_json doctest::doctest)
+target_link_libraries(test_helpers PUBLIC fusejit_engine fusejit_dep_json doctest::doctest)
 target_compile_definitions(test_helpers PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
   PRIVATE SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 # Tests spend their time in the library and in NVRTC, and optimising them doubles the build.

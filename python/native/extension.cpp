@@ -132,21 +132,21 @@ void bind_extensions(nb::module_& module) {
       .def("__init__",
            [](Artifact* self, const Pairs& fields, const std::string& build, bool for_fleet) {
              without_gil([&, key = Key(to_fields(fields)), &engine = current_engine()] {
-               new (self) Artifact(state_of(engine), key, build,
-                                   for_fleet ? Artifact::Reach::fleet : Artifact::Reach::machine);
+               new (self)
+                   Artifact(state_of(engine), key, build, for_fleet ? Tier::remote : Tier::disk);
              });
            })
       .def("found",
            [](const Artifact& self) -> std::optional<nb::bytes> {
-             if (!self.found()) return std::nullopt;
-             return to_bytes(self.found()->binary.cubin);
+             if (self.bytes() == nullptr) return std::nullopt;
+             return to_bytes(*self.bytes());
            })
       .def("copy_to",
            [](const Artifact& self, const fs::path& path) {
-             if (!self.found()) return false;
+             if (self.bytes() == nullptr) return false;
              without_gil([&] {
                File file(path, O_WRONLY | O_CREAT | O_EXCL);
-               file.write(self.found()->binary.cubin);
+               file.write(*self.bytes());
                file.close();
              });
              return true;

@@ -10,7 +10,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "deploy/recorder.hpp"
+#include "engine/recorder.hpp"
 #include "native/module.hpp"
 #include "runtime/engine_state.hpp"
 #include "support/error.hpp"
@@ -54,7 +54,7 @@ void share_pythons_openssl(const Config& config) {
 }
 
 void put_in_force(const Engine& engine) {
-  bundles_in_force() = {state_of(engine).fetcher.bundles().hand_over()};
+  bundles_in_force() = {state_of(engine).fetcher.stores().bundles().hand_over()};
   settings_in_force() = engine.config();
   in_force = &engine;
 }

@@ -21,13 +21,13 @@ TEST_CASE("the cache is private and keeps one build per compiler") {
   const Scratch scratch;
   const DiskCache cache(scratch / "new/cache", 1 << 20);
   Entry entry = sample_entry(1);
-  CHECK(cache.find(entry.key.id()).empty());
+  CHECK(cache.find(entry.key).empty());
   CHECK_FALSE(fs::exists(scratch / "new"));
   cache.put(entry);
   cache.put(entry);
   entry.binary.compiler.build = "other";
   cache.put(entry);
-  CHECK_EQ(cache.find(entry.key.id()).size(), 2);
+  CHECK_EQ(cache.find(entry.key).size(), 2);
   CHECK(fs::status(scratch / "new/cache").permissions() == fs::perms::owner_all);
 }
 
@@ -39,7 +39,7 @@ TEST_CASE("eviction takes the least recently used") {
     fs::last_write_time(cache.files(sample_entry(i).key.id()).at(0).path,
                         fs::file_time_type::clock::now() - 1h + i * 1s);
   }
-  cache.find(sample_entry(0).key.id());
+  cache.find(sample_entry(0).key);
   cache.put(sample_entry(10));
   for (int i = 0; i <= 10; ++i) CHECK_EQ(has(cache, i), i == 0 || i > 3);
   CHECK_EQ(cache.usage(), 8 * unit);
@@ -70,8 +70,7 @@ TEST_CASE("readers and writers carry on while entries are evicted") {
       for (int i = 0; i < 200; ++i) {
         const Entry entry = sample_entry((i + thread) % 12);
         cache.put(entry);
-        for (const Entry& found : cache.find(entry.key.id()))
-          CHECK(found.encode() == entry.encode());
+        for (const Entry& found : cache.find(entry.key)) CHECK(found.encode() == entry.encode());
       }
     });
   });

@@ -37,7 +37,7 @@ std::string warning_of(const Config& config) {
   const RemoteCache remote(config);
   const std::string log = stderr_of([&] {
     CHECK(remote.find(entry.key).empty());
-    CHECK(remote.publish(entry) == failed);
+    CHECK(remote.publish(entry).publication == failed);
     CHECK(remote.await_turn(entry.key, take_any) == nullptr);
   });
   CHECK_EQ(split(log, "\n").size(), 1);
@@ -75,15 +75,15 @@ TEST_CASE("remote: each compiler's build is published once and comes back whole"
   const RemoteCache remote(config);
   Entry entry = sample_entry(1, 3 << 20);
   CHECK(remote.find(entry.key).empty());
-  CHECK(remote.publish(entry) == done);
-  CHECK(remote.publish(entry) == already_there);
+  CHECK(remote.publish(entry).publication == done);
+  CHECK(remote.publish(entry).publication == already_there);
   CHECK(remote.find(entry.key).at(0).encode() == as_published(entry));
   entry.binary.compiler.major = 12;
-  CHECK(remote.publish(entry) == done);
+  CHECK(remote.publish(entry).publication == done);
   CHECK_EQ(remote.find(entry.key).size(), 2);
 
   const Entry huge = sample_entry(2, RemoteCache::max_record_bytes);
-  CHECK_HAS(stderr_of([&] { CHECK(remote.publish(huge) == failed); }), "over 16.0 MiB");
+  CHECK_HAS(stderr_of([&] { CHECK(remote.publish(huge).publication == failed); }), "over 16.0 MiB");
   CHECK_FALSE(remote.is_paused());
 }
 
@@ -116,7 +116,7 @@ TEST_CASE("remote: what is unsigned or wrongly signed is a miss with one warning
     const RemoteCache remote(with_secret(server.unsigned_config(), "hunter2"));
     const std::string log = stderr_of([&] {
       CHECK(remote.find(genuine.key).empty());
-      CHECK(remote.publish(genuine) == done);
+      CHECK(remote.publish(genuine).publication == done);
     });
     CHECK_HAS(log, "warning", why);
     CHECK_EQ(split(log, "\n").size(), 1);
@@ -135,7 +135,7 @@ TEST_CASE("remote: it needs a secret or leave to run unsigned code") {
   open.publish(sample_entry(1));
   const Entry fetched = open.find(sample_entry(1).key).at(0);
   server.ask({"FLUSHALL"});
-  CHECK(RemoteCache(server.config()).publish(fetched) == not_wanted);
+  CHECK(RemoteCache(server.config()).publish(fetched).publication == not_wanted);
   CHECK(server.keys("*").empty());
 }
 
@@ -149,8 +149,8 @@ TEST_CASE("remote: no source, log, flag or string is published, and the entry ha
     Entry entry = sample_entry(1);
     entry.key = Key({{"name", "k"}, {"kind", "kernel"}, field});
     entry.sources[0].value = entry.binary.log = "confidential";
-    CHECK(remote.publish(entry) == done);
-    CHECK(remote.publish(entry) == already_there);
+    CHECK(remote.publish(entry).publication == done);
+    CHECK(remote.publish(entry).publication == already_there);
     CHECK(remote.find(entry.key).at(0).encode() == as_published(entry));
     CHECK_ERROR(open_record(seal_record(entry, ""), RecordPlace::of(sample_entry(1)), ""), format,
                 "another kernel");
@@ -177,8 +177,8 @@ TEST_CASE("remote: host code travels only with a secret") {
   Entry host = sample_entry(1);
   host.key = Key({{"name", "module"}, {"kind", "host"}, {"arch", "x86_64"}});
   const RemoteCache open(server.unsigned_config()), signing(server.config());
-  CHECK(open.publish(host) == not_wanted);
-  CHECK(signing.publish(host) == done);
+  CHECK(open.publish(host).publication == not_wanted);
+  CHECK(signing.publish(host).publication == done);
   CHECK_EQ(signing.find(host.key).size(), 1);
   CHECK(open.find(host.key).empty());
   open.await_turn(host.key, [](const std::vector<Entry>&) {
@@ -197,7 +197,7 @@ TEST_CASE("remote: users and databases work and passwords are never shown") {
   CHECK_EQ(stderr_of([&] {
              const RemoteCache remote(config);
              const auto lease = remote.await_turn(sample_entry(2).key, take_any);
-             CHECK(remote.publish(sample_entry(2)) == done);
+             CHECK(remote.publish(sample_entry(2)).publication == done);
            }),
            "");
   CHECK_EQ(server.keys("*", 3).size(), 1);
@@ -221,7 +221,7 @@ TEST_CASE("remote: users and databases work and passwords are never shown") {
   server.ask({"CONFIG", "SET", "requirepass", "hunter2"});
   CHECK_HAS(warning_of(server.config()), "NOAUTH");
   config.remote = server.url(":hunter2@");
-  CHECK(RemoteCache(config).publish(sample_entry(1)) == done);
+  CHECK(RemoteCache(config).publish(sample_entry(1)).publication == done);
 }
 
 TEST_CASE("remote: expiry counts from the last use and read-only writes nothing") {
@@ -241,7 +241,7 @@ TEST_CASE("remote: expiry counts from the last use and read-only writes nothing"
   const RemoteCache reader(config);
   CHECK_EQ(reader.find(entry.key).size(), 1);
   CHECK(reader.await_turn(sample_entry(2).key, take_any) == nullptr);
-  CHECK(reader.publish(sample_entry(2)) == not_wanted);
+  CHECK(reader.publish(sample_entry(2)).publication == not_wanted);
   const std::string commands = server.ask({"INFO", "commandstats"}).text();
   for (const char* write : {"_set:", "_hset:", "_pexpire:", "_del:"})
     CHECK_FALSE(contains(commands, write));
@@ -257,7 +257,7 @@ TEST_CASE("remote: a wait for a lease is bounded and only its holder releases it
   Config config = server.config();
   config.lock_timeout = 1h;
   const RemoteCache patient(config);
-  RemoteCache::Lease lease = patient.await_turn(entry.key, take_any);
+  Store::Turn lease = patient.await_turn(entry.key, take_any);
   const std::string name = server.keys("*:lease:*").at(0);
 
   config.lock_timeout = 50ms;
@@ -289,7 +289,7 @@ TEST_CASE("remote: a server that refuses writes is still read and gets its lease
   const RemoteCache remote(server.config());
   const std::string log = stderr_of([&] {
     const auto lease = remote.await_turn(sample_entry(2).key, take_any);
-    CHECK(remote.publish(sample_entry(2)) == failed);
+    CHECK(remote.publish(sample_entry(2)).publication == failed);
     CHECK(remote.await_turn(sample_entry(3).key, take_any) == nullptr);
     CHECK_EQ(remote.find(sample_entry(1).key).size(), 1);
   });
@@ -306,7 +306,7 @@ TEST_CASE("remote: junk under one key spoils no other build") {
   server.ask({"SET", RecordPlace::of(sample_entry(2)).key, "junk"});
   CHECK_EQ(stderr_of([&] { CHECK_EQ(remote.find(sample_entry(1).key).size(), 1); }), "");
   CHECK_HAS(stderr_of([&] { CHECK(remote.find(sample_entry(2).key).empty()); }), "WRONGTYPE");
-  CHECK(remote.publish(sample_entry(3)) == done);
+  CHECK(remote.publish(sample_entry(3)).publication == done);
 }
 
 TEST_CASE("remote: a server that only just makes each time limit is left alone too") {
@@ -330,7 +330,7 @@ TEST_CASE("remote: a fork ends another thread's wait for a lease") {
   Config config = server.config();
   config.lock_timeout = 1h;
   const RemoteCache remote(config);
-  const RemoteCache::Lease held = remote.await_turn(key, take_any);
+  const Store::Turn held = remote.await_turn(key, take_any);
   std::atomic<bool> is_waiting = false;
   const std::jthread waiter([&] {
     const ForkBarrier barrier;
@@ -412,9 +412,9 @@ TEST_CASE("remote: a server that comes back is used again") {
   const RemoteCache remote(config);
   server.kill();
   const std::string log = stderr_of([&] {
-    CHECK(remote.publish(sample_entry(1)) == failed);
+    CHECK(remote.publish(sample_entry(1)).publication == failed);
     server.start();
-    wait_for([&] { return remote.publish(sample_entry(1)) != failed; });
+    wait_for([&] { return remote.publish(sample_entry(1)).publication != failed; });
   });
   CHECK_EQ(split(log, "\n").size(), 1);
   CHECK_EQ(server.keys("*").size(), 1);

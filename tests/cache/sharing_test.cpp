@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 constexpr std::uint64_t roomy = 1 << 20;
 
 bool serves(const fs::path& folder, int number = 1) {
-  return !DiskCache(folder, roomy).find(sample_entry(number).key.id()).empty();
+  return !DiskCache(folder, roomy).find(sample_entry(number).key).empty();
 }
 
 /// Stores an entry, and finds it again.

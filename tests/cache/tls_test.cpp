@@ -22,8 +22,9 @@ struct TlsServer {
   std::string refusal(Config config) const {
     config.remote = replace_all(config.remote, "://", "://me:hunter2@");
     server.ask({"CONFIG", "RESETSTAT"});
-    const std::string log = stderr_of(
-        [&] { CHECK(RemoteCache(config).publish(sample_entry(1)) == Publication::failed); });
+    const std::string log = stderr_of([&] {
+      CHECK(RemoteCache(config).publish(sample_entry(1)).publication == Publication::failed);
+    });
     CHECK_FALSE(contains(server.ask({"INFO", "commandstats"}).text(), "_auth"));
     CHECK_FALSE(contains(log, "hunter"));
     return log;
@@ -39,7 +40,8 @@ struct TlsServer {
 TEST_CASE_FIXTURE(TlsServer, "tls: entries cross it whole, by name and by address") {
   server.ask({"ACL", "SETUSER", "me", "on", ">hunter2", "~*", "+@all"});
   const Entry entry = sample_entry(1, 3 << 20);
-  CHECK(RemoteCache(config("me:hunter2@localhost")).publish(entry) == Publication::done);
+  CHECK(RemoteCache(config("me:hunter2@localhost")).publish(entry).publication ==
+        Publication::done);
   const RemoteCache remote(config("127.0.0.1"));
   in_threads(4,
              [&](int) { CHECK(remote.find(entry.key).at(0).binary.cubin == entry.binary.cubin); });

@@ -74,7 +74,7 @@ TEST_CASE("a miss that is stuck holds up no other key") {
   norm(Engine(config), 0, 8);
   const Engine engine(config);
   const Digest stuck = Request(user_program(trivial, "k", {}, {}), {90}).key.id();
-  std::optional<FileLock> held = state_of(engine).fetcher.disk()->lock(stuck, 0ms);
+  std::optional<FileLock> held = state_of(engine).fetcher.stores().disk()->lock(stuck, 0ms);
   std::atomic<bool> finished = false;
   const std::jthread waiter([&] {
     engine.kernel(trivial, "k").launch({});

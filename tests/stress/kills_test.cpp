@@ -30,8 +30,8 @@ class Campaign {
       REQUIRE_EQ(run_cli(scratch_, packing(count), server_.environment()).code, 0);
       bundles_.insert(slurp(bundle_));
     }
-    for (const StoredFile& file : cache_.files()) cubins_[file.id] = file.read().binary.cubin;
-    REQUIRE_EQ(cubins_.size(), kernel_count);
+    for (const StoredFile& file : cache_.files()) entries_.push_back(file.read());
+    REQUIRE_EQ(entries_.size(), kernel_count);
   }
 
   /// Runs one of the commands, and kills it somewhere within the time that it usually needs.
@@ -62,8 +62,9 @@ class Campaign {
   /// What is there is whole and right; what is not is a plain miss.
   void read() const {
     CHECK(bundles_.contains(slurp(bundle_)));
-    for (const auto& [id, cubin] : cubins_) {
-      for (const Entry& entry : cache_.find(id)) CHECK(entry.binary.cubin == cubin);
+    for (const Entry& right : entries_) {
+      for (const Entry& found : cache_.find(right.key))
+        CHECK(found.binary.cubin == right.binary.cubin);
     }
   }
 
@@ -109,7 +110,7 @@ class Campaign {
   const fs::path bundle_ = scratch_ / "k.fjb";
   const DiskCache cache_{scratch_ / "cache", UINT64_MAX};
   std::set<std::string> bundles_;
-  std::map<Digest, std::string> cubins_;
+  std::vector<Entry> entries_;
   std::map<std::size_t, std::chrono::duration<double>> spans_;
   std::mt19937 random_{9};
 };

@@ -1,5 +1,6 @@
-// An Engine is put together here, because its recorder lies above the rest of it, in runtime/.
-#include "deploy/recorder.hpp"
+// Puts an Engine together. Its recorder reads manifests, and so knows the ops; the ops run on its
+// state, which therefore knows the recorder only as an observer.
+#include "engine/recorder.hpp"
 #include "runtime/engine_state.hpp"
 #include "runtime/settings.hpp"
 

@@ -1,4 +1,4 @@
-#include "deploy/recorder.hpp"
+#include "engine/recorder.hpp"
 
 #include <cstdlib>
 #include <map>

@@ -1,22 +1,13 @@
-#include "runtime/bundle_set.hpp"
+#include "cache/bundle_set.hpp"
 
 #include <algorithm>
 
-#include "fusejit/version.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
 #include "support/text.hpp"
-#include "templates/embedded.hpp"
 
 namespace fusejit {
-
-std::string this_writer() {
-  std::string digests(standard_headers_digest());
-  for (const EmbeddedFile& file : embedded_templates()) digests += file.digest;
-  return formatted("fusejit {}.{}.{} {:016x}", FUSEJIT_VERSION_MAJOR, FUSEJIT_VERSION_MINOR,
-                   FUSEJIT_VERSION_PATCH, checksum(digests));
-}
 
 std::vector<fs::path> bundle_files(const fs::path& path) {
   if (!is_folder(path)) return {path};
@@ -73,10 +64,10 @@ BundleSet::Members BundleSet::members() const {
   return all;
 }
 
-std::vector<Entry> BundleSet::find(const Digest& id) const {
+std::vector<Entry> BundleSet::find(const Key& key) const {
   std::vector<Entry> entries;
   for (const auto& member : members()) {
-    for (const Bundle::Row& row : member->bundle.rows(id)) {
+    for (const Bundle::Row& row : member->bundle.rows(key.id())) {
       try {
         entries.push_back(member->bundle.entry(row));
       } catch (const Error& error) {
@@ -85,6 +76,11 @@ std::vector<Entry> BundleSet::find(const Digest& id) const {
     }
   }
   return entries;
+}
+
+Store::Turn BundleSet::await_turn(const Key& key, const Take& take) const {
+  take(find(key));
+  return nullptr;
 }
 
 bool BundleSet::holds(const Digest& id) const {
@@ -113,13 +109,13 @@ std::optional<std::string> BundleSet::first_file() const {
   return std::nullopt;
 }
 
-void BundleSet::warn_if_stale() const {
+void BundleSet::warn_if_stale(const std::string& writer) const {
   for (const auto& member : members()) {
     const Bundle& bundle = member->bundle;
-    if (bundle.writer() == this_writer() || member->warned_of_age.exchange(true)) continue;
+    if (bundle.writer() == writer || member->warned_of_age.exchange(true)) continue;
     log::warn(
         "{} was packed by {}, and this is {}, so its kernels may not match. To rebuild it: {}",
-        bundle.name(), bundle.writer(), this_writer(),
+        bundle.name(), bundle.writer(), writer,
         bundle.is_file() ? formatted("fusejit pack {0} -o {0}", shell_word(bundle.name()))
                          : "run fusejit pack again, and rebuild the program");
   }

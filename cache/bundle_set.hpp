@@ -7,17 +7,15 @@
 #include <vector>
 
 #include "cache/bundle.hpp"
+#include "cache/store.hpp"
 
 namespace fusejit {
-
-/// What this fusejit writes as Bundle::writer(): its version, and a digest of its device code.
-std::string this_writer();
 
 /// The bundles at `path`: the file itself, or a folder's .fjb files in order of name.
 std::vector<fs::path> bundle_files(const fs::path& path);
 
-/// The bundles that an Engine reads. Damage in one costs a warning and a miss, never a call.
-class BundleSet {
+/// The bundles that an Engine reads. It is never written to, so it gives no turns.
+class BundleSet final : public Store {
  public:
   /// Opens them now, so that replacing a file later does not disturb this process.
   explicit BundleSet(const std::vector<fs::path>& paths);
@@ -28,8 +26,10 @@ class BundleSet {
   /// the last copy of the result. From then on a lookup, or another call, opens their paths again.
   std::shared_ptr<void> hand_over();
 
-  /// Every intact build of a kernel.
-  std::vector<Entry> find(const Digest& id) const;
+  std::vector<Entry> find(const Key& key) const override;
+  Receipt publish(const Entry& /*entry*/) const override { return {Publication::not_wanted}; }
+  Turn await_turn(const Key& key, const Take& take) const override;
+
   bool holds(const Digest& id) const;
 
   /// The keys of all that can be read.
@@ -41,8 +41,8 @@ class BundleSet {
   /// Why some bundles could not be opened.
   const std::vector<std::string>& problems() const { return problems_; }
 
-  /// Call on a miss. Warns, once each, of bundles that another fusejit packed.
-  void warn_if_stale() const;
+  /// Call on a miss. Warns, once each, of bundles that another fusejit than `writer` packed.
+  void warn_if_stale(const std::string& writer) const;
 
  private:
   struct Member {
