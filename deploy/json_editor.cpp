@@ -68,6 +68,10 @@ std::string json_block(const std::vector<std::string>& items, const char* bracke
   return formatted("{}{}\n{}", brackets[0], indented_lines(items, "  "), brackets[1]);
 }
 
+std::string json_member(std::string_view key, std::string_view value) {
+  return formatted("{}: {}", nlohmann::json(key).dump(), value);
+}
+
 const JsonSpan* JsonSpan::find(std::string_view name) const {
   const auto member = std::ranges::find(children, name, &JsonSpan::key);
   return member != children.end() ? &*member : nullptr;

@@ -48,4 +48,7 @@ class JsonEditor {
 /// `items` between brackets, one to a line.
 std::string json_block(const std::vector<std::string>& items, const char* brackets);
 
+/// An item for an object. `value` is JSON already.
+std::string json_member(std::string_view key, std::string_view value);
+
 }  // namespace fusejit

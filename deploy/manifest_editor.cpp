@@ -5,7 +5,6 @@
 #include <nlohmann/json.hpp>
 
 #include "deploy/json_editor.hpp"
-#include "support/format.hpp"
 
 namespace fusejit {
 namespace {
@@ -70,7 +69,7 @@ std::string with_elements(std::string_view text, const std::vector<ManifestEleme
     if (const JsonSpan* list = manifest.root().find(name)) {
       manifest.add_elements(*list, added[name]);
     } else if (!added[name].empty()) {
-      new_lists.push_back(formatted(R"("{}": {})", name, json_block(added[name], "[]")));
+      new_lists.push_back(json_member(name, json_block(added[name], "[]")));
     }
   }
   manifest.add_members(manifest.root(), new_lists);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cache/bundle.hpp"
+#include "deploy/manifest_editor.hpp"
 #include "fusejit/manifest.hpp"
 #include "ops/core/op.hpp"
 
@@ -45,8 +46,8 @@ struct ManifestContents {
   Manifest manifest;
   std::size_t combinations = 0;  ///< As they count against the limit: with repeats.
 
-  /// For each kernel that is read from files, by sources_of(): the JSON members that name them.
-  std::map<std::string, std::vector<std::string>> references;
+  /// For each kernel that is read from files, by sources_of(): a JSON object that names them.
+  std::map<std::string, std::string> references;
   std::map<fs::path, fs::file_time_type> files;  ///< Those files, and when they last changed.
 };
 
@@ -55,7 +56,8 @@ std::string sources_of(const Program& program);
 
 /// `item` as an element of "ops" or "kernels". It refers to files if `contents` does for its
 /// source.
-std::string item_json(const ManifestItem& item, const ManifestContents& contents);
+ManifestElement element_of(const ManifestItem& item, const ManifestContents& contents);
+ManifestElement element_of(Arch arch);
 
 /// A manifest file's bytes, and what they hold.
 std::pair<std::string, ManifestContents> read_manifest(const fs::path& path);

@@ -156,11 +156,11 @@ class Reader {
       contents_.files[fs::canonical(file.path, error)] = fs::last_write_time(file.path, error);
     }
     if (!reads_files) return;
-    std::vector<std::string> members;
+    nlohmann::json members;
     for (const char* key : {"file", "name", "source", "headers", "include_dirs"}) {
-      if (node.has(key)) members.push_back(formatted(R"("{}": {})", key, node[key].json().dump()));
+      if (node.has(key)) members[key] = node[key].json();
     }
-    contents_.references.try_emplace(sources_of(program), std::move(members));
+    contents_.references.try_emplace(sources_of(program), members.dump());
   }
 
   void read_kernel(const Node& node) {

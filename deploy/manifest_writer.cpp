@@ -1,6 +1,6 @@
 // Writes a manifest in one fixed form, with a line for each op, set of parameters and line of
 // source, so that manifests diff well and equal ones are equal byte for byte.
-#include <cmath>
+#include <algorithm>
 
 #include <nlohmann/json.hpp>
 
@@ -13,91 +13,118 @@
 namespace fusejit {
 namespace {
 
-std::string text_json(const std::string& text) {
-  return is_utf8(text) ? nlohmann::json(text).dump() : formatted(R"({{"hex": "{}"}})", hex(text));
+using nlohmann::ordered_json;
+
+ordered_json text_json(const std::string& text) {
+  return is_utf8(text) ? ordered_json(text) : ordered_json{{"hex", hex(text)}};
 }
 
-std::string lines_json(const std::string& text) {
-  std::vector<std::string> lines;
+ordered_json lines_json(const std::string& text) {
+  ordered_json lines;
   for (std::size_t begin = 0; begin <= text.size();) {
     const std::size_t end = std::min(text.find('\n', begin), text.size());
     lines.push_back(text_json(text.substr(begin, end - begin)));
     begin = end + 1;
   }
-  return json_block(lines, "[]");
+  return lines;
+}
+
+ordered_json bare_json(const Value& value) {
+  if (const auto* text = std::get_if<std::string>(&variant_of(value))) return text_json(*text);
+  // By way of its text, so that a float keeps its own few digits and not a double's.
+  const std::string text = to_text(value);
+  // JSON has no inf or nan, and loses -0.
+  const bool is_literal = text != "-0" && ordered_json::accept(text);
+  return is_literal ? ordered_json::parse(text) : ordered_json(text);
 }
 
 /// An op knows its parameters' types. A user's kernel needs them spelled out.
-std::string value_json(const Value& value, bool typed) {
-  if (const auto* text = std::get_if<std::string>(&variant_of(value))) {
-    return typed ? formatted(R"({{"string": {}}})", text_json(*text)) : text_json(*text);
-  }
-  const std::string text = to_text(value);
-  const bool is_number =
-      !std::holds_alternative<DType>(variant_of(value)) && !contains(text, "n") && text != "-0";
-  std::string json = is_number ? text : '"' + text + '"';  // JSON has no inf or nan, and loses -0.
-  if (typed && std::holds_alternative<float>(variant_of(value)))
-    return formatted(R"({{"fp32": {}}})", json);
-  if (typed && std::holds_alternative<double>(variant_of(value)))
-    return formatted(R"({{"fp64": {}}})", json);
-  return json;
+ordered_json typed_json(const Value& value) {
+  const auto& held = variant_of(value);
+  if (std::holds_alternative<std::string>(held)) return {{"string", bare_json(value)}};
+  if (std::holds_alternative<float>(held)) return {{"fp32", bare_json(value)}};
+  if (std::holds_alternative<double>(held)) return {{"fp64", bare_json(value)}};
+  return bare_json(value);
 }
 
-std::string params_json(const Program& program) {
-  std::vector<std::string> members;
-  if (program.builtin) members.push_back(R"("op": )" + text_json(program.name));
-  for (const auto& [name, value] : program.params) {
-    members.push_back(formatted(R"("{}": {})", name, value_json(value, !program.builtin)));
-  }
-  return '{' + join(members, ", ") + '}';
+ordered_json params_json(const Program& program) {
+  ordered_json params = ordered_json::object();
+  if (program.builtin) params["op"] = program.name;
+  for (const auto& [name, value] : program.params)
+    params[name] = program.builtin ? bare_json(value) : typed_json(value);
+  return params;
 }
 
 /// The members that hold copies of a kernel's source and headers.
-std::vector<std::string> copied_sources(const Program& program) {
+ordered_json copied_sources(const Program& program) {
   if (!program.untracked.empty())
     reject("{} cannot be written down, because {}", program.name, program.untracked);
-  std::vector<std::string> headers;
-  for (const SourceFile& file : std::span(*program.files).subspan(1)) {
-    headers.push_back(formatted(R"("{}{}": {})", virtual_folder, file.name, lines_json(file.text)));
-  }
   const SourceFile& source = program.files->front();
-  std::vector members{R"("name": )" + text_json(source.name),
-                      R"("source": )" + lines_json(source.text)};
-  if (!headers.empty()) members.push_back(R"("headers": )" + json_block(headers, "{}"));
+  ordered_json members{{"name", text_json(source.name)}, {"source", lines_json(source.text)}};
+  // Their names differ, so they are appended without the search that operator[] makes.
+  ordered_json::object_t headers;
+  headers.reserve(program.files->size());
+  for (const SourceFile& file : std::span(*program.files).subspan(1))
+    headers.emplace_back(std::string(virtual_folder) + file.name, lines_json(file.text));
+  if (!headers.empty()) members["headers"] = std::move(headers);
   return members;
 }
 
-std::string kernel_json(const Program& program, const std::vector<std::string>& params,
-                        const std::vector<std::string>& sources) {
-  std::vector<std::string> flags;
-  for (const std::string& flag : program.flags) flags.push_back(text_json(flag));
-  std::vector members{R"("entry": )" + text_json(program.entry),
-                      R"("params": )" + json_block(params, "[]")};
-  if (!flags.empty()) members.push_back(formatted(R"("flags": [{}])", join(flags, ", ")));
-  if (program.arch_specific) members.emplace_back(R"("arch_specific": true)");
-  members.insert(members.end(), sources.begin(), sources.end());
-  return json_block(members, "{}");
+ordered_json kernel_json(const Program& program, ordered_json::array_t params,
+                         const ordered_json& sources) {
+  ordered_json kernel{{"entry", text_json(program.entry)}, {"params", std::move(params)}};
+  for (const std::string& flag : program.flags) kernel["flags"].push_back(text_json(flag));
+  if (program.arch_specific) kernel["arch_specific"] = true;
+  kernel.update(sources);
+  return kernel;
+}
+
+/// How many levels of a value have a line for each of their parts.
+constexpr int manifest_levels = 5, kernel_levels = 3, op_levels = 0;
+
+int levels_of_member(const std::string& key, int at_most) {
+  if (key == "arch" || key == "entry" || key == "flags" || key == "include_dirs") return 0;
+  return key == "ops" || key == "params" || key == "source" ? std::min(at_most, 1) : at_most;
+}
+
+/// dump() spreads every level over lines or none, so the upper `levels` are spread here.
+std::string laid_out(const ordered_json& value, int levels) {
+  if (!value.is_structured()) return value.dump();
+  if (levels == 0)  // A line break is never inside a string.
+    return replace_all(replace_all(value.dump(0), ",\n", ", "), "\n", "");
+  std::vector<std::string> lines;
+  for (const auto& [key, part] : value.items()) {
+    lines.push_back(value.is_array()
+                        ? laid_out(part, levels - 1)
+                        : json_member(key, laid_out(part, levels_of_member(key, levels - 1))));
+  }
+  return json_block(lines, value.is_array() ? "[]" : "{}");
 }
 
 }  // namespace
 
-std::string item_json(const ManifestItem& item, const ManifestContents& contents) {
+ManifestElement element_of(Arch arch) { return {"arch", text_json(arch.name()).dump()}; }
+
+ManifestElement element_of(const ManifestItem& item, const ManifestContents& contents) {
   const Program& program = item.program;
-  if (item.op != nullptr) return params_json(program);
+  if (item.op != nullptr) return {"ops", laid_out(params_json(program), op_levels)};
   const auto reference = contents.references.find(sources_of(program));
-  return kernel_json(
-      program, {params_json(program)},
-      reference != contents.references.end() ? reference->second : copied_sources(program));
+  const ordered_json sources = reference != contents.references.end()
+                                   ? ordered_json::parse(reference->second)
+                                   : copied_sources(program);
+  ordered_json::array_t params;
+  params.push_back(params_json(program));
+  return {"kernels", laid_out(kernel_json(program, std::move(params), sources), kernel_levels)};
 }
 
 std::string Manifest::to_json() const {
   struct Group {
     const Program* program = nullptr;
-    std::vector<std::string> params;
+    ordered_json::array_t params;
   };
   std::map<std::string, Group> groups;  // Specializations of one kernel share their source.
-  std::vector<std::string> archs, ops, kernels;
-  for (const int number : archs_) archs.push_back(text_json(Arch{number}.name()));
+  ordered_json::array_t archs, ops, kernels;
+  for (const int number : archs_) archs.emplace_back(Arch{number}.name());
   for (const auto& [identity, item] : items_) {
     if (item->op != nullptr) {
       ops.push_back(params_json(item->program));
@@ -109,15 +136,16 @@ std::string Manifest::to_json() const {
     group.program = &item->program;
     group.params.push_back(params_json(item->program));
   }
-  kernels.reserve(groups.size());
-  for (const auto& [identity, group] : groups)
-    kernels.push_back(kernel_json(*group.program, group.params, copied_sources(*group.program)));
+  for (auto& [identity, group] : groups) {
+    kernels.push_back(
+        kernel_json(*group.program, std::move(group.params), copied_sources(*group.program)));
+  }
 
-  std::string text = json_block({R"("version": 1)", formatted(R"("arch": [{}])", join(archs, ", ")),
-                                 R"("ops": )" + json_block(ops, "[]"),
-                                 R"("kernels": )" + json_block(kernels, "[]")},
-                                "{}") +
-                     '\n';
+  const ordered_json manifest{{"version", 1},
+                              {"arch", std::move(archs)},
+                              {"ops", std::move(ops)},
+                              {"kernels", std::move(kernels)}};
+  std::string text = laid_out(manifest, manifest_levels) + '\n';
   if (text.size() > max_manifest_bytes)
     reject("the manifest would pass the limit of {}", format_size(max_manifest_bytes));
   return text;

@@ -176,8 +176,7 @@ bool Recording::is_outdated(const ManifestItem& item) const {
 /// Takes account of an element that the file has gained.
 void Recording::note(const ManifestElement& element) {
   const ManifestContents added =
-      parse_contents(formatted(R"({{"version": 1, "{}": [{}]}})", element.list, element.json),
-                     path_, parent_folder(path_));
+      parse_contents(with_elements(Manifest().to_json(), {element}), path_, parent_folder(path_));
   contents_.manifest.add(added.manifest);
   contents_.combinations += added.combinations;
 }
@@ -187,12 +186,12 @@ std::vector<ManifestElement> Recording::missing_from(const Manifest& manifest,
   std::vector<ManifestElement> missing;
   const std::vector<Arch> archs = ManifestAccess::archs(contents_.manifest);
   for (const Arch arch : ManifestAccess::archs(manifest)) {
-    if (std::ranges::count(archs, arch) == 0) missing.push_back({"arch", '"' + arch.name() + '"'});
+    if (std::ranges::count(archs, arch) == 0) missing.push_back(element_of(arch));
   }
   for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
     if (ManifestAccess::items(contents_.manifest).contains(identity)) continue;
     if (is_outdated(*item) && !ManifestAccess::items(latest).contains(identity)) continue;
-    missing.push_back({item->op != nullptr ? "ops" : "kernels", item_json(*item, contents_)});
+    missing.push_back(element_of(*item, contents_));
   }
   return missing;
 }

@@ -188,6 +188,38 @@ TEST_CASE("a written manifest stands alone and gives the same kernels") {
   CHECK_EQ(text.find("\"entry\": \"k<N>\""), text.rfind("\"entry\": \"k<N>\""));
 }
 
+TEST_CASE("a manifest is written with a line for each set of parameters and line of source") {
+  const std::string text = R"({
+  "version": 1,
+  "arch": ["sm_80", "sm_90"],
+  "ops": [],
+  "kernels": [
+    {
+      "entry": "k",
+      "params": [
+        {"A": {"fp64": "-0"}, "B": 9223372036854775807, "C": true, "D": {"string": "a,\nb"}},
+        {"A": {"fp32": 0.1}, "B": {"fp64": 3}, "C": {"fp32": "-inf"}, "D": {"string": {"hex": "ff"}}},
+        {}
+      ],
+      "flags": ["-DX", "-DY"],
+      "arch_specific": true,
+      "name": "kernel.cu",
+      "source": [
+        "#include \"/dev/null/fusejit/k.h\"",
+        {"hex": "2f2fe9"}
+      ],
+      "headers": {
+        "/dev/null/fusejit/k.h": [
+          ""
+        ]
+      }
+    }
+  ]
+}
+)";
+  CHECK_EQ(Manifest::from_json(text).to_json(), text);
+}
+
 TEST_CASE("the library warms and preloads in the background") {
   const Scratch scratch;
   const Engine engine(scratch.config());
