@@ -65,16 +65,21 @@ TEST_CASE("writes below the cap do not scan the cache") {
 TEST_CASE("readers and writers carry on while entries are evicted") {
   const Scratch scratch;
   const DiskCache cache(scratch.path(), 6 * unit);
+  std::atomic<int> hits = 0;
   const std::string noise = stderr_of([&] {
     in_threads(6, [&](int thread) {
       for (int i = 0; i < 200; ++i) {
         const Entry entry = sample_entry((i + thread) % 12);
         cache.put(entry);
-        for (const Entry& found : cache.find(entry.key)) CHECK(found.encode() == entry.encode());
+        for (const Entry& found : cache.find(entry.key)) {
+          CHECK(found.encode() == entry.encode());
+          ++hits;
+        }
       }
     });
   });
   CHECK_EQ(noise, "");
+  CHECK_GT(hits.load(), 0);
   cache.recount(DiskCache::Eviction::if_over_cap);
   CHECK_LE(cache.files().size(), 6);
 }

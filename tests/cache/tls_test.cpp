@@ -108,14 +108,23 @@ TEST_CASE_FIXTURE(
 }
 
 TEST_CASE_FIXTURE(TlsServer, "tls: a connection is closed on exec, and its loss raises no signal") {
+  const auto sockets = [] {
+    std::vector<int> open;
+    for (const std::string& name : list_folder("/proc/self/fd")) {
+      std::error_code closed;  // The listing's own is.
+      if (fs::is_socket("/proc/self/fd/" + name, closed)) open.push_back(std::stoi(name));
+    }
+    return open;
+  };
   const std::vector<std::string> before = list_folder("/proc/self/fd");
+  const std::vector<int> others = sockets();
   for (const Config& settings : {config(), server.config()}) {
     Redis redis = RemoteCache(settings).connect();
     const long long id = redis.ask({"CLIENT", "ID"}).number();
-    for (const std::string& name : list_folder("/proc/self/fd")) {
-      if (std::ranges::count(before, name) == 0)
-        CHECK_NE(fcntl(std::stoi(name), F_GETFD) & FD_CLOEXEC, 0);
-    }
+    std::vector<int> own = sockets();
+    std::erase_if(own, [&](int socket) { return std::ranges::count(others, socket) > 0; });
+    REQUIRE_EQ(own.size(), 1);
+    CHECK_EQ(fcntl(own[0], F_GETFD), FD_CLOEXEC);
     server.ask({"CLIENT", "KILL", "ID", std::to_string(id)});
     CHECK_ERROR(redis.ask({"ECHO", std::string(1 << 20, 'x')}), io);
   }

@@ -165,20 +165,24 @@ TEST_CASE("cache commands create nothing where there is no cache") {
 
 TEST_CASE("processes carry on while the cache is pruned and cleared") {
   const Scratch scratch;
-  std::atomic<int> running = 2;
+  std::atomic<int> running = 2, removals = 0;
   in_threads(4, [&](int thread) {
     if (thread < 2) {
       const Result result = run_probe(scratch, {"churn=24"});
       CHECK_EQ(result.code, 0);
       CHECK_EQ(result.err, "");
+      CHECK_HAS(result.out, "libcuda");
       --running;
     }
     while (thread >= 2 && running > 0) {
       const Result result = thread == 2 ? run_cli(scratch, {"cache", "clear"})
                                         : run_cli(scratch, {"cache", "prune", "--max-size", "40k"});
+      CHECK_EQ(result.code, 0);
       CHECK_EQ(result.err, "");
+      ++removals;
     }
   });
+  CHECK_GT(removals.load(), 0);
   CHECK_EQ(run_cli(scratch, {"cache", "verify"}).code, 0);
 }
 

@@ -166,7 +166,9 @@ TEST_CASE("names in a bundle never become paths outside the folder") {
   CHECK_EQ(run_cli(scratch, {"bundle", "extract", "b.fjb", "-o", "a/b/out"}).code, 0);
   CHECK_EQ(list_folder(scratch / "a/b/out").size(), 6);
   CHECK_EQ(scratch.files("").size(), 7);
-  CHECK_FALSE(contains(run_cli(scratch, {"bundle", "ls", "b.fjb"}).out, "\033"));
+  const std::string listing = run_cli(scratch, {"bundle", "ls", "b.fjb"}).out;
+  CHECK_HAS(listing, "[2J");
+  CHECK_FALSE(contains(listing, "\033"));
 
   fs::create_directory(scratch / "linked");
   fs::create_symlink("../victim", scratch / "linked/manifest.json");

@@ -140,16 +140,19 @@ TEST_CASE("processes that record at length into one file lose nothing and distur
     INFO(fault);
     const Scratch scratch;
     scratch.write("r.json", Manifest().to_json());
-    std::atomic<int> running = 3;
+    std::atomic<int> running = 3, reads = 0;
     in_threads(4, [&](int thread) {
       if (thread < 3) {
         const std::string step = formatted("miss={},{}", 1 + 30 * thread, 50 + 30 * thread);
         const Result result = run_probe(scratch, {step}, probe_recording(fault));
         --running;
+        CHECK_EQ(result.code, 0);
         CHECK_EQ(result.err, "");
       }
-      for (; thread == 3 && running > 0; usleep(20'000)) Manifest::from_file(scratch / "r.json");
+      for (; thread == 3 && running > 0; usleep(20'000), ++reads)
+        Manifest::from_file(scratch / "r.json");
     });
+    CHECK_GT(reads.load(), 0);
     // Where locks exclude nobody, the last updates can be lost, but never the file.
     if (fault == "useless-locks") {
       CHECK_GT(Manifest::from_file(scratch / "r.json").size(), 0);

@@ -75,14 +75,18 @@ TEST_CASE("a miss that is stuck holds up no other key") {
   const Engine engine(config);
   const Digest stuck = Request(user_program(trivial, "k", {}, {}), {90}).key.id();
   std::optional<FileLock> held = state_of(engine).fetcher.stores().disk()->lock(stuck, 0ms);
+  REQUIRE(held->status() == FileLock::Status::held);
   std::atomic<bool> finished = false;
-  const std::jthread waiter([&] {
+  std::jthread waiter([&] {
     engine.kernel(trivial, "k").launch({});
     finished = true;
   });
   for (const int width : {8, 16, 8, 16}) norm(engine, 0, width);
   CHECK_FALSE(finished);
+  CHECK_EQ(engine.counters().compiles, 1);
   held.reset();
+  waiter.join();
+  CHECK_EQ(engine.counters().compiles, 2);
 }
 
 TEST_CASE("the lookup table grows under its readers") {

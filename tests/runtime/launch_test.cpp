@@ -141,6 +141,7 @@ TEST_CASE("a thread without a context launches on device 0 and is left without o
   const Kernel kernel = empty_kernel();
   in_threads(2, [&](int thread) {
     kernel.launch({.stream = thread == 0 ? nullptr : CU_STREAM_PER_THREAD});
+    CHECK_EQ(last_launch().symbol, "_Z1kv");
     CHECK_EQ(last_launch().device, 0);
     CHECK_EQ(current_context(), nullptr);
   });

@@ -9,6 +9,12 @@
 namespace fusejit::test {
 namespace {
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool malloc_can_hang_a_fork = true;  // It can stay locked for another thread.
+#else
+constexpr bool malloc_can_hang_a_fork = false;
+#endif
+
 std::string probe() { return build_folder() / "probe"; }
 
 void check_clean(const Result& result, const std::string& expected) {
@@ -48,7 +54,9 @@ int stampede(const Scratch& scratch, const std::string& fault) {
 
 TEST_CASE("a second process starts from the cache without loading NVRTC") {
   const Scratch scratch;
-  CHECK_FALSE(contains(run_probe(scratch, {}).out, "loaded"));
+  const Result idle = run_probe(scratch, {});
+  check_clean(idle, "compiles=0");
+  CHECK_FALSE(contains(idle.out, "loaded"));
   check_clean(run_probe(scratch, {"launch=64"}), "libnvrtc");
   const Result second = run_probe(scratch, {"launch=64"});
   check_clean(second, "compiles=0 disk_hits=1");
@@ -142,6 +150,7 @@ TEST_CASE("a warmed cache serves another install and place and compiler") {
   scratch.write("here/k.cu", "#include \"k.h\"");
   scratch.write("here/k.h", "__global__ void k(T*) {}");
   const Result warmed = run_probe(scratch, {"warm=64"});
+  check_clean(warmed, "compiles=2");
   CHECK_FALSE(contains(warmed.out, "libcuda"));
   check_clean(run_probe(scratch, {"file=here/k.cu"}), "compiles=1");
 
@@ -195,14 +204,15 @@ TEST_CASE("no home or a read-only cache or a full disk costs one warning") {
                     "Not a directory");
 }
 
-TEST_CASE("forking after warming or launching or during a compile") {
+TEST_CASE("forking after warming or launching") {
   const Scratch scratch;
   check_clean(run_probe(scratch, {"warm=64", "fork", "launch=64", "launch=8"}),
               "compiles=3 disk_hits=1");
   CHECK_HAS(run_probe(scratch, {"launch=64", "fork", "launch=64"}).err, "forked", "spawn");
-#ifdef __SANITIZE_ADDRESS__
-  return;  // Its malloc can stay locked in a child that is forked beside another thread.
-#endif
+}
+
+TEST_CASE("forking during a compile" * doctest::skip(malloc_can_hang_a_fork)) {
+  const Scratch scratch;
   // The child neither hangs in NVRTC nor waits on its parent's lock.
   check_clean(run_probe(scratch, {"slow-in-background", "fork", "slow", "launch=16"},
                         {{"FUSEJIT_LOCK_TIMEOUT", "10m"}}),

@@ -5,6 +5,7 @@
 
 #include "cache/disk_cache.hpp"
 #include "tests/servers.hpp"
+#include "tests/stand_in/driver.hpp"
 #include "tests/stress/scale.hpp"
 
 namespace fusejit::test {
@@ -60,11 +61,13 @@ class Campaign {
   }
 
   /// What is there is whole and right; what is not is a plain miss.
-  void read() const {
+  void read() {
     CHECK(bundles_.contains(slurp(bundle_)));
     for (const Entry& right : entries_) {
-      for (const Entry& found : cache_.find(right.key))
+      for (const Entry& found : cache_.find(right.key)) {
         CHECK(found.binary.cubin == right.binary.cubin);
+        ++entries_read;
+      }
     }
   }
 
@@ -89,6 +92,7 @@ class Campaign {
   }
 
   std::set<std::string> unfinished;
+  int entries_read = 0;
 
  private:
   static Command packing(int count) {
@@ -120,6 +124,7 @@ class Campaign {
 TEST_CASE("stress: SIGKILL during warm and pack and prune with readers running") {
   Campaign campaign;
   const int kills = short_or_long(40, 1000);
+  const int launches = stand_in::launches();
   std::atomic<bool> is_over = false;
   const std::string warnings = stderr_of([&] {
     in_threads(3, [&](int role) {
@@ -132,6 +137,8 @@ TEST_CASE("stress: SIGKILL during warm and pack and prune with readers running")
     });
   });
   CHECK_EQ(warnings, "");
+  CHECK_GT(campaign.entries_read, 0);
+  CHECK_GT(stand_in::launches(), launches);
   campaign.check_recovery();
   MESSAGE(kills, " kills, which caught ", campaign.unfinished.size(), " files unfinished");
 }

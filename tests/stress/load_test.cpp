@@ -25,10 +25,17 @@ void call_norm(const Engine& engine, int width, int device = 0) {
 std::int64_t resident_bytes() {
   std::int64_t mapped = 0, resident = 0;
   std::ifstream("/proc/self/statm") >> mapped >> resident;
+  REQUIRE_GT(resident, 0);
   return resident * getpagesize();
 }
 
 std::int64_t heap_bytes() { return static_cast<std::int64_t>(mallinfo2().uordblks); }
+
+/// A sanitizer's malloc counts nothing there.
+doctest::skip needs_heap_counts() {
+  const std::vector<char> something(1000);
+  return doctest::skip(heap_bytes() == 0);
+}
 
 }  // namespace
 
@@ -68,7 +75,7 @@ TEST_CASE("stress: 32 threads on mixed hits and misses") {
   CHECK_EQ(counters.memory_hits, 2 * 32 * calls - keys - 4);
 }
 
-TEST_CASE("stress: hot calls keep memory flat") {
+TEST_CASE("stress: hot calls keep memory flat" * needs_heap_counts()) {
   const Scratch scratch;
   const Engine engine(scratch.config());
   const Kernel own = kernel(engine, 0);
@@ -90,7 +97,7 @@ TEST_CASE("stress: hot calls keep memory flat") {
   MESSAGE(calls, " calls grew the heap by ", heap_growth, " bytes, and the process by ", growth);
 }
 
-TEST_CASE("stress: a loaded kernel keeps neither its cubin nor its source") {
+TEST_CASE("stress: a loaded kernel keeps neither its cubin nor its source" * needs_heap_counts()) {
   const Scratch scratch;
   const int count = short_or_long(8, 200);
   const Engine compiling(scratch.config()), engine(scratch.config());
