@@ -22,8 +22,9 @@ struct TlsServer {
   std::string refusal(Config config) const {
     config.remote = replace_all(config.remote, "://", "://me:hunter2@");
     server.ask({"CONFIG", "RESETSTAT"});
-    const std::string log = stderr_of(
-        [&] { CHECK(RemoteCache(config).publish(sample_entry(1)) == Publication::failed); });
+    const std::string log = stderr_of([&] {
+      CHECK(RemoteCache(config).publish(sample_entry(1)).publication == Publication::failed);
+    });
     CHECK_FALSE(contains(server.ask({"INFO", "commandstats"}).text(), "_auth"));
     CHECK_FALSE(contains(log, "hunter"));
     return log;
@@ -39,7 +40,8 @@ struct TlsServer {
 TEST_CASE_FIXTURE(TlsServer, "tls: entries cross it whole, by name and by address") {
   server.ask({"ACL", "SETUSER", "me", "on", ">hunter2", "~*", "+@all"});
   const Entry entry = sample_entry(1, 3 << 20);
-  CHECK(RemoteCache(config("me:hunter2@localhost")).publish(entry) == Publication::done);
+  CHECK(RemoteCache(config("me:hunter2@localhost")).publish(entry).publication ==
+        Publication::done);
   const RemoteCache remote(config("127.0.0.1"));
   in_threads(4,
              [&](int) { CHECK(remote.find(entry.key).at(0).binary.cubin == entry.binary.cubin); });
@@ -106,14 +108,23 @@ TEST_CASE_FIXTURE(
 }
 
 TEST_CASE_FIXTURE(TlsServer, "tls: a connection is closed on exec, and its loss raises no signal") {
+  const auto sockets = [] {
+    std::vector<int> open;
+    for (const std::string& name : list_folder("/proc/self/fd")) {
+      std::error_code closed;  // The listing's own is.
+      if (fs::is_socket("/proc/self/fd/" + name, closed)) open.push_back(std::stoi(name));
+    }
+    return open;
+  };
   const std::vector<std::string> before = list_folder("/proc/self/fd");
+  const std::vector<int> others = sockets();
   for (const Config& settings : {config(), server.config()}) {
     Redis redis = RemoteCache(settings).connect();
     const long long id = redis.ask({"CLIENT", "ID"}).number();
-    for (const std::string& name : list_folder("/proc/self/fd")) {
-      if (std::ranges::count(before, name) == 0)
-        CHECK_NE(fcntl(std::stoi(name), F_GETFD) & FD_CLOEXEC, 0);
-    }
+    std::vector<int> own = sockets();
+    std::erase_if(own, [&](int socket) { return std::ranges::count(others, socket) > 0; });
+    REQUIRE_EQ(own.size(), 1);
+    CHECK_EQ(fcntl(own[0], F_GETFD), FD_CLOEXEC);
     server.ask({"CLIENT", "KILL", "ID", std::to_string(id)});
     CHECK_ERROR(redis.ask({"ECHO", std::string(1 << 20, 'x')}), io);
   }

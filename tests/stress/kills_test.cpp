@@ -5,6 +5,7 @@
 
 #include "cache/disk_cache.hpp"
 #include "tests/servers.hpp"
+#include "tests/stand_in/driver.hpp"
 #include "tests/stress/scale.hpp"
 
 namespace fusejit::test {
@@ -30,8 +31,8 @@ class Campaign {
       REQUIRE_EQ(run_cli(scratch_, packing(count), server_.environment()).code, 0);
       bundles_.insert(slurp(bundle_));
     }
-    for (const StoredFile& file : cache_.files()) cubins_[file.id] = file.read().binary.cubin;
-    REQUIRE_EQ(cubins_.size(), kernel_count);
+    for (const StoredFile& file : cache_.files()) entries_.push_back(file.read());
+    REQUIRE_EQ(entries_.size(), kernel_count);
   }
 
   /// Runs one of the commands, and kills it somewhere within the time that it usually needs.
@@ -60,10 +61,13 @@ class Campaign {
   }
 
   /// What is there is whole and right; what is not is a plain miss.
-  void read() const {
+  void read() {
     CHECK(bundles_.contains(slurp(bundle_)));
-    for (const auto& [id, cubin] : cubins_) {
-      for (const Entry& entry : cache_.find(id)) CHECK(entry.binary.cubin == cubin);
+    for (const Entry& right : entries_) {
+      for (const Entry& found : cache_.find(right.key)) {
+        CHECK(found.binary.cubin == right.binary.cubin);
+        ++entries_read;
+      }
     }
   }
 
@@ -88,6 +92,7 @@ class Campaign {
   }
 
   std::set<std::string> unfinished;
+  int entries_read = 0;
 
  private:
   static Command packing(int count) {
@@ -109,7 +114,7 @@ class Campaign {
   const fs::path bundle_ = scratch_ / "k.fjb";
   const DiskCache cache_{scratch_ / "cache", UINT64_MAX};
   std::set<std::string> bundles_;
-  std::map<Digest, std::string> cubins_;
+  std::vector<Entry> entries_;
   std::map<std::size_t, std::chrono::duration<double>> spans_;
   std::mt19937 random_{9};
 };
@@ -119,6 +124,7 @@ class Campaign {
 TEST_CASE("stress: SIGKILL during warm and pack and prune with readers running") {
   Campaign campaign;
   const int kills = short_or_long(40, 1000);
+  const int launches = stand_in::launches();
   std::atomic<bool> is_over = false;
   const std::string warnings = stderr_of([&] {
     in_threads(3, [&](int role) {
@@ -131,6 +137,8 @@ TEST_CASE("stress: SIGKILL during warm and pack and prune with readers running")
     });
   });
   CHECK_EQ(warnings, "");
+  CHECK_GT(campaign.entries_read, 0);
+  CHECK_GT(stand_in::launches(), launches);
   campaign.check_recovery();
   MESSAGE(kills, " kills, which caught ", campaign.unfinished.size(), " files unfinished");
 }

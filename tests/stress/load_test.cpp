@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "deploy/pack.hpp"
+#include "tests/runner.hpp"
 #include "tests/servers.hpp"
 #include "tests/stand_in/driver.hpp"
 #include "tests/stress/scale.hpp"
@@ -25,10 +26,16 @@ void call_norm(const Engine& engine, int width, int device = 0) {
 std::int64_t resident_bytes() {
   std::int64_t mapped = 0, resident = 0;
   std::ifstream("/proc/self/statm") >> mapped >> resident;
+  REQUIRE_GT(resident, 0);
   return resident * getpagesize();
 }
 
 std::int64_t heap_bytes() { return static_cast<std::int64_t>(mallinfo2().uordblks); }
+
+bool heap_is_counted() {
+  const std::vector<char> something(1000);
+  return heap_bytes() != 0;
+}
 
 }  // namespace
 
@@ -69,6 +76,7 @@ TEST_CASE("stress: 32 threads on mixed hits and misses") {
 }
 
 TEST_CASE("stress: hot calls keep memory flat") {
+  if (!heap_is_counted()) SKIP("a sanitizer's malloc keeps no counts");
   const Scratch scratch;
   const Engine engine(scratch.config());
   const Kernel own = kernel(engine, 0);
@@ -91,6 +99,7 @@ TEST_CASE("stress: hot calls keep memory flat") {
 }
 
 TEST_CASE("stress: a loaded kernel keeps neither its cubin nor its source") {
+  if (!heap_is_counted()) SKIP("a sanitizer's malloc keeps no counts");
   const Scratch scratch;
   const int count = short_or_long(8, 200);
   const Engine compiling(scratch.config()), engine(scratch.config());
