@@ -23,12 +23,22 @@ from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
 from fusejit._ops.linear import linear, linear_allreduce
 from fusejit._ops.rows import act_and_mul, fused_add_rms_norm, rms_norm, rms_norm_split_rope
 from fusejit._ops.scan import selective_scan, selective_state_update
-from fusejit._patch import PatchReport, patch
-from fusejit._runtime.communicator import Communicator
-from fusejit._runtime.deploy import Manifest, WarmReport, pack, preload, warm
-from fusejit._runtime.kernel import Kernel, KernelInfo
-from fusejit._runtime.params import DType
-from fusejit._runtime.settings import Counters, add_bundle, configure, counters, record, settings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:  # A program that only calls ops never needs these, so __getattr__ imports them.
+    from fusejit._patch import PatchReport, patch
+    from fusejit._runtime.communicator import Communicator
+    from fusejit._runtime.deploy import Manifest, WarmReport, pack, preload, warm
+    from fusejit._runtime.kernel import Kernel, KernelInfo
+    from fusejit._runtime.params import DType
+    from fusejit._runtime.settings import (
+        Counters,
+        add_bundle,
+        configure,
+        counters,
+        record,
+        settings,
+    )
 
 __version__: str = _native.version
 
@@ -72,16 +82,31 @@ __all__ = [
     "warm",
 ]
 
-# So that tracebacks, pickles and reprs use the public names.
-for _public in map(globals().get, __all__):
-    if isinstance(_public, type):
-        _public.__module__ = __name__
+
+def _adopt(names: dict[str, object]) -> None:
+    for name in names.keys() & __all__:
+        public = globals()[name] = names[name]
+        if isinstance(public, type):  # So that tracebacks, pickles and reprs use the public name.
+            public.__module__ = __name__
 
 
-def __getattr__(name: str) -> object:
-    """`fusejit.compat` needs torch, so it is imported at its first use."""
-    if name != "compat":
-        raise AttributeError(f"module 'fusejit' has no attribute {name!r}")
-    from importlib import import_module
+_adopt(globals())
 
-    return import_module("fusejit.compat")
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "compat":  # It needs torch.
+            import fusejit.compat  # noqa: F401
+        elif name in __all__:
+            import fusejit._patch as patching
+            from fusejit._runtime import communicator, deploy, kernel, params, settings
+
+            for module in patching, communicator, deploy, kernel, params, settings:
+                _adopt(vars(module))
+        else:
+            raise AttributeError(f"module 'fusejit' has no attribute {name!r}")
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*{*globals(), *__all__}]

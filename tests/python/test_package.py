@@ -21,6 +21,17 @@ print([line for line in open("/proc/self/maps") if "libcuda" in line or "libnvrt
     assert list(tmp_path.iterdir()) == []
 
 
+def test_names_that_are_imported_late_are_listed_and_public():
+    script = """
+import fusejit, pickle
+print(set(fusejit.__all__) <= set(dir(fusejit)), hasattr(fusejit, "absent"))
+from fusejit import *
+print({each.__module__ for each in map(globals().get, fusejit.__all__) if isinstance(each, type)})
+print(pickle.loads(pickle.dumps(counters())).compiles)
+"""
+    assert run_python("-c", script) == "True False\n{'fusejit'}\n0\n"
+
+
 def test_a_bad_variable_fails_the_first_use_and_not_the_import():
     script = """
 import fusejit
