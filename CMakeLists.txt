@@ -41,7 +41,10 @@ fusejit_layer(engine    USES deploy)
 target_link_libraries(fusejit_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Each op has a private plan() and so on, so a unity build joins only the files that the ops share.
 set_target_properties(fusejit_ops PROPERTIES UNITY_BUILD_MODE GROUP)
-set_source_files_properties(ops/core/op.cpp ops/core/operand.cpp PROPERTIES UNITY_GROUP core)
+file(GLOB core_sources ops/core/*.cpp)
+set_source_files_properties(${core_sources} PROPERTIES UNITY_GROUP core)
+# An op adds itself to the registry, so a program needs its object even if nothing there is named.
+target_link_libraries(fusejit_ops INTERFACE $<TARGET_OBJECTS:fusejit_ops>)
 
 set(objects support templates jit cache runtime libraries ops deploy engine)
 list(TRANSFORM objects REPLACE ".+" "$<TARGET_OBJECTS:fusejit_\\0>")

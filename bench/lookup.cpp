@@ -13,14 +13,7 @@ namespace {
 
 using namespace fusejit;
 
-/// As large as rms_norm's.
-struct Spec {
-  std::array<std::int64_t, 3> values;
-};
-
-Program plan(const Spec& spec, Arch /*arch*/) {
-  return user_program("__global__ void empty() {}", "empty", {{"N", spec.values[0]}}, {});
-}
+using Key = std::array<std::int64_t, 8>;  ///< As large as rms_norm's.
 
 double nanoseconds_per_lookup(const std::vector<Engine>& engines, int threads) {
   constexpr int lookups = 10'000'000;
@@ -35,8 +28,12 @@ double nanoseconds_per_lookup(const std::vector<Engine>& engines, int threads) {
         start.arrive_and_wait();
         const Stopwatch watch;
         for (int i = 0; i < lookups; ++i) {
-          const Spec spec{{i % 4}};
-          if (state.find(scope, spec, plan) == nullptr) state.add(scope, spec, plan, {});
+          const Key key{i % 4};
+          const std::string_view bytes(reinterpret_cast<const char*>(key.data()), sizeof key);
+          if (state.find(scope, 0, bytes) != nullptr) continue;
+          state.add(scope, 0, bytes, {}, [&](Arch) {
+            return user_program("__global__ void empty() {}", "empty", {{"N", key[0]}}, {});
+          });
         }
         time = 1e6 * watch.milliseconds() / lookups;
       });

@@ -12,7 +12,6 @@
 #include "jit/compiler.hpp"
 #include "libraries/cublas.hpp"
 #include "libraries/nccl.hpp"
-#include "ops/core/op.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/fetcher.hpp"
 #include "runtime/settings.hpp"

@@ -1,50 +1,52 @@
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "ops/core/op.hpp"
+#include "support/text.hpp"
 
 namespace fusejit::cli {
 namespace {
 
-const char* name_of(OpParam::Type type) {
+const char* name_of(Variable::Type type) {
   constexpr std::array names{"integer", "real", "boolean", "dtype", "choice"};
   return names.at(static_cast<std::size_t>(type));
 }
 
-/// Whether the parameter's default is another parameter's value.
-bool follows_another(const Op& op, const OpParam& param) {
-  return std::ranges::count(op.params, param.fallback, &OpParam::name) > 0;
+std::string help_of(const Variable& param) {
+  return param.type == Variable::Type::activation ? join(param.choices(), ", ") : param.help;
 }
 
-Json default_of(const Op& op, const OpParam& param) {
-  if (param.fallback.empty() || follows_another(op, param)) return nullptr;
-  const bool is_name = param.type == OpParam::Type::dtype || param.type == OpParam::Type::choice;
+Json default_of(const Variable& param) {
+  if (param.fallback.empty() || param.follows >= 0) return nullptr;
+  const bool is_name =
+      param.type == Variable::Type::dtype || param.type == Variable::Type::activation;
   return is_name ? Json(param.fallback) : Json::parse(param.fallback);
 }
 
 Json listing_of(const Op& op) {
   Json params = Json::array();
-  for (const OpParam& param : op.params) {
+  for (const Variable& param : op.signature.parameters()) {
     params.push_back({{"name", param.name},
                       {"type", name_of(param.type)},
                       {"required", param.fallback.empty()},
-                      {"default", default_of(op, param)},
-                      {"default_from", follows_another(op, param) ? Json(param.fallback) : Json()},
-                      {"choices", std::vector(param.choices.begin(), param.choices.end())},
-                      {"help", param.help}});
+                      {"default", default_of(param)},
+                      {"default_from", param.follows >= 0 ? Json(param.fallback) : Json()},
+                      {"choices", param.choices()},
+                      {"help", help_of(param)}});
   }
-  return {{"op", op.name}, {"summary", op.summary}, {"params", params}};
+  Json lines = Json::array();
+  for (const std::string& line : split(op.signature.text, "\n")) lines.push_back(trim(line));
+  return {{"op", op.name}, {"summary", op.summary}, {"params", params}, {"signature", lines}};
 }
 
 void print(const Op& op) {
   print_line(formatted("{}: {}", op.name, op.summary));
   std::vector<std::vector<std::string>> rows{{"", "PARAMETER", "TYPE", "DEFAULT", "MEANING"}};
-  for (const OpParam& param : op.params) {
-    rows.push_back(
-        {"", std::string(param.name), name_of(param.type),
-         param.fallback.empty()
-             ? "(required)"
-             : formatted("{}{}", follows_another(op, param) ? "as " : "", param.fallback),
-         std::string(param.help)});
+  for (const Variable& param : op.signature.parameters()) {
+    rows.push_back({"", param.name, name_of(param.type),
+                    param.fallback.empty()
+                        ? "(required)"
+                        : formatted("{}{}", param.follows >= 0 ? "as " : "", param.fallback),
+                    help_of(param)});
   }
   print_table(rows);
 }
@@ -52,7 +54,7 @@ void print(const Op& op) {
 }  // namespace
 
 int ops(const std::string& name, bool json) {
-  std::vector chosen(all_ops().begin(), all_ops().end());
+  std::vector chosen = all_ops();
   if (!name.empty()) chosen = {&find_op(name)};
   Json list = Json::array();
   for (const Op* op : chosen) {

@@ -27,7 +27,8 @@ std::vector<Arch> archs_of_gpus() {
 
 Planner Job::planner() const {
   return [item = item, variant = variant](Arch target) {
-    return std::move(item->variants(target).at(variant));
+    if (item->op == nullptr) return item->program;
+    return Spec(*item->op, item->program.params).plan(variant, target);
   };
 }
 
@@ -44,8 +45,11 @@ std::vector<Job> jobs_for(const Manifest& manifest, const std::vector<Arch>& arc
   std::vector<Job> jobs;
   for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
     for (const Arch arch : archs) {
-      const std::size_t count = item->op != nullptr ? item->variants(arch).size() : 1;
-      for (std::size_t variant = 0; variant < count; ++variant)
+      if (item->op == nullptr) {
+        jobs.push_back({item, {}, arch});
+        continue;
+      }
+      for (const Spec::Variant variant : Spec(*item->op, item->program.params).variants(arch))
         jobs.push_back({item, variant, arch});
     }
   }

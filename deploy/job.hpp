@@ -7,6 +7,7 @@
 
 #include "deploy/manifest_item.hpp"
 #include "fusejit/deploy.hpp"
+#include "ops/core/spec.hpp"
 #include "runtime/fetcher.hpp"
 
 namespace fusejit {
@@ -20,7 +21,7 @@ struct Job {
   std::string describe() const;
 
   std::shared_ptr<const ManifestItem> item;
-  std::size_t variant;
+  Spec::Variant variant;  ///< Of an op.
   Arch arch;
 };
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "deploy/manifest_item.hpp"
+#include "ops/core/spec.hpp"
 #include "runtime/request.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
@@ -17,10 +18,10 @@ Choices parse_choices(const Op& op, const std::string& word) {
   const auto equals = word.find('=');
   if (equals == std::string::npos) reject("write '{}' as name=value", word);
   Choices choices{word.substr(0, equals), {}};
-  const OpParam& param = op.param(choices.name);
+  const Variable& param = op.param(choices.name);
   for (const std::string& text : split(word.substr(equals + 1), ",")) {
     // "4,096" and "0,5" would otherwise be read as two values each.
-    if (param.type != OpParam::Type::dtype && text.size() > 1 && text[0] == '0' &&
+    if (param.type != Variable::Type::dtype && text.size() > 1 && text[0] == '0' &&
         is_digit(text[1])) {
       reject("{}: a comma separates values; write numbers like 4096 or 0.5", word);
     }
@@ -30,10 +31,6 @@ Choices parse_choices(const Op& op, const std::string& word) {
 }
 
 }  // namespace
-
-std::vector<Program> ManifestItem::variants(Arch arch) const {
-  return op != nullptr ? op->variants(program.params, arch) : std::vector{program};
-}
 
 std::string identity_of(const Program& program) {
   if (program.builtin) return program.describe();
@@ -77,9 +74,11 @@ void for_each_combination(const std::vector<Choices>& choices,
 
 void add_combinations(Manifest& manifest, const Op& op, const std::vector<Choices>& choices) {
   for_each_combination(choices, [&](const Params& params) {
-    std::map<std::string, Value> given;
-    for (const auto& [name, value] : params) given.emplace(name, value);
-    ManifestAccess::add(manifest, op.variants(op.complete(given), any_arch).front());
+    Program named;
+    named.name = op.name;
+    named.builtin = true;
+    named.params = Spec(op, params).params();
+    ManifestAccess::add(manifest, std::move(named));
   });
 }
 

@@ -14,9 +14,6 @@ namespace fusejit {
 
 /// One op with a value for each parameter, or one user's kernel.
 struct ManifestItem {
-  /// Every kernel that it can need on `arch`.
-  std::vector<Program> variants(Arch arch) const;
-
   const Op* op = nullptr;  ///< Null for a user's kernel.
   Program program;         ///< For an op, it has no source and no variant.
 };

@@ -108,7 +108,7 @@ class Reader {
     std::vector<Choices> choices;
     for (const auto& member : node.members()) {
       if (member.first == "op" || member.first == "comment") continue;
-      const OpParam* param = member.second.check([&] { return &op->param(member.first); });
+      const Variable* param = member.second.check([&] { return &op->param(member.first); });
       choices.push_back({member.first, {}});
       for (const Node& value : member.second.list()) {
         const std::string text = value.scalar();

@@ -9,7 +9,7 @@
 #include "deploy/families.hpp"
 #include "deploy/model_config.hpp"
 #include "fusejit/manifest.hpp"
-#include "ops/core/operand.hpp"
+#include "ops/core/spec.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
 
@@ -234,7 +234,7 @@ Manifest Manifest::from_model(const fs::path& path, const ModelOptions& options)
 
   Manifest manifest;
   for (const DType dtype : model_dtypes(root, options.dtype)) {
-    check_storage_type(file.name().c_str(), "the dtype", dtype);
+    check_storage_type(file.name() + ": the dtype", dtype);
     add_family(manifest, family, text, dtype, options);
     if (is_gemma3)
       add_family(manifest, gemma3_vision(), nested_config(root, "vision_config"), dtype, options);

@@ -27,7 +27,7 @@ void preload(const Engine& engine, const Manifest& manifest, int device) {
   });
   for (const Function* function : functions) function->preload(scope);
   for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
-    if (item->op != nullptr && item->op->prepare != nullptr) item->op->prepare(scope, state.config);
+    if (item->op != nullptr && item->op->prepare) item->op->prepare(scope, state.config);
   }
 }
 

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <bit>
 #include <future>
 #include <map>
 #include <mutex>
-#include <type_traits>
 
 #include "fusejit/engine.hpp"
 #include "runtime/fetcher.hpp"
@@ -18,23 +16,20 @@ class EngineState {
  public:
   EngineState(Config settled, Fetcher::Observer observer);
 
-  /// The hot path of a built-in op: one hash and one lookup. Null on a miss.
-  template <class Spec>
-  const Function* find(const DeviceScope& scope, const Spec& spec,
-                       Program (*plan)(const Spec&, Arch)) {
-    const Function* found = table_.find(family_of(scope, plan), bytes_of(spec));
+  /// The hot path of an op: one hash and one lookup. `family` has its top byte free, for the
+  /// device. Null on a miss.
+  const Function* find(const DeviceScope& scope, std::uint64_t family, std::string_view key) {
+    const Function* found = table_.find(on_device(scope, family), key);
     if (found != nullptr) tally.memory_hits.increment();
     return found;
   }
 
   /// Loads what find() missed, and checks the op's arguments against it.
-  template <class Spec>
-  [[gnu::cold, gnu::noinline]] const Function& add(const DeviceScope& scope, const Spec& spec,
-                                                   Program (*plan)(const Spec&, Arch),
-                                                   std::span<const Argument> arguments) {
-    const Function& loaded = load(scope, [&](Arch arch) { return plan(spec, arch); });
+  const Function& add(const DeviceScope& scope, std::uint64_t family, std::string_view key,
+                      std::span<const Argument> arguments, const Planner& plan) {
+    const Function& loaded = load(scope, plan);
     loaded.check(arguments);
-    table_.insert(family_of(scope, plan), bytes_of(spec), loaded);
+    table_.insert(on_device(scope, family), key, loaded);
     return loaded;
   }
 
@@ -47,18 +42,8 @@ class EngineState {
   Fetcher fetcher;
 
  private:
-  template <class Spec>
-  static std::string_view bytes_of(const Spec& spec) {
-    static_assert(std::has_unique_object_representations_v<Spec>,
-                  "a Spec is compared byte by byte: it must have no padding and no float");
-    return {reinterpret_cast<const char*>(&spec), sizeof spec};
-  }
-
-  /// The planner's address names the op, and leaves the top byte free for the device.
-  template <class Plan>
-  static std::uint64_t family_of(const DeviceScope& scope, Plan* plan) {
-    return std::bit_cast<std::uintptr_t>(plan) ^ static_cast<std::uint64_t>(scope.device().ordinal)
-                                                     << 56;
+  static std::uint64_t on_device(const DeviceScope& scope, std::uint64_t family) {
+    return family ^ static_cast<std::uint64_t>(scope.device().ordinal) << 56;
   }
 
   struct Loaded {

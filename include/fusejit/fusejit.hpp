@@ -1,6 +1,7 @@
 /// The whole public API.
 #pragma once
 
+#include "fusejit/activation.hpp"
 #include "fusejit/communicator.hpp"
 #include "fusejit/config.hpp"
 #include "fusejit/conv.hpp"

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <optional>
 
+#include "fusejit/activation.hpp"
 #include "fusejit/engine.hpp"
 #include "fusejit/export.hpp"
 #include "fusejit/tensor.hpp"
@@ -99,8 +99,6 @@ FUSEJIT_API void rms_norm_split_rope(const Engine& engine, Stream stream, const 
                                      const ConstTensor& sin,
                                      const std::optional<ConstTensor>& weight,
                                      const RmsNormSplitRopeOptions& options = {});
-
-enum class Activation : std::uint8_t { none, silu, gelu, gelu_tanh, relu, softplus };
 
 struct ActAndMulOptions {
   Activation activation = Activation::silu;  ///< Any but softplus.

@@ -1,85 +1,84 @@
-/// What the command, manifests and tests know about a built-in op.
+/// What an op is, and the registry of them. Checks, bindings, manifests and the tests that hold for
+/// every op all follow from this one description.
 #pragma once
 
-#include <algorithm>
-#include <map>
-#include <span>
-#include <string>
-#include <string_view>
-#include <vector>
+#include <functional>
 
 #include "jit/program.hpp"
+#include "ops/core/signature.hpp"
 
 namespace fusejit {
 
+class Call;
 class DeviceScope;
+class Engine;
+class Launcher;
+class Operand;
+class Spec;
 struct Config;
 
-/// One of the things that a model fixes, and so a kernel bakes in.
-struct OpParam {
-  enum class Type { integer, real, boolean, dtype, choice };
+/// One of an op's kernels. A call chooses among its variants by what is not baked in, such as the
+/// batch and the alignment.
+struct OpKernel {
+  std::function<Program(const Spec&, int variant, Arch)> plan;
+  int variants = 1;
 
-  std::string_view name;
-  Type type;
-  std::string_view fallback;  ///< A value, or an earlier parameter's name. Empty if required.
-  std::string_view help;
-  std::span<const std::string_view> choices = {};
+  /// Whether any call can launch it. Architectures that share cubins must get the same answer.
+  std::function<bool(const Spec&, Arch)> is_used = {};
 
-  /// Reads a value as people write it.
-  Value parse(std::string_view text) const;
+  /// 90 to use sm_90a's instructions, and so run on nothing else. 0 for a portable kernel.
+  int only_on = 0;
+
+  bool runs_on(Arch arch) const { return only_on == 0 || only_on == arch.number; }
 };
 
 struct Op {
-  std::string_view name;
-  std::string_view summary;
-  std::span<const OpParam> params;
+  std::string name, summary;
+  Signature signature;
 
-  /// Every kernel that a call with these parameters can need, whatever its batch, length, strides
-  /// and alignment. Throws if the op does not take the values. All of its results carry the same
-  /// Program::params, and their number does not depend on the architecture.
-  std::vector<Program> (*variants)(const Params& params, Arch arch);
+  /// The rules between parameters. It throws, or resets those that make no difference.
+  std::function<void(Spec&)> settle = {};
 
-  /// Parameters that between them reach every branch of the template, as `warm --op` takes them.
+  /// The rules between the inputs' shapes that the signature cannot state.
+  std::function<void(Call&)> check = {};
+
+  std::vector<const OpKernel*> kernels;
+
+  /// Launches kernels, for a checked call that has something to write.
+  std::function<void(const Call&, const Launcher&)> run;
+  std::function<std::size_t(const Call&)> workspace = {};
+
+  /// Whether a caller that can allocate should first copy an input to its natural layout.
+  std::function<bool(const Call&, const Operand&)> wants_copy = {};
+
+  /// What preloading does besides loading the kernels.
+  std::function<void(const DeviceScope&, const Config&)> prepare = {};
+
+  /// For a collective: the Engine and device of its group. Even its empty calls run.
+  std::function<std::pair<const Engine*, int>(const Call&)> group = {};
+
+  /// The op that computes its gradients. That one's arguments are found by name: `dy` and
+  /// `d<output>` are the outputs' gradients, `<input>_grad` is whether an input needs one, and the
+  /// rest are saved from the call. Its outputs are named `d<input>`.
+  std::string gradient = {};
+
+  bool takes_out = false;  ///< Whether Python's callers may give the outputs.
+
+  /// Parameters that between them reach every branch of its templates, as `warm --op` takes them.
   /// The tests compile these for every architecture.
-  std::span<const std::string_view> samples;
+  std::vector<std::string> samples;
 
-  /// What preloading does besides loading the kernels, if anything.
-  void (*prepare)(const DeviceScope& scope, const Config& config) = nullptr;
-
-  const OpParam& param(std::string_view name) const;
-
-  /// All of the op's parameters in order, from the given ones and the fallbacks.
-  Params complete(const std::map<std::string, Value>& given) const;
+  /// Throws for an unknown name, with the likely intended one.
+  const Variable& param(std::string_view name) const;
 };
 
-std::span<const Op* const> all_ops();
+/// Any thread may add one at any time, under a name that is free. It stays for good.
+const Op& add_op(Op op);
+
+/// In the order of their names.
+std::vector<const Op*> all_ops();
 
 /// Throws for an unknown name, with the likely intended one.
 const Op& find_op(std::string_view name);
-
-/// The value of a parameter in the result of Op::complete().
-template <class T>
-T get(const Params& params, std::string_view name) {
-  return std::get<T>(variant_of(std::ranges::find(params, name, &Param::name)->value));
-}
-
-/// Likewise, throwing unless it is at least 1, or unless it is fp32, fp16 or bf16.
-std::int64_t get_size(const char* op, const Params& params, const char* name);
-DType get_storage_type(const char* op, const Params& params, const char* name);
-
-/// Throws if `given` is not among `choices`, with the likely intended one.
-std::size_t index_of_choice(std::string_view what, std::string_view given,
-                            std::span<const std::string_view> choices);
-
-/// An op's kernels for aligned rows and for any others.
-template <class Spec>
-std::vector<Program> both_alignments(Spec spec, Program (*plan)(const Spec&, Arch), Arch arch) {
-  std::vector<Program> programs;
-  for (const bool aligned : {true, false}) {
-    spec.aligned = aligned;
-    programs.push_back(plan(spec, arch));
-  }
-  return programs;
-}
 
 }  // namespace fusejit

@@ -1,7 +1,6 @@
 #include "ops/core/operand.hpp"
 
 #include <cstdlib>
-#include <vector>
 
 #include "support/error.hpp"
 #include "support/text.hpp"
@@ -14,67 +13,37 @@ std::string to_text(const Dims& dims) {
   return '[' + join(sizes, ", ") + ']';
 }
 
-void check_storage_type(const char* op, const char* name, DType dtype) {
-  if (dtype != DType::fp32 && dtype != DType::fp16 && dtype != DType::bf16) {
-    reject("{}: {} is {}; it must be fp32, fp16 or bf16", op, name, name_of(dtype));
-  }
-}
-
-std::int64_t count_rows(const char* op, const Dims& shape) {
-  std::int64_t rows = 1;
-  bool valid = !shape.empty() && shape.back() >= 0;
-  for (std::size_t dim = 0; valid && dim + 1 < shape.size(); ++dim) {
-    valid = shape[dim] >= 0 && !__builtin_mul_overflow(rows, shape[dim], &rows);
-  }
-  if (!valid) reject("{}: no tensor in memory has the shape {}", op, to_text(shape));
-  return rows;
-}
-
-Operand::Operand(const char* op, const Workspace& workspace, std::size_t needed)
-    : op_(op), name_("the workspace") {
-  if (needed == 0) return;
-  data_ = workspace.data;
-  begin_ = reinterpret_cast<std::uintptr_t>(data_);
-  end_ = begin_ + needed;
-  if (workspace.bytes < needed || begin_ == 0 || begin_ % 16 != 0) {
-    reject("{}: the workspace is {} bytes at {}; it must be {} bytes, aligned to 16", op,
-           workspace.bytes, static_cast<const void*>(workspace.data), needed);
-  }
-}
-
-/// For a tensor that is strided, empty or malformed.
-void Operand::examine() {
-  const Dims& shape = *shape_;
-  const Dims& strides = *strides_;
-  if (shape.empty()) reject("{}: {} has no dimensions; it needs at least one", op_, name_);
+void Operand::measure_strided(const std::string& name) {
+  const Dims &shape = *shape_, &strides = *strides_;
   if (!strides.empty() && strides.size() != shape.size()) {
-    reject("{}: {} has shape {} but strides {}; give one stride per dimension, or none", op_, name_,
+    reject("{} has shape {} but strides {}; give one stride per dimension, or none", name,
            to_text(shape), to_text(strides));
   }
-
-  const auto product_fits = [](std::int64_t a, std::int64_t b, std::int64_t& product) {
-    return !__builtin_mul_overflow(a, b, &product) && product < max_span && product > -max_span;
+  const auto multiply = [&](std::int64_t a, std::int64_t b) {
+    if (__builtin_mul_overflow(a, b, &a) || a >= max_span || a <= -max_span) [[unlikely]] {
+      reject("{} has shape {} and strides {}; no tensor in memory can", name, to_text(shape),
+             to_text(strides));
+    }
+    return a;
   };
   std::int64_t count = 1, lowest = 0, highest = 0;
-  for (std::size_t dim = shape.size(); dim-- > 0;) {
-    std::int64_t reach = 0;
-    if (shape[dim] < 0 || !product_fits(shape[dim] - 1, stride(dim), reach) ||
-        !product_fits(count, shape[dim], count)) {
-      reject("{}: {} has shape {} and strides {}; no tensor in memory can", op_, name_,
-             to_text(shape), to_text(strides));
-    }
+  bool dense = true;
+  for (std::size_t dim = shape.size(); dim-- > 0; count = multiply(shape[dim], count)) {
+    const std::int64_t step = strides.empty() ? count : strides[dim];
+    const std::int64_t reach = multiply(shape[dim] - 1, step);
     (reach < 0 ? lowest : highest) += reach;
+    dense &= shape[dim] == 1 || step == count;
   }
+  contiguous_ = dense || count == 0;
   if (count == 0) return;
 
   const auto address = reinterpret_cast<std::uintptr_t>(data_);
-  if (address == 0) reject("{}: {} has shape {} but a null pointer", op_, name_, to_text(shape));
-  if (address % (1U << size_shift(dtype_)) != 0) {
-    reject("{}: {} is at {}, which is not a multiple of its element size", op_, name_, data_);
-  }
-  contiguous_ = false;
-  begin_ = address + static_cast<std::uintptr_t>(lowest << size_shift(dtype_));
-  end_ = address + static_cast<std::uintptr_t>((highest + 1) << size_shift(dtype_));
+  const int shift = size_shift(dtype_);
+  if (address == 0) reject("{} has shape {} but a null pointer", name, to_text(shape));
+  if (address % (1U << shift) != 0)
+    reject("{} is at {}, which is not a multiple of its element size", name, data_);
+  begin_ = address + static_cast<std::uintptr_t>(lowest << shift);
+  end_ = address + static_cast<std::uintptr_t>((highest + 1) << shift);
 }
 
 std::int64_t Operand::stride(std::size_t dim) const {
@@ -85,77 +54,66 @@ std::int64_t Operand::stride(std::size_t dim) const {
   return inner;
 }
 
-bool Operand::has_aligned_strides(std::uintptr_t mask) const {
-  const std::size_t last = shape().size() - 1;
-  std::int64_t bits = 0;
-  for (std::size_t dim = 0; dim < last; ++dim) bits |= stride(dim);
-  return (stride(last) == 1 || shape()[last] == 1) &&
-         (static_cast<std::uintptr_t>(bits << size_shift(dtype_)) & mask) == 0;
+bool Operand::has_aligned_lines(std::size_t dim, int elements) const {
+  const int shift = size_shift(dtype_);
+  auto bits = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(data_) >> shift);
+  for (std::size_t other = 0; other < shape().size(); ++other)
+    bits |= other == dim ? 0 : stride(other);
+  return (stride(dim) == 1 || shape()[dim] == 1) &&
+         (bits & (std::min(elements, 16 >> shift) - 1)) == 0;
 }
 
-bool Operand::has_layout_of(const Operand& other) const {
-  if (dtype_ != other.dtype_ || shape() != other.shape()) return false;
-  for (std::size_t dim = 0; dim < shape().size(); ++dim) {
-    if (stride(dim) != other.stride(dim)) return false;
-  }
-  return true;
-}
-
-void Operand::check_distinct_elements() const {
+bool Operand::has_distinct_elements() const {
   // Each dimension must step over all that the dimensions with smaller strides reach.
-  for (std::size_t dim = 0; dim < shape().size(); ++dim) {
+  for (std::size_t dim = 0; !contiguous_ && dim < shape().size(); ++dim) {
     const std::int64_t step = std::abs(stride(dim));
     std::int64_t reach = 0;
     for (std::size_t other = 0; other < shape().size(); ++other) {
       const std::int64_t other_step = std::abs(stride(other));
       if (other != dim && other_step <= step) reach += (shape()[other] - 1) * other_step;
     }
-    if (shape()[dim] > 1 && step <= reach) {
-      reject("{}: {} has shape {} and strides {}, so its elements overlap; an output's must not",
-             op_, name_, to_text(shape()), to_text(*strides_));
-    }
+    if (shape()[dim] > 1 && step <= reach) return false;
   }
+  return true;
 }
 
-/// Whether the two keep to different parts of every `period` bytes, as slices of packed QKV do.
-bool Operand::interleaves_with(const Operand& other, std::int64_t period) const {
-  if (period == 0) return false;
-  const auto width = [period](const Operand& operand) {
-    const int shift = size_shift(operand.dtype_);
-    std::int64_t bytes = 1 << shift;
+bool Operand::is_part_of(const Operand& whole) const {
+  const std::size_t last = shape().size() - 1;
+  bool fits = dtype_ == whole.dtype_ && shape().size() == whole.shape().size();
+  for (std::size_t dim = 0; fits && dim < last; ++dim)
+    fits = shape()[dim] == whole.shape()[dim] && stride(dim) == whole.stride(dim);
+  if (!fits || (shape()[last] > 1 && stride(last) != whole.stride(last))) return false;
+  const std::int64_t width = shape()[last], step = whole.stride(last) << size_shift(dtype_);
+  const std::int64_t offset =
+      static_cast<const char*>(data_) - static_cast<const char*>(whole.data_);
+  if (width == whole.shape()[last]) return offset == 0;
+  return whole.shape()[last] % width == 0 && whole.has_distinct_elements() &&
+         offset % (width * step) == 0 && offset / step >= 0 && offset / step < whole.shape()[last];
+}
+
+/// Whether the two keep to different parts of every so many bytes, as slices of packed QKV do.
+bool Operand::interleaves_with(const Operand& other) const {
+  const auto step = [](const Operand& operand, std::size_t dim) {
+    return std::abs(operand.stride(dim)) << size_shift(operand.dtype_);
+  };
+  const auto width = [&](const Operand& operand, std::int64_t period) {
+    std::int64_t bytes = 1 << size_shift(operand.dtype_);
     for (std::size_t dim = 0; dim < operand.shape().size(); ++dim) {
-      const std::int64_t step = std::abs(operand.stride(dim)) << shift;
-      if (step % period != 0) bytes += (operand.shape()[dim] - 1) * step;
+      if (step(operand, dim) % period != 0)
+        bytes += (operand.shape()[dim] - 1) * step(operand, dim);
     }
     return bytes;
   };
-  const std::int64_t gap =
-      (static_cast<std::int64_t>(other.begin_ - begin_) % period + period) % period;
-  return width(*this) <= gap && gap + width(other) <= period;
-}
-
-void Operand::check_interleaved_with(const Operand& input) const {
-  for (const Operand* operand : {this, &input}) {
-    if (shape_ == nullptr) break;  // A workspace has no gaps.
+  for (const Operand* operand : {this, &other}) {
     for (std::size_t dim = 0; dim < operand->shape().size(); ++dim) {
-      if (interleaves_with(input, std::abs(operand->stride(dim)) << size_shift(operand->dtype_)))
-        return;
+      const std::int64_t period = step(*operand, dim);
+      if (period == 0) continue;
+      const std::int64_t gap =
+          (static_cast<std::int64_t>(other.begin_ - begin_) % period + period) % period;
+      if (width(*this, period) <= gap && gap + width(other, period) <= period) return true;
     }
   }
-  reject("{}: {} overlaps {} in memory", op_, name_, input.name_);
-}
-
-void Operand::reject_dtype(DType wanted) const {
-  reject("{}: {} is {}; it must be {}", op_, name_, name_of(dtype_), name_of(wanted));
-}
-
-void Operand::reject_shape(const Dims& wanted) const {
-  reject("{}: {} has shape {}; it must have {}", op_, name_, to_text(shape()), to_text(wanted));
-}
-
-void Operand::reject_device_of(const Operand& other) const {
-  reject("{}: {} is on device {}, but {} is on device {}", op_, name_, device_, other.name_,
-         other.device_);
+  return false;
 }
 
 }  // namespace fusejit

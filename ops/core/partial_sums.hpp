@@ -1,8 +1,7 @@
 /// The host's side of templates/core/partial_sums.cuh.
 #pragma once
 
-#include "jit/program.hpp"
-#include "ops/core/launch.hpp"
+#include "ops/core/launcher.hpp"
 #include "ops/core/view.hpp"
 #include "templates/core/partial_sums.h"
 
@@ -11,23 +10,24 @@ namespace fusejit {
 /// Gathers the sums of one launch.
 class PartialSummer {
  public:
-  /// The kernel is the same for all, but is listed and recorded under the op that uses it.
-  static Program program(const char* op, Params params) {
-    return builtin_program(op, "core/partial_sums", "add_partial_sums", std::move(params),
-                           {{"threads", threads}});
-  }
+  static constexpr int threads = 256;
 
-  struct Slabs {
+  /// It is the same for all, but is listed and recorded under the op that uses it.
+  static inline const OpKernel kernel{[](const Spec& spec, int /*variant*/, Arch /*arch*/) {
+    return spec.program("core/partial_sums", "add_partial_sums", {{"threads", threads}});
+  }};
+
+  struct Partials {
     const float* data;
     std::int64_t count, spacing;
     std::int64_t pitch = 0;  ///< Of their rows, if those are padded.
   };
 
-  /// `out` is indexed by the four `sizes`, as the slabs are. Nothing is added if it is absent.
-  void add(const View& out, const std::array<std::int64_t, 4>& sizes, const Slabs& slabs) {
+  /// `out` is indexed by the four `sizes`, as the partials are. Nothing is added if it is absent.
+  void add(const View& out, const std::array<std::int64_t, 4>& sizes, const Partials& its) {
     if (out.data == nullptr) return;
     PartialSums::Sum& sum = all_.sums[count_++];
-    sum = {out, slabs.data, slabs.count, slabs.spacing, std::max(slabs.pitch, sizes[3]), 1, {}, 0};
+    sum = {out, its.data, its.count, its.spacing, std::max(its.pitch, sizes[3]), 1, {}, 0};
     for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
       sum.size[dim] = static_cast<unsigned>(sizes[dim]);
       sum.elements *= sizes[dim];
@@ -36,15 +36,11 @@ class PartialSummer {
     sum.end_block = static_cast<unsigned>(blocks_);
   }
 
-  template <class Spec>
-  void launch(const OpLauncher& launcher, Program (*plan)(const Spec&, Arch),
-              const Spec& spec) const {
-    if (blocks_ > 0) launcher.launch(plan, spec, {blocks_, threads}, all_);
+  void launch(const Launcher& launcher) const {
+    if (blocks_ > 0) launcher.launch(kernel, 0, {blocks_, threads}, all_);
   }
 
  private:
-  static constexpr int threads = 256;
-
   PartialSums all_{};
   std::size_t count_ = 0;
   std::int64_t blocks_ = 0;

@@ -13,8 +13,6 @@
 
 namespace fusejit {
 
-inline constexpr std::int64_t max_row_width = 1 << 20;
-
 /// The constants that rows.cuh reads from a Spec. They follow from the width and the type alone.
 ///
 /// An H100 starts about one block every 1.6 ns, so a block that moves under 5 KiB leaves memory
@@ -59,10 +57,10 @@ class RowTiling {
     return (operands.has_aligned_rows(1 << pack_log2_) && ...);
   }
 
-  Params constants(bool aligned) const {
+  Params constants(int aligned) const {
     return {{"columns", columns_},           {"pack", pack()},
             {"slice_packs", slice_packs()},  {"row_threads", row_threads_},
-            {"block_rows", 1 << rows_log2_}, {"aligned", aligned}};
+            {"block_rows", 1 << rows_log2_}, {"aligned", aligned != 0}};
   }
 
   Dim3 block() const { return {row_threads_, 1 << rows_log2_}; }
@@ -79,7 +77,6 @@ class RowTiling {
   static constexpr int shared_block = 128;
 
   static int log2_of(int value) { return 31 - std::countl_zero(static_cast<unsigned>(value)); }
-  static int divide_up(int count, int by) { return (count + by - 1) / by; }
 
   int columns_, pack_log2_, loads_log2_, row_threads_, rows_log2_ = 0, slices_ = 1;
 };

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "cache/bytes.hpp"
-#include "ops/core/op.hpp"
+#include "ops/core/spec.hpp"
 #include "runtime/engine_state.hpp"
 #include "support/log.hpp"
 
@@ -127,9 +127,9 @@ CommunicatorState::Greeting CommunicatorState::prepare(const DeviceScope& scope,
   device = scope.device().ordinal;
   const Op& op = find_op("linear_allreduce");
   for (const DType dtype : dtypes) {
-    const Params params{{"dtype", dtype}};
-    for (std::size_t i = 0; i < op.variants(params, scope.device().arch).size(); ++i) {
-      const auto plan = [&](Arch arch) { return op.variants(params, arch).at(i); };
+    const Spec spec(op, {{"dtype", dtype}});
+    for (const Spec::Variant variant : spec.variants(scope.device().arch)) {
+      const auto plan = [&](Arch arch) { return spec.plan(variant, arch); };
       state_of(engine).load(scope, plan).preload(scope);
     }
   }

@@ -44,33 +44,6 @@ Params ProductTiling::constants() const {
           {"depth", depth}, {"aligned", aligned}, {"resident_blocks", resident_blocks}};
 }
 
-ProductCall::ProductCall(const char* op, const Tensor& output, const LinearInputs& inputs)
-    : op(op),
-      x(op, "x", inputs.x),
-      weight(op, "weight", inputs.weight),
-      bias(op, "bias", inputs.bias),
-      residual(op, "residual", inputs.residual),
-      out(op, "out", output),
-      rows(count_rows(op, x.shape())),
-      in_features(x.shape().back()),
-      out_features(weight.shape()[0]),
-      device(Operand::common_device(x, weight, bias, residual, out)) {
-  expect_rank(op, "weight", weight.shape(), 2, 2, "[out_features, in_features]");
-  weight.expect_like(x.dtype(), {out_features, in_features});
-  bias.expect_like(x.dtype(), {out_features});
-  Dims shape = x.shape();
-  shape[shape.size() - 1] = out_features;
-  for (const Operand* operand : {&residual, &out}) operand->expect_like(x.dtype(), shape);
-  expect_separate({&out}, {&x, &weight, &bias});
-  out.expect_writable_over(residual);
-}
-
-void ProductCall::expect_room(const Workspace& workspace, std::size_t bytes) const {
-  const Operand room(op, workspace, bytes);
-  for (const Operand* operand : {&x, &weight, &bias, &residual, &out})
-    room.expect_apart_from(*operand);
-}
-
 ProductKind ProductCall::kind(bool wide) const {
   using enum ProductKind;
   const int piece = 16 >> size_shift(x.dtype());
@@ -99,7 +72,7 @@ LinearArgs ProductCall::arguments(std::int64_t tile_columns) const {
           map_rows(out, x, residual.present() ? residual : out)};
 }
 
-bool ProductCall::multiply_by_library(const OpLauncher& launcher,
+bool ProductCall::multiply_by_library(const Launcher& launcher,
                                       const std::optional<MatrixProduct>& product,
                                       void* workspace) const {
   if (in_features == 0) return false;
@@ -116,20 +89,24 @@ bool ProductCall::multiply_by_library(const OpLauncher& launcher,
   return false;
 }
 
-std::optional<MatrixProduct> as_matrix_product(const ConstTensor& out, const LinearInputs& inputs,
-                                               bool allow_tf32) {
-  const auto result = Matrix::of(out), x = Matrix::of(inputs.x), weight = Matrix::of(inputs.weight);
-  if (!result || !result->by_row || !x || !weight) return std::nullopt;
-  MatrixProduct product{.out = *result, .x = *x, .weight = *weight, .allow_tf32 = allow_tf32};
-  for (const auto* addend : {&inputs.bias, &inputs.residual}) {
-    if (!*addend) continue;
-    const auto matrix = Matrix::of(**addend);
-    if (!matrix || !matrix->by_row) return std::nullopt;
-    if (addend == &inputs.bias) product.bias = matrix->data;
-    if (addend == &inputs.residual) product.residual = matrix;
+std::optional<MatrixProduct> ProductCall::bare_product(const ConstTensor& target,
+                                                       bool allow_tf32) const {
+  const auto result = Matrix::of(target), left = Matrix::of(x.tensor()),
+             right = Matrix::of(weight.tensor());
+  if (!result || !result->by_row || !left || !right) return std::nullopt;
+  return MatrixProduct{.out = *result, .x = *left, .weight = *right, .allow_tf32 = allow_tf32};
+}
+
+std::optional<MatrixProduct> ProductCall::whole_product(bool allow_tf32) const {
+  std::optional<MatrixProduct> product = bare_product(out.tensor(), allow_tf32);
+  for (const Operand* addend : {&bias, &residual}) {
+    if (!addend->present()) continue;
+    const auto matrix = Matrix::of(addend->tensor());
+    if (!product || !matrix || !matrix->by_row) return std::nullopt;
+    if (addend == &bias) product->bias = matrix->data;
+    if (addend == &residual) product->residual = matrix;
   }
-  if (!rounds_once(product)) return std::nullopt;
-  return product;
+  return product && rounds_once(*product) ? product : std::nullopt;
 }
 
 }  // namespace fusejit

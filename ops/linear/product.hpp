@@ -1,9 +1,9 @@
-/// What linear and linear_allreduce share: their checks, and the host's side of product.cuh.
+/// What linear and linear_allreduce share: the host's side of product.cuh.
 #pragma once
 
 #include "fusejit/linear.hpp"
 #include "libraries/cublas.hpp"
-#include "ops/core/launch.hpp"
+#include "ops/core/launcher.hpp"
 #include "ops/core/view.hpp"
 #include "templates/linear/linear_args.h"
 
@@ -12,7 +12,8 @@ namespace fusejit {
 /// The most rows for which the weights' bandwidth is the limit, and our own kernels run.
 inline constexpr int few_rows = 16;
 
-/// Short tiles are for the fewest rows. In a wave of wide ones, the GPU takes more outputs at once.
+/// The variants. Short tiles are for the fewest rows. In a wave of wide ones, the GPU takes more
+/// outputs at once.
 enum class ProductKind : std::uint8_t { short_narrow, short_wide, tall_narrow, tall_wide, strided };
 
 /// The constants that product.cuh reads from a Spec.
@@ -37,34 +38,53 @@ struct ProductTiling {
   bool aligned = true;
 };
 
-/// The checked tensors of a call.
-struct ProductCall {
-  ProductCall(const char* op, const Tensor& out, const LinearInputs& inputs);
+inline const std::string product_inputs = R"(
+    x: dtype[..., in_features]
+    weight: dtype[out_features, in_features]
+    bias?: dtype[out_features])";
 
-  /// Throws unless the workspace has `bytes` and overlaps no tensor.
-  void expect_room(const Workspace& workspace, std::size_t bytes) const;
+inline const Variable product_dtype{"dtype", "", "the type of all tensors: fp32, fp16 or bf16"};
+
+/// The tensors of a call.
+struct ProductCall {
+  explicit ProductCall(const Call& call, const Operand& residual = std::nullopt)
+      : op(call.op().name),
+        x(call.tensor(0)),
+        weight(call.tensor(1)),
+        bias(call.tensor(2)),
+        out(call["out"]),
+        residual(residual),
+        rows(call.rows()),
+        in_features(x.shape().back()),
+        out_features(weight.shape()[0]) {}
 
   ProductKind kind(bool wide) const;
   LinearArgs arguments(std::int64_t tile_columns) const;
 
+  /// x weight^T into `target`, if cuBLASLt takes every tensor's layout. With the bias and the
+  /// residual, it must also round only once.
+  std::optional<MatrixProduct> bare_product(const ConstTensor& target, bool allow_tf32) const;
+  std::optional<MatrixProduct> whole_product(bool allow_tf32) const;
+
   /// Runs the product by cuBLASLt, or else warns once and returns false.
-  bool multiply_by_library(const OpLauncher& launcher, const std::optional<MatrixProduct>& product,
+  bool multiply_by_library(const Launcher& launcher, const std::optional<MatrixProduct>& product,
                            void* workspace) const;
 
-  const char* op;
-  Operand x, weight, bias, residual, out;
+  const std::string& op;
+  const Operand &x, &weight, &bias, &out;
+  Operand residual;
   std::int64_t rows, in_features, out_features;
-  int device;
 };
+
+/// Their Op::wants_copy: a factor that cuBLASLt could not read where it lies.
+inline bool is_unreadable_factor(const Call& call, const Operand& input) {
+  return call.rows() > few_rows && (&input == &call.tensor(0) || &input == &call.tensor(1)) &&
+         !input.empty() && !Matrix::of(input.tensor());
+}
 
 /// Their Op::prepare.
 inline void open_cublas(const DeviceScope& scope, const Config& config) {
   Cublas::get(scope, config.cublaslt);
 }
-
-/// The whole of a call without an activation, if cuBLASLt takes every tensor's layout and would
-/// round only once.
-std::optional<MatrixProduct> as_matrix_product(const ConstTensor& out, const LinearInputs& inputs,
-                                               bool allow_tf32);
 
 }  // namespace fusejit

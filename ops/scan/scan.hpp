@@ -1,9 +1,8 @@
-/// What the selective scan and its backward pass share: their parameters, and their inputs' checks.
+/// What the selective scan, its backward pass and its update share.
 #pragma once
 
 #include "fusejit/scan.hpp"
-#include "ops/core/launch.hpp"
-#include "ops/core/op.hpp"
+#include "ops/core/launcher.hpp"
 #include "ops/core/view.hpp"
 #include "templates/scan/scan_args.h"
 
@@ -12,77 +11,95 @@ namespace fusejit {
 /// The steps between checkpoints.
 inline constexpr int scan_chunk = 32;
 
-/// Throws unless it is 1 to 256.
-std::uint16_t checked_state_size(const char* op, std::int64_t size);
+inline const std::string scan_inputs = R"(
+    u: dtype[batch, channels, length]
+    delta: like u
+    A: [channels, state_size]
+    B: bc_dtype[batch, b_groups?, state_size, length] | [channels, state_size]
+    C: bc_dtype[batch, c_groups?, state_size, length] | [channels, state_size]
+    D?: [channels]
+    z?: like u
+    delta_bias?: [channels]
+    initial_state?: [batch, channels, state_size]
+    delta_softplus: bool
+    a_is_log: bool
+    unordered: bool)";
 
-/// Throws unless `groups` divides `count`, which is a number of `what`.
-void expect_groups_divide(const char* op, std::int64_t groups, std::int64_t count,
-                          const char* what);
+inline const std::vector<Variable> scan_params{
+    {"state_size", "", "the states of a channel: 1 to 256", 1, 256},
+    {"dtype", "", "the type of u, delta and z: fp32, fp16 or bf16"},
+    {"bc_dtype", "dtype", "the type of B and C, where they vary"},
+    {"z", "true", "whether there is a gate"},
+    {"delta_softplus", "false", "whether delta goes through softplus"},
+    {"constant_b", "false", "whether B is [channels, state]"},
+    {"constant_c", "false", "whether C is [channels, state]"}};
 
-struct ScanSpec {
-  static ScanSpec from(const char* op, const Params& params);
+inline const std::vector<std::string> scan_samples{
+    "state_size=16 dtype=bf16 delta_softplus=true", "state_size=256 dtype=fp32 delta_softplus=true",
+    "state_size=5 dtype=fp16 z=false constant_b=true"};
 
-  Params params() const;
+inline void expect_groups_divide(int groups, int count, const char* what) {
+  if (groups < 1 || count % groups != 0)
+    reject("{} {} cannot be divided into {} groups", count, what, groups);
+}
 
-  std::uint16_t state_size;
-  DType dtype, bc_dtype;
-  bool z, softplus, constant_b, constant_c;
-};
+inline void check_scan(Call& call) {
+  const bool constant_b = call["B"].shape().size() == 2, constant_c = call["C"].shape().size() == 2;
+  const int b = call.size("b_groups"), c = call.size("c_groups");
+  if (!constant_b) expect_groups_divide(b, call.size("channels"), "channels");
+  if (!constant_c) expect_groups_divide(c, call.size("channels"), "channels");
+  if (!constant_b && !constant_c && b != c) reject("B has {} groups, but C has {}", b, c);
+  call.set("constant_b", constant_b);
+  call.set("constant_c", constant_c);
+}
 
-inline constexpr std::array<OpParam, 7> scan_parameters{{
-    {"state_size", OpParam::Type::integer, "", "the states of a channel: 1 to 256"},
-    {"dtype", OpParam::Type::dtype, "", "the type of u, delta and z: fp32, fp16 or bf16"},
-    {"bc_dtype", OpParam::Type::dtype, "dtype", "the type of B and C, where they vary"},
-    {"z", OpParam::Type::boolean, "true", "whether there is a gate"},
-    {"delta_softplus", OpParam::Type::boolean, "false", "whether delta goes through softplus"},
-    {"constant_b", OpParam::Type::boolean, "false", "whether B is [channels, state]"},
-    {"constant_c", OpParam::Type::boolean, "false", "whether C is [channels, state]"},
-}};
+inline void settle_scan(Spec& spec) {
+  if (spec.flag("constant_b") && spec.flag("constant_c")) spec.set("bc_dtype", spec.dtype());
+}
 
-inline constexpr std::array<std::string_view, 3> scan_samples{
-    "state_size=16 dtype=bf16 delta_softplus=true",
-    "state_size=256 dtype=fp32 delta_softplus=true",
-    "state_size=5 dtype=fp16 z=false constant_b=true",
-};
-
-/// The sizes of a call, from the shapes of u, A, B and C, which it checks.
 struct ScanSizes {
-  ScanSizes(const char* op, const SelectiveScanInputs& inputs);
+  explicit ScanSizes(const Call& call)
+      : batch(call.size("batch")),
+        channels(call.size("channels")),
+        length(call.size("length")),
+        state(call.size("state_size")),
+        groups(std::max({call.size("b_groups"), call.size("c_groups"), 1})),
+        chunks(divide_up(length, scan_chunk)) {}
 
-  std::int64_t chunks() const { return divide_up(length, scan_chunk); }
-  Dims states() const { return {batch, channels, state}; }
-  Dims checkpoints() const { return {batch, chunks(), state, channels}; }
-
-  /// The blocks of a group, and of a row of the batch, if a block takes this many channels.
+  /// The blocks of a group, and of the batch, if a block takes this many channels.
   std::int64_t group_blocks(int width) const { return divide_up(channels / groups, width); }
-  std::int64_t row_blocks(int width) const { return groups * group_blocks(width); }
+  std::int64_t blocks(int width) const { return batch * groups * group_blocks(width); }
 
-  std::int64_t batch, channels, length, state, groups = 1;
+  std::int64_t batch, channels, length, state, groups, chunks;
 };
 
-/// The checked inputs of a call.
-struct ScanCall {
-  ScanCall(const char* op, const SelectiveScanInputs& inputs, const SelectiveScanOptions& options);
+/// Of B, C or their gradients, with a dimension for the groups unless it is constant.
+inline View grouped_view(const Operand& tensor) {
+  const View view = view_of(tensor);
+  return tensor.present() && tensor.shape().size() == 3 ? with_dimension(view, 1) : view;
+}
 
-  void expect_checkpoints(const Operand& checkpoints) const;
-
-  template <class... Others>
-  int common_device(const Others&... others) const {
-    return Operand::common_device(u, delta, A, B, C, D, z, delta_bias, initial_state, others...);
-  }
-
-  /// For blocks of `width` channels.
-  ScanArgs arguments(const Operand& checkpoints, int width) const;
-
-  /// Of B, C or their gradients, with a dimension for the groups unless it is constant.
-  static View grouped_view(const Operand& tensor);
-
-  const char* op;
-  Operand u, delta, A, B, C, D, z, delta_bias, initial_state;
-  ScanSizes sizes;
-  ScanSpec spec;
-  bool a_is_log;
-};
+/// For blocks of `width` channels.
+inline ScanArgs scan_arguments(const Call& call, const ScanSizes& sizes, int width) {
+  const Operand& checkpoints = call["checkpoints"];
+  if (!checkpoints.contiguous()) reject("{}: the checkpoints must be contiguous", call.op().name);
+  return {view_of(call["u"]),
+          view_of(call["delta"]),
+          view_of(call["z"]),
+          view_of(call["A"]),
+          grouped_view(call["B"]),
+          grouped_view(call["C"]),
+          view_of(call["D"]),
+          view_of(call["delta_bias"]),
+          static_cast<float*>(view_of(checkpoints).data),
+          static_cast<int>(sizes.channels),
+          static_cast<int>(sizes.length),
+          static_cast<int>(sizes.chunks),
+          static_cast<int>(sizes.channels / sizes.groups),
+          static_cast<unsigned>(sizes.groups),
+          static_cast<unsigned>(sizes.group_blocks(width)),
+          call.flag("a_is_log")};
+}
 
 /// The sizes of templates/scan/tile.cuh's Tile and FloatTile.
 constexpr int tile_bytes(DType dtype, int rows, int steps) {

@@ -1,39 +1,32 @@
-#include <bit>
+#include <ranges>
 
 #include "ops/scan/scan.hpp"
 
 namespace fusejit {
 namespace {
 
-constexpr const char* name = "selective_scan";
-
-/// How much a block takes on. Wider blocks do more in the same time, but may leave the GPU idle.
-enum class BlockWidth : std::uint16_t { narrowest, narrow, wide, widest };
-
-constexpr std::array block_widths{BlockWidth::narrowest, BlockWidth::narrow, BlockWidth::wide,
-                                  BlockWidth::widest};
-
-struct ForwardSpec : ScanSpec {
-  int tile_states() const { return std::max(static_cast<int>(std::bit_ceil(state_size)), 8); }
-
-  BlockWidth block_width;
-};
+/// The variants, from narrow blocks to wide. Wider ones do more in the same time, but may leave the
+/// GPU idle.
+constexpr int widths = 4;
 
 /// The constants that selective_scan.cuh reads from a Spec.
 struct ScanTiling {
-  ScanTiling(const ForwardSpec& spec, Arch arch) : states(spec.tile_states()) {
+  ScanTiling(const Spec& spec, int width, Arch arch)
+      : dtype(spec.dtype()),
+        bc_dtype(spec.dtype("bc_dtype")),
+        states(std::max(static_cast<int>(std::bit_ceil<unsigned>(spec.size("state_size"))), 8)) {
     struct Row {
       int block_states, scanners, own_channels, feeders, steps, stretch, resident_blocks;
     };
-    constexpr std::array<Row, block_widths.size() + 1> table{{{128, 64, 1, 256, 64, 16, 1},
-                                                              {256, 128, 1, 256, 64, 16, 1},
-                                                              {512, 128, 1, 256, 64, 16, 1},
-                                                              {1024, 128, 1, 128, 32, 8, 2},
-                                                              {4096, 256, 2, 256, 16, 4, 1}}};
+    constexpr std::array<Row, widths + 1> table{{{128, 64, 1, 256, 64, 16, 1},
+                                                 {256, 128, 1, 256, 64, 16, 1},
+                                                 {512, 128, 1, 256, 64, 16, 1},
+                                                 {1024, 128, 1, 128, 32, 8, 2},
+                                                 {4096, 256, 2, 256, 16, 4, 1}}};
     // With 8 states, blocks start a row earlier. They then have as many channels as with 16, and a
     // call is spread over as many multiprocessors.
-    const bool starts_earlier = states == 8 && spec.block_width != BlockWidth::widest;
-    const Row& row = table[static_cast<std::size_t>(spec.block_width) + (starts_earlier ? 0 : 1)];
+    const bool starts_earlier = states == 8 && width < widths - 1;
+    const Row& row = table[width + (starts_earlier ? 0 : 1)];
     prefetches = row.block_states <= 512;
     own_channels = row.own_channels;
     feeders = row.feeders;
@@ -41,13 +34,11 @@ struct ScanTiling {
     channels = std::clamp(row.block_states / states, 8, row.scanners * own_channels / 2);
     parts = row.scanners * own_channels / channels;
 
-    // Architectures that share cubins get the same answer.
-    const bool has_large_shared = arch.number / 10 == 9 || arch.number / 10 == 10;
-    const int room = has_large_shared ? (226 << 10) / resident_blocks : 99 << 10;
+    const int room = has_large_shared_memory(arch) ? (226 << 10) / resident_blocks : 99 << 10;
     steps = row.steps;
-    while (steps > 8 && bytes(spec) > room) steps /= 2;
-    while (channels > 8 && bytes(spec) > room) channels /= 2;
-    if (bytes(spec) > room) {
+    while (steps > 8 && bytes() > room) steps /= 2;
+    while (channels > 8 && bytes() > room) channels /= 2;
+    if (bytes() > room) {
       parts /= own_channels;
       own_channels = 1;
     }
@@ -57,88 +48,86 @@ struct ScanTiling {
   int threads() const { return feeders + channels / own_channels * parts; }
 
   /// Of the kernel's ScanShared.
-  int bytes(const ScanSpec& spec) const {
+  int bytes() const {
     const int by_channel = (parts > 2 ? 2 + parts : 2) * (float_tile_bytes(channels, steps) + 64);
-    return 4 * tile_bytes(spec.dtype, channels, steps) +
-           2 * tile_bytes(spec.bc_dtype, states, steps) +
+    return 4 * tile_bytes(dtype, channels, steps) + 2 * tile_bytes(bc_dtype, states, steps) +
            2 * (by_channel + 2 * float_tile_bytes(states, steps)) + 8 * channels;
   }
 
+  DType dtype, bc_dtype;
   int states, parts, channels, own_channels, feeders, steps, stretch, resident_blocks;
   bool prefetches;
 };
 
-Program plan(const ForwardSpec& spec, Arch arch) {
-  const ScanTiling tiling(spec, arch);
-  return builtin_program(name, std::string("scan/") + name, name, spec.params(),
-                         {{"softplus", spec.softplus},
-                          {"chunk", scan_chunk},
-                          {"tile_states", tiling.states},
-                          {"parts", tiling.parts},
-                          {"channels", tiling.channels},
-                          {"own_channels", tiling.own_channels},
-                          {"feeders", tiling.feeders},
-                          {"threads", tiling.threads()},
-                          {"prefetches", tiling.prefetches},
-                          {"steps", tiling.steps},
-                          {"stretch", tiling.stretch},
-                          {"resident_blocks", tiling.resident_blocks},
-                          {"shared_bytes", tiling.bytes(spec)}});
+Program plan(const Spec& spec, int width, Arch arch) {
+  const ScanTiling tiling(spec, width, arch);
+  return spec.program("scan/selective_scan", "selective_scan",
+                      {{"softplus", spec.flag("delta_softplus")},
+                       {"chunk", scan_chunk},
+                       {"tile_states", tiling.states},
+                       {"parts", tiling.parts},
+                       {"channels", tiling.channels},
+                       {"own_channels", tiling.own_channels},
+                       {"feeders", tiling.feeders},
+                       {"threads", tiling.threads()},
+                       {"prefetches", tiling.prefetches},
+                       {"steps", tiling.steps},
+                       {"stretch", tiling.stretch},
+                       {"resident_blocks", tiling.resident_blocks},
+                       {"shared_bytes", tiling.bytes()}});
 }
 
-std::vector<Program> variants(const Params& params, Arch arch) {
-  std::vector<Program> programs;
-  for (const BlockWidth block_width : block_widths)
-    programs.push_back(plan({ScanSpec::from(name, params), block_width}, arch));
-  return programs;
-}
+const OpKernel kernel{plan, widths};
 
-/// The one with which the busiest multiprocessor finishes first.
-BlockWidth quickest_block_width(const ScanCall& call, const Device& device) {
-  // A block's step takes as long as its states do, and as this many more.
-  constexpr int overhead = 200;
-  return std::ranges::min(block_widths, {}, [&](BlockWidth block_width) {
-    const ScanTiling tiling({call.spec, block_width}, device.arch);
-    const std::int64_t blocks = call.sizes.batch * call.sizes.row_blocks(tiling.channels);
-    return divide_up(blocks, device.multiprocessors) * (tiling.channels * tiling.states + overhead);
+void run(const Call& call, const Launcher& launcher) {
+  const ScanSizes sizes(call);
+  const Device& device = launcher.device();
+  // The best is the one with which the busiest multiprocessor finishes first.
+  const int width = std::ranges::min(std::views::iota(0, widths), {}, [&](int each) {
+    constexpr int overhead =
+        200;  // A block's step takes as long as its states do, and as this many more.
+    const ScanTiling tiling(call, each, device.arch);
+    return divide_up(sizes.blocks(tiling.channels), device.multiprocessors) *
+           (tiling.channels * tiling.states + overhead);
   });
+  const ScanTiling tiling(call, width, device.arch);
+  launcher.launch(
+      kernel, width, {sizes.blocks(tiling.channels), tiling.threads(), tiling.bytes()},
+      ScanForwardArgs{scan_arguments(call, sizes, tiling.channels), view_of(call["out"]),
+                      view_of(call["initial_state"]), view_of(call["last_state"])});
 }
+
+const Op& op = add_op({
+    .name = "selective_scan",
+    .summary = "Mamba's recurrence over a sequence",
+    .signature = {scan_inputs + R"(
+        return_last_state: bool
+        keep_checkpoints: bool
+        -> out: like u; same layout; over u, delta, z
+        -> last_state?: fp32[batch, channels, state_size]; if return_last_state; over initial_state
+        -> checkpoints?: fp32[batch, length / 32, state_size, channels]; if keep_checkpoints)",
+                  scan_params},
+    .settle = settle_scan,
+    .check = check_scan,
+    .kernels = {&kernel},
+    .run = run,
+    .gradient = "selective_scan_backward",
+    .samples = scan_samples,
+});
 
 }  // namespace
 
-extern constexpr Op selective_scan_op{name, "Mamba's recurrence over a sequence", scan_parameters,
-                                      variants, scan_samples};
-
 Dims selective_scan_checkpoints(const SelectiveScanInputs& inputs) {
-  return ScanSizes(name, inputs).checkpoints();
+  const Call call = Call::of_shapes(op, inputs.u, std::nullopt, inputs.A, inputs.B, inputs.C);
+  return call.shape_of(op.signature.tensors.back().forms[0]);
 }
 
 void selective_scan(const Engine& engine, Stream stream, const SelectiveScanOutputs& outputs,
                     const SelectiveScanInputs& inputs, const SelectiveScanOptions& options) {
-  const ScanCall call(name, inputs, options);
-  const Operand out(name, "out", outputs.out), last_state(name, "last_state", outputs.last_state);
-  const Operand checkpoints(name, "checkpoints", outputs.checkpoints);
-  out.expect_like(inputs.u.dtype, inputs.u.shape);
-  last_state.expect_like(DType::fp32, call.sizes.states());
-  call.expect_checkpoints(checkpoints);
-  expect_separate({&out, &last_state, &checkpoints},
-                  {&call.A, &call.B, &call.C, &call.D, &call.delta_bias});
-  expect_separate({&last_state, &checkpoints}, {&call.u, &call.delta, &call.z});
-  expect_separate({&out, &checkpoints}, {&call.initial_state});
-  out.expect_writable_over(call.u, call.delta, call.z);
-  last_state.expect_writable_over(call.initial_state);
-  const int device = call.common_device(out, last_state, checkpoints);
-  if (out.empty() && last_state.empty()) return;
-
-  const OpLauncher launcher(engine, stream, device);
-  const ForwardSpec spec{call.spec, quickest_block_width(call, launcher.device())};
-  const ScanTiling tiling(spec, launcher.device().arch);
-  const ScanForwardArgs args{call.arguments(checkpoints, tiling.channels), view_of(out),
-                             view_of(call.initial_state), view_of(last_state)};
-  launcher.launch(plan, spec,
-                  {call.sizes.batch * call.sizes.row_blocks(tiling.channels), tiling.threads(),
-                   static_cast<std::size_t>(tiling.bytes(spec))},
-                  args);
+  const auto& [u, delta, A, B, C, D, z, delta_bias, initial_state] = inputs;
+  Call(op, u, delta, A, B, C, D, z, delta_bias, initial_state, options.delta_softplus,
+       options.a_is_log, options.unordered, outputs.out, outputs.last_state, outputs.checkpoints)
+      .run(engine, stream);
 }
 
 }  // namespace fusejit

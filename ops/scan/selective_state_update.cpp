@@ -1,188 +1,137 @@
-#include <bit>
-
 #include "ops/scan/scan.hpp"
 
 namespace fusejit {
 namespace {
 
-constexpr const char* name = "selective_state_update";
-
-/// Aligned runs load whole, and in a large batch a thread takes several rows of them.
+/// The variants. Aligned runs load whole, and in a large batch a thread takes several rows of them.
 enum class Kind : std::uint8_t { general, aligned, aligned_rows };
-
-struct UpdateSpec {
-  std::uint16_t state_size;
-  DType dtype, state_dtype, bc_dtype;
-  bool z, softplus;
-  Kind kind = Kind::general;
-};
 
 /// The constants that selective_state_update.cuh reads from a Spec.
 struct UpdateTiling {
-  explicit UpdateTiling(const UpdateSpec& spec) {
-    const int states = std::bit_ceil(spec.state_size);
-    run = std::clamp(16 >> size_shift(spec.state_dtype), states / 32, states);
+  explicit UpdateTiling(const Spec& spec) {
+    const int states = static_cast<int>(std::bit_ceil<unsigned>(spec.size("state_size")));
+    run = std::clamp(16 >> size_shift(spec.dtype("state_dtype")), states / 32, states);
     parts = states / run;
-    rows = spec.kind == Kind::aligned_rows ? 16 / std::max(run, 4) : 1;
   }
+
+  int rows(Kind kind) const { return kind == Kind::aligned_rows ? 16 / std::max(run, 4) : 1; }
 
   static constexpr int threads = 256;
-  int run, parts, rows;
+  int run, parts;
 };
 
-Program plan(const UpdateSpec& spec, Arch /*arch*/) {
+Program plan(const Spec& spec, int variant, Arch /*arch*/) {
   const UpdateTiling tiling(spec);
-  return builtin_program(name, std::string("scan/") + name, name,
-                         {{"state_size", int{spec.state_size}},
-                          {"dtype", spec.dtype},
-                          {"state_dtype", spec.state_dtype},
-                          {"bc_dtype", spec.bc_dtype},
-                          {"z", spec.z},
-                          {"dt_softplus", spec.softplus}},
-                         {{"softplus", spec.softplus},
-                          {"aligned", spec.kind != Kind::general},
-                          {"run", tiling.run},
-                          {"parts", tiling.parts},
-                          {"rows", tiling.rows},
-                          {"threads", UpdateTiling::threads}});
+  const auto kind = static_cast<Kind>(variant);
+  return spec.program("scan/selective_state_update", "selective_state_update",
+                      {{"softplus", spec.flag("dt_softplus")},
+                       {"aligned", kind != Kind::general},
+                       {"run", tiling.run},
+                       {"parts", tiling.parts},
+                       {"rows", tiling.rows(kind)},
+                       {"threads", UpdateTiling::threads}});
 }
 
-std::vector<Program> variants(const Params& params, Arch arch) {
-  UpdateSpec spec{checked_state_size(name, get_size(name, params, "state_size")),
-                  get_storage_type(name, params, "dtype"),
-                  get_storage_type(name, params, "state_dtype"),
-                  get_storage_type(name, params, "bc_dtype"),
-                  get<bool>(params, "z"),
-                  get<bool>(params, "dt_softplus")};
-  std::vector<Program> programs;
-  for (const Kind kind : {Kind::aligned, Kind::aligned_rows, Kind::general}) {
-    spec.kind = kind;
-    programs.push_back(plan(spec, arch));
-  }
-  return programs;
-}
+const OpKernel kernel{plan, 3};
 
-constexpr std::array<OpParam, 6> parameters{{
-    scan_parameters[0],
-    {"dtype", OpParam::Type::dtype, "", "the type of x, dt and z: fp32, fp16 or bf16"},
-    {"state_dtype", OpParam::Type::dtype, "fp32", "the type of the state"},
-    {"bc_dtype", OpParam::Type::dtype, "dtype", "the type of B and C"},
-    scan_parameters[3],
-    {"dt_softplus", OpParam::Type::boolean, "false", "whether dt goes through softplus"},
-}};
-
-constexpr std::array<std::string_view, 3> samples{
-    "state_size=16 dtype=bf16 dt_softplus=true",
-    "state_size=256 dtype=fp32 state_dtype=bf16 z=false",
-    "state_size=5 dtype=fp16 state_dtype=fp16 bc_dtype=fp32",
-};
-
-/// The channels of a state, as the kernel sees them: in heads. Without heads each group is one.
-class Heads {
- public:
-  Heads(const Dims& state, std::int64_t groups)
-      : count(state.size() == 4 ? state[1] : groups), given_(state.size() == 4) {
-    expect_groups_divide(name, groups, state[1], given_ ? "heads" : "channels");
-    size = given_ ? state[2] : state[1] / groups;
-  }
-
-  /// The shape (before..., channels, after...) that the caller's tensors have.
-  Dims shape(Dims before, const Dims& after = {}) const {
-    before.push_back(given_ ? count : count * size);
-    if (given_) before.push_back(size);
-    for (const std::int64_t each : after) before.push_back(each);
-    return before;
-  }
-
-  /// Of a tensor whose channels are at `dim`.
-  View view(const Operand& tensor, std::size_t dim) const {
+[[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
+  const auto [state, x, dt, A, B, C, D, z, dt_bias, indices, out] = call.tensors<11>();
+  const std::int64_t batch = x.shape()[0], state_size = state.shape().back();
+  // The kernel sees the channels in heads. Where the state has none, each group is one.
+  const bool has_heads = state.shape().size() == 4, has_groups = B.shape().size() == 3;
+  const std::int64_t groups = has_groups ? B.shape()[1] : 1;
+  const std::int64_t heads = has_heads ? x.shape()[1] : groups;
+  const std::int64_t head_size = has_heads ? x.shape()[2] : x.shape()[1] / groups;
+  const auto in_heads = [&](const Operand& tensor, std::size_t dim) {
     const View whole = view_of(tensor);
-    return given_ ? whole : with_dimension(whole, dim, size * whole.stride[dim]);
+    return has_heads ? whole : with_dimension(whole, dim, head_size * whole.stride[dim]);
+  };
+  const auto in_groups = [&](const Operand& tensor) {
+    return has_groups ? view_of(tensor) : with_dimension(view_of(tensor), 1);
+  };
+
+  const UpdateTiling tiling(call);
+  const auto has_runs = [&](const Operand& tensor) {
+    return tensor.has_aligned_lines(tensor.shape().size() - 1, tiling.run);
+  };
+  Kind kind = Kind::general;
+  if (state_size % tiling.run == 0 && has_runs(state) && has_runs(B) && has_runs(C)) {
+    const bool is_large = batch >= 4 && batch * heads * head_size * state_size >= 1 << 20;
+    kind = is_large ? Kind::aligned_rows : Kind::aligned;
   }
+  const std::int64_t head_threads = divide_up(head_size * tiling.parts, 32) * 32;
+  const std::int64_t threads = std::min<std::int64_t>(head_threads, UpdateTiling::threads);
+  const std::int64_t head_blocks = divide_up(head_threads, threads);
+  const StateUpdateArgs args{in_heads(out, 1),
+                             in_heads(state, 1),
+                             in_heads(x, 1),
+                             in_heads(dt, 1),
+                             in_heads(z, 1),
+                             in_heads(A, 0),
+                             in_groups(B),
+                             in_groups(C),
+                             in_heads(D, 0),
+                             in_heads(dt_bias, 0),
+                             view_of(indices),
+                             static_cast<int>(batch),
+                             static_cast<int>(state.shape()[0]),
+                             static_cast<int>(head_size),
+                             divisor(heads),
+                             divisor(heads / groups),
+                             divisor(head_blocks),
+                             call.flag("a_is_log"),
+                             A.dtype() == DType::fp32 && has_runs(A)};
+  const std::int64_t blocks = divide_up(batch, tiling.rows(kind)) * heads * head_blocks;
+  launcher.launch(kernel, kind, {blocks, threads}, args);
+}
 
-  std::int64_t count, size;
+void check(Call& call) {
+  const Dims& state = call.tensor(0).shape();
+  expect_groups_divide(call.size("groups"), static_cast<int>(state[1]),
+                       state.size() == 4 ? "heads" : "channels");
+  expect_slots(call, "state_batch_indices");
+}
 
- private:
-  bool given_;
-};
+const Op& op = add_op({
+    .name = "selective_state_update",
+    .summary = "one step of selective_scan, on a state that it updates",
+    .signature = {R"(
+        state!: state_dtype[slots, heads?, channels, state_size]
+        x: dtype[batch, heads?, channels]
+        dt: like x
+        A: [heads?, channels, state_size]
+        B: bc_dtype[batch, groups?, state_size]
+        C: like B
+        D?: [heads?, channels]
+        z?: like x
+        dt_bias?: [heads?, channels]
+        state_batch_indices?: int32[batch]
+        dt_softplus: bool
+        a_is_log: bool
+        -> out: like x)",
+                  {scan_params[0],
+                   {"dtype", "", "the type of x, dt and z: fp32, fp16 or bf16"},
+                   {"state_dtype", "fp32", "the type of the state"},
+                   {"bc_dtype", "dtype", "the type of B and C"},
+                   scan_params[3],
+                   {"dt_softplus", "false", "whether dt goes through softplus"}}},
+    .check = check,
+    .kernels = {&kernel},
+    .run = run,
+    .samples = {"state_size=16 dtype=bf16 dt_softplus=true",
+                "state_size=256 dtype=fp32 state_dtype=bf16 z=false",
+                "state_size=5 dtype=fp16 state_dtype=fp16 bc_dtype=fp32"},
+});
 
 }  // namespace
 
-extern constexpr Op selective_state_update_op{
-    name, "one step of selective_scan, on a state that it updates", parameters, variants, samples};
-
-[[gnu::flatten]] void selective_state_update(const Engine& engine, Stream stream, const Tensor& out,
-                                             const Tensor& state,
-                                             const SelectiveStateUpdateInputs& inputs,
-                                             const SelectiveStateUpdateOptions& options) {
-  const Operand h(name, "state", state), output(name, "out", out);
-  const Operand x(name, "x", inputs.x), dt(name, "dt", inputs.dt), z(name, "z", inputs.z);
-  const Operand A(name, "A", inputs.A), B(name, "B", inputs.B), C(name, "C", inputs.C);
-  const Operand D(name, "D", inputs.D), dt_bias(name, "dt_bias", inputs.dt_bias);
-  const Operand indices(name, "state_batch_indices", inputs.state_batch_indices,
-                        Operand::Indices{});
-  expect_rank(name, "state", state.shape, 3, 4,
-              "[slots, channels, state] or [slots, heads, channels, state]");
-  expect_rank(name, "B", B.shape(), 2, 3, "[batch, state] or [batch, groups, state]");
-  UpdateSpec spec{checked_state_size(name, state.shape.back()),
-                  x.dtype(),
-                  h.dtype(),
-                  B.dtype(),
-                  z.present(),
-                  options.dt_softplus};
-  const bool has_groups = B.shape().size() == 3;
-  const std::int64_t batch = x.shape()[0], groups = has_groups ? B.shape()[1] : 1;
-  const Heads heads(state.shape, groups);
-  for (const Operand* operand : {&x, &dt, &z, &output})
-    operand->expect_like(x.dtype(), heads.shape({batch}));
-  for (const Operand* operand : {&B, &C}) {
-    operand->expect_like(B.dtype(), has_groups ? Dims(batch, groups, spec.state_size)
-                                               : Dims(batch, spec.state_size));
-  }
-  A.expect_shape(heads.shape({}, {spec.state_size}));
-  for (const Operand* operand : {&D, &dt_bias}) operand->expect_shape(heads.shape({}));
-  expect_slots(name, h, indices, batch);
-  expect_separate({&output, &h}, {&x, &dt, &z, &A, &B, &C, &D, &dt_bias, &indices});
-  const int device = Operand::common_device(x, h, dt, A, B, C, D, z, dt_bias, indices, output);
-  if (x.empty()) return;
-
-  const int run = UpdateTiling(spec).run;
-  const auto has_runs = [run](const Operand& tensor) {
-    return has_aligned_lines(tensor, tensor.shape().size() - 1, run);
-  };
-  if (spec.state_size % run == 0 && has_runs(h) && has_runs(B) && has_runs(C)) {
-    const bool is_large =
-        batch >= 4 && batch * heads.count * heads.size * spec.state_size >= 1 << 20;
-    spec.kind = is_large ? Kind::aligned_rows : Kind::aligned;
-  }
-  const UpdateTiling tiling(spec);
-  const std::int64_t head_threads = divide_up(heads.size * tiling.parts, 32) * 32;
-  const std::int64_t threads = std::min<std::int64_t>(head_threads, UpdateTiling::threads);
-  const std::int64_t head_blocks = divide_up(head_threads, threads);
-  const auto grouped = [&](const Operand& tensor) {
-    return has_groups ? view_of(tensor) : with_dimension(view_of(tensor), 1);
-  };
-  const StateUpdateArgs args{heads.view(output, 1),
-                             heads.view(h, 1),
-                             heads.view(x, 1),
-                             heads.view(dt, 1),
-                             heads.view(z, 1),
-                             heads.view(A, 0),
-                             grouped(B),
-                             grouped(C),
-                             heads.view(D, 0),
-                             heads.view(dt_bias, 0),
-                             view_of(indices),
-                             static_cast<int>(batch),
-                             static_cast<int>(state.shape[0]),
-                             static_cast<int>(heads.size),
-                             divisor(heads.count),
-                             divisor(heads.count / groups),
-                             divisor(head_blocks),
-                             options.a_is_log,
-                             A.dtype() == DType::fp32 && has_runs(A)};
-  const std::int64_t blocks = divide_up(batch, tiling.rows) * heads.count * head_blocks;
-  OpLauncher(engine, stream, device).launch(plan, spec, {blocks, threads}, args);
+void selective_state_update(const Engine& engine, Stream stream, const Tensor& out,
+                            const Tensor& state, const SelectiveStateUpdateInputs& inputs,
+                            const SelectiveStateUpdateOptions& options) {
+  const auto& [x, dt, A, B, C, D, z, dt_bias, indices] = inputs;
+  Call(op, state, x, dt, A, B, C, D, z, dt_bias, indices, options.dt_softplus, options.a_is_log,
+       out)
+      .run(engine, stream);
 }
 
 }  // namespace fusejit

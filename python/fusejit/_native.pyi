@@ -1,7 +1,6 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeAlias
 
 _Path: TypeAlias = str | os.PathLike[str]
@@ -9,7 +8,20 @@ _Report: TypeAlias = tuple[int, int, int, int, list[tuple[str, str]]]
 Op: TypeAlias = Callable[[int, tuple[object, ...]], Any]
 
 version: str
-ops: ModuleType
+ops: dict[str, Op]
+activations: dict[str, tuple[str, str]]
+"""The formulas of each one's value and slope."""
+
+def describe_op(name: str, /) -> tuple[dict[str, str], dict[str, str], str, bool, bool]:
+    """Each input's type in torch's schemas; each output's flag, if one asks for it; the gradient's
+    op; whether it takes `out`; and whether it is a collective."""
+
+def plan_outputs(
+    name: str, arguments: tuple[object, ...], is_on_gpu: bool, /
+) -> list[tuple[Any, int, int, list[tuple[int, int, int, int]], bool] | None]:
+    """For each output that is wanted: its dtype; an input whose first sizes it has, and how many
+    of that one's last sizes it has not; its other sizes, each as (input, axis, plus, per); and
+    whether it lies in memory as that input does."""
 
 def dtype_name(text: str, /) -> str: ...
 def settings() -> dict[str, Any]: ...

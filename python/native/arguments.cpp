@@ -253,7 +253,7 @@ void Arguments::read_tensor(const Torch& torch, Item& item) {
         "resolve_conj(). To trace a kernel, wrap it in torch.library.custom_op");
   }
   if (!item.array->on_gpu) reject("the tensor is not on a GPU");
-  if (torch.any_needs_gradient(nb::make_tuple(item.object))) {
+  if (torch.needs_gradient(item.object)) {
     reject(
         "the tensor needs a gradient, which a kernel does not give; detach it, or launch from a "
         "torch.autograd.Function");

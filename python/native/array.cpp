@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include <dlfcn.h>
 #include <nanobind/stl/vector.h>
 
 #include "support/error.hpp"
@@ -40,6 +41,11 @@ constexpr std::array<TypeNames, 15> types{{
 }};
 
 bool is_true(const nb::object& value) { return value.ptr() == Py_True; }
+
+/// The at::Tensor in a Python one, which is a pointer to its implementation.
+const void* const* cpp_tensor(nb::handle tensor) {
+  return reinterpret_cast<const void* const*>(tensor.ptr() + 1);
+}
 
 const dlpack::ExchangeApi* find_exchange_api(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
@@ -129,10 +135,9 @@ Torch::Torch(nb::handle module)
       is_tracing_(nb::getattr(module.attr("_C"), "_is_tracing", nb::none())),
       increment_version_(module.attr("_C").attr("_increment_version")),
       empty_like_(module.attr("empty_like")),
+      new_empty_(tensor_type_.attr("new_empty")),
       forward_ad_(module.attr("autograd").attr("forward_ad")),
       python_dispatch_(module.attr("utils").attr("_python_dispatch")),
-      is_neg_(tensor_type_.attr("is_neg")),
-      any_requires_grad_(nb::getattr(module.attr("_C"), "_any_requires_grad", nb::none())),
       current_level_(nb::steal(PyUnicode_InternFromString("_current_level"))),
       in_mode_(nb::steal(PyUnicode_InternFromString("_is_in_torch_dispatch_mode"))),
       exchange_(find_exchange_api(tensor_type_)) {
@@ -155,24 +160,31 @@ bool Torch::is_plain_tensor(nb::handle object) const {
   return object.type().is(tensor_type_) || object.type().is(parameter_type_);
 }
 
-bool Torch::any_needs_gradient(const nb::tuple& objects) const {
-  // One call for all of them is quickest, as long as it is not given what is no tensor.
-  std::array<PyObject*, max_arguments> tensors;
-  std::size_t count = 0;
-  for (const nb::handle object : objects) {
-    if (is_tensor(object)) tensors.at(count++) = object.ptr();
-  }
-  if (any_requires_grad_.is_none()) [[unlikely]] {
-    const auto requires_grad = [](nb::handle tensor) {
-      return is_true(tensor.attr("requires_grad"));
-    };
-    return std::any_of(tensors.begin(), tensors.begin() + count, requires_grad) &&
-           is_true(is_grad_enabled_());
-  }
-  const nb::object any =
-      nb::steal(PyObject_Vectorcall(any_requires_grad_.ptr(), tensors.data(), count, nullptr));
-  if (!any.is_valid()) throw nb::python_error();
-  return is_true(any) && is_true(is_grad_enabled_());
+const Torch::Shortcuts* Torch::shortcuts(nb::handle tensor) const {
+  if (shortcuts_) [[likely]]
+    return *shortcuts_;
+  static constinit Shortcuts its{};
+  const auto implementation = nb::cast<std::uintptr_t>(tensor.attr("_cdata"));
+  const nb::bytes path(
+      nb::module_::import_("os").attr("fsencode")(module_.attr("_C").attr("__file__")));
+  void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  const auto find = [&]<class Function>(Function*& function, const char* symbol) {
+    return (function = reinterpret_cast<Function*>(dlsym(library, symbol))) != nullptr;
+  };
+  const bool found =
+      *reinterpret_cast<const std::uintptr_t*>(cpp_tensor(tensor)) == implementation &&
+      find(its.is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
+      find(its.is_inference, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
+      find(its.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE") &&
+      find(its.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv");
+  return shortcuts_.emplace(found ? &its : nullptr);
+}
+
+bool Torch::needs_gradient(nb::handle tensor) const {
+  const Shortcuts* quick = shortcuts(tensor);
+  return (quick != nullptr ? quick->requires_grad(*cpp_tensor(tensor))
+                           : is_true(tensor.attr("requires_grad"))) &&
+         is_true(is_grad_enabled_());
 }
 
 bool Torch::is_watched() const {
@@ -191,7 +203,10 @@ bool Torch::is_traced_before_dispatch() const {
 
 bool Torch::read(nb::handle tensor, Array& array) const {
   // Negation and conjugation may be lazy, and then neither the memory nor DLPack shows them.
-  return read_memory(tensor, array) && !is_true(is_neg_(tensor)) &&
+  const Shortcuts* quick = shortcuts(tensor);
+  return read_memory(tensor, array) &&
+         !(quick != nullptr ? quick->is_neg(cpp_tensor(tensor))
+                            : is_true(tensor.attr("is_neg")())) &&
          (array.typed || !is_true(tensor.attr("is_conj")()));
 }
 
@@ -248,26 +263,30 @@ Stream Torch::current_stream(int device) const {
   return static_cast<Stream>(stream);
 }
 
-void Torch::mark_changed(nb::handle tensor) const { increment_version_(nb::make_tuple(tensor)); }
+void Torch::mark_changed(nb::handle tensor) const {
+  const Shortcuts* quick = shortcuts(tensor);
+  if (quick == nullptr)
+    increment_version_(nb::make_tuple(tensor));
+  else if (!quick->is_inference(cpp_tensor(tensor)))
+    quick->bump_version(cpp_tensor(tensor));
+}
 
-Array Torch::empty_like(const Array& like) const {
+Array Torch::empty_like(const Array& like, bool same_layout) const {
   // Naming the format takes torch half as long again.
-  return read_new(like.contiguous ? empty_like_(like.owner)
-                                  : empty_like_(like.owner, "memory_format"_a =
-                                                                module_.attr("contiguous_format")));
+  return read_new(
+      like.contiguous || same_layout
+          ? empty_like_(like.owner)
+          : empty_like_(like.owner, "memory_format"_a = module_.attr("contiguous_format")));
 }
 
 Array Torch::empty(const Array& like, const Dims& shape, DType dtype) const {
-  nb::list sizes;
-  for (const std::int64_t size : shape) sizes.append(size);
-  const auto new_empty = like.owner.attr("new_empty");
+  if (dtype == like.dtype && shape == like.shape) return empty_like(like);
+  const nb::object sizes = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(shape.size())));
+  for (Py_ssize_t i = 0; const std::int64_t size : shape)
+    PyTuple_SetItem(sizes.ptr(), i++, PyLong_FromLongLong(size));
   return read_new(dtype == like.dtype
-                      ? new_empty(sizes)
-                      : new_empty(sizes, "dtype"_a = dtypes_.at(static_cast<std::size_t>(dtype))));
-}
-
-Array Torch::empty_in_layout_of(const Array& like) const {
-  return read_new(empty_like_(like.owner));
+                      ? new_empty_(like.owner, sizes)
+                      : new_empty_(like.owner, sizes, "dtype"_a = this->dtype(dtype)));
 }
 
 Array Torch::read_new(const nb::object& tensor) const {

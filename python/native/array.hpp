@@ -39,10 +39,7 @@ class Torch {
   /// has none, or may want to see the ops that are called on it.
   bool is_plain_tensor(nb::handle object) const;
 
-  static constexpr std::size_t max_arguments = 32;
-
-  /// Whether a tensor among a call's arguments needs a gradient.
-  bool any_needs_gradient(const nb::tuple& objects) const;
+  bool needs_gradient(nb::handle tensor) const;
 
   /// Whether a tracer, a dispatch mode or forward-mode autograd is active, and so would miss a bare
   /// launch.
@@ -59,18 +56,27 @@ class Torch {
   /// Tells autograd, which may have saved the old values.
   void mark_changed(nb::handle tensor) const;
 
-  /// New contiguous tensors, on the device of `like`.
-  Array empty_like(const Array& like) const;
+  nb::handle dtype(DType dtype) const { return dtypes_.at(static_cast<std::size_t>(dtype)); }
+
+  /// New tensors on the device of `like`. They are contiguous, or else without gaps and with their
+  /// dimensions in the same order in memory.
+  Array empty_like(const Array& like, bool same_layout = false) const;
   Array empty(const Array& like, const Dims& shape, DType dtype) const;
 
-  Array contiguous(const Array& array) const { return read_new(array.owner.attr("contiguous")()); }
-
-  /// Without gaps, and with its dimensions in the same order in memory.
-  Array empty_in_layout_of(const Array& like) const;
-
  private:
+  /// Torch's C++ functions for what each call asks of each tensor. Through Python those take a
+  /// tenth of the call.
+  struct Shortcuts {
+    bool (*is_neg)(const void* tensor);
+    bool (*is_inference)(const void* tensor);
+    void (*bump_version)(const void* tensor);
+    bool (*requires_grad)(const void* implementation);
+  };
+
   explicit Torch(nb::handle module);
 
+  /// Null for a torch that does not keep an at::Tensor at the start of each of its Python objects.
+  const Shortcuts* shortcuts(nb::handle tensor) const;
   bool is_traced_before_dispatch() const;
   bool read_memory(nb::handle tensor, Array& array) const;
   static bool has_storage(nb::handle tensor, const Array& array);
@@ -80,13 +86,12 @@ class Torch {
   nb::handle module_;
   nb::object tensor_type_, parameter_type_;
   nb::object is_grad_enabled_, count_modes_, count_function_modes_, is_key_on_, pre_dispatch_key_;
-  nb::object is_tracing_, increment_version_, empty_like_;
+  nb::object is_tracing_, increment_version_, empty_like_, new_empty_;
   nb::object forward_ad_, python_dispatch_;
-  nb::object is_neg_;
-  nb::object any_requires_grad_;                   ///< None in the oldest torch.
   nb::object current_level_, in_mode_;             ///< Names, interned.
   std::vector<nb::object> dtypes_;                 ///< In the order of DType.
   const dlpack::ExchangeApi* exchange_ = nullptr;  ///< From torch 2.10 on.
+  mutable std::optional<const Shortcuts*> shortcuts_;
 };
 
 }  // namespace fusejit::python

@@ -12,7 +12,7 @@
 namespace fusejit::python {
 namespace {
 
-/// Reads the (name, type, value) triples that _kernel.py makes.
+/// Reads the (name, type, value) triples that _runtime/kernel.py makes.
 Params to_params(const nb::tuple& triples) {
   Params params;
   for (const nb::handle triple : triples) {

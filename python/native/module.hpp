@@ -6,6 +6,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include "fusejit/communicator.hpp"
 #include "fusejit/engine.hpp"
 
 namespace fusejit::python {
@@ -15,6 +16,9 @@ namespace nb = nanobind;
 /// The Engine of the settings in force. Engines are never destroyed, so the reference stays good
 /// while another thread changes the settings.
 const Engine& current_engine();
+
+/// An operator can take only a number for one. Throws if it has been closed.
+Communicator communicator_of(std::int64_t number);
 
 /// A str of text that need not be UTF-8, as a log that quotes the source need not.
 nb::object decoded(std::string_view text);
@@ -35,8 +39,7 @@ decltype(auto) without_gil(Work&& work) {
 
 void bind_settings(nb::module_& module);
 void bind_ops(nb::module_& module);
-void bind_mamba_ops(nb::module_& ops);
-void bind_linear_ops(nb::module_& module, nb::module_& ops);
+void bind_communicators(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_deploy(nb::module_& module);
 void bind_extensions(nb::module_& module);

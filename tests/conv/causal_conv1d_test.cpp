@@ -17,7 +17,7 @@ TEST_CASE("the convolutions name the argument that is wrong") {
   CHECK_ERROR(causal_conv1d(engine, nullptr, {out}, {x, weight, none, with(ids, DType::int64)}),
               invalid_argument, "seq_idx is int64; it must be int32");
   CHECK_ERROR(causal_conv1d(engine, nullptr, {out}, {x, at(2, {8, 260})}), invalid_argument,
-              "the width is 260");
+              "width is 260");
   CHECK_ERROR(causal_conv1d_backward(engine, nullptr, {out, none, at(6, {8})}, x, none, {x, weight},
                                      {at(7, {}).data, 1 << 20}),
               invalid_argument, "dbias is given, but bias is not");

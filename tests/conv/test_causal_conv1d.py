@@ -159,7 +159,7 @@ def test_an_update_is_a_mutation_without_a_gradient(device):
     [
         (lambda t: {"x": t(2, 8)}, r"x has shape \[2, 8\]; it must be \[batch, channels, length\]"),
         (lambda t: {"weight": t(8, 1, 4)}, r"it must be \[channels, width\]"),
-        (lambda t: {"weight": t(8, 9)}, "the width is 9; it must be 2 to 8"),
+        (lambda t: {"weight": t(8, 9)}, "width is 9; it must be 2 to 8"),
         (lambda t: {"weight": t(7, 4)}, r"weight has shape \[7, 4\]"),
         (lambda t: {"bias": t(8).half()}, "bias is .*16; it must be .*32"),
         (lambda t: {"seq_idx": t(2, 5).long()}, "seq_idx is .*int64; it must be int32"),

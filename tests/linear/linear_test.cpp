@@ -80,16 +80,19 @@ TEST_CASE("linear needs room for fp32 sums only where cuBLASLt cannot finish") {
 
 TEST_CASE("cuBLASLt is given no 16-bit product that it would round before it adds") {
   const Tensor x = at(1, {17, 8}), weight = at(2, {8, 8}), out = at(3, {17, 8});
-  CHECK(as_matrix_product(out, {x, weight, at(4, {8}), at(5, {17, 8})}, false));
-  CHECK_FALSE(as_matrix_product(out, {x, weight, none, out}, false));
+  const auto is_whole = [](const Tensor& into, const LinearInputs& inputs) {
+    return linear_workspace(into, inputs) == Cublas::workspace_bytes;
+  };
+  CHECK(is_whole(out, {x, weight, at(4, {8}), at(5, {17, 8})}));
+  CHECK_FALSE(is_whole(out, {x, weight, none, out}));
   CHECK_EQ(linear_workspace(out, {x, weight, none, out}), (32 << 20) + 17 * 8 * 4);
 
   const Tensor odd_weight = at(2, {7, 8}), odd_out = at(3, {17, 7});
-  CHECK(as_matrix_product(odd_out, {x, odd_weight}, false));
-  CHECK_FALSE(as_matrix_product(odd_out, {x, odd_weight, at(4, {7})}, false));
+  CHECK(is_whole(odd_out, {x, odd_weight}));
+  CHECK_FALSE(is_whole(odd_out, {x, odd_weight, at(4, {7})}));
 
   const auto wide = [](const Tensor& tensor) { return with(tensor, DType::fp32); };
-  CHECK(as_matrix_product(wide(out), {wide(x), wide(weight), none, wide(out)}, false));
+  CHECK(is_whole(wide(out), {wide(x), wide(weight), none, wide(out)}));
 }
 
 TEST_CASE_FIXTURE(Products, "linear names the argument that is wrong") {

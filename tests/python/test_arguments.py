@@ -24,7 +24,9 @@ def call(name, arguments):
 
 
 def places_of_tensors(arguments):
-    return [i for i, each in enumerate(arguments) if torch.is_tensor(each)]
+    places = [i for i, each in enumerate(arguments) if torch.is_tensor(each)]
+    assert places
+    return places
 
 
 @pytest.mark.parametrize(("name", "make_arguments"), OPERATORS, ids=NAMES)

@@ -101,8 +101,8 @@ def test_every_op_has_a_gradient_without_the_dispatcher():
 
 
 def test_a_direct_calls_gradients_are_the_operators(monkeypatch):
-    """The stand-in computes nothing, so here each op's reference takes the launch's place."""
-    from fusejit.library._op import _direct_calls
+    """The stand-in computes nothing, so here each op's definition takes the launch's place."""
+    from fusejit.library._dispatch import ROUTES
     from test_library import FUNCTIONS
 
     def results(function):
@@ -112,12 +112,12 @@ def test_a_direct_calls_gradients_are_the_operators(monkeypatch):
 
     def launch(operators, caller, arguments):
         with torch.no_grad():
-            return operators.on_cpu(*arguments[: len(operators.names)])
+            return operators.on_cpu(*arguments)
 
     torch.manual_seed(0)
     inputs = torch.randn(2, 5, 32), torch.randn(32)
     expected = {name: results(function)[1] for name, function in FUNCTIONS.items()}
-    for call in _direct_calls.values():
+    for call in filter(None, (route.call_directly for route in ROUTES.values())):
         monkeypatch.setattr(call.__self__, "native", partial(launch, call.__self__))
     for name, function in FUNCTIONS.items():
         node, found = results(function)
@@ -189,7 +189,8 @@ def test_inference_mode_gives_no_gradient_even_where_it_is_enabled():
 
 @on_stand_in_driver
 def test_every_op_launches_directly_and_makes_the_outputs_that_its_operator_does():
-    from fusejit._ops import NATIVE_OPS, USER
+    from fusejit._native import ops
+    from fusejit._ops import USER
     from test_library import OPERATORS, maker
 
     pretend({1: 0})
@@ -203,10 +204,9 @@ def test_every_op_launches_directly_and_makes_the_outputs_that_its_operator_does
         arguments = make_arguments(maker("cpu"))
         expected = getattr(torch.ops.fusejit, name)(*arguments)
         expected = expected if isinstance(expected, tuple) else (expected,)
-        given = (None,) * len(expected) if hasattr(torch.ops.fusejit, f"{name}_out") else ()
         if name == "linear_allreduce":
             arguments = (*arguments[:3], alone._number, *arguments[4:])
-        outputs = NATIVE_OPS[name](USER, arguments + given)
+        outputs = ops[name](USER, arguments)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         for output, model in zip(outputs, expected, strict=True):
             output = model.new_empty(0) if output is None else output

@@ -1,6 +1,5 @@
 """Every op under torch's tracers, compiler and modes."""
 
-import functools
 import io
 
 import pytest
@@ -10,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusejit
 import fusejit.library
+import op_examples
 from fusejit import compat
 from processes import run_python
 
@@ -26,10 +26,6 @@ def half(tensor):
     return tensor.detach().half().requires_grad_(tensor.requires_grad)
 
 
-def rope_tensors(make):
-    return make(2, 3, 32), make(1, 4, 3, 4), make(1, 4, 3, 4), make(32)
-
-
 def rope(x, weight, **options):
     angles = x[:1, :, :16].float().unflatten(2, (4, 4)).transpose(1, 2)
     return fusejit.rms_norm_split_rope(x, angles.cos(), angles.sin(), weight, **options)
@@ -38,23 +34,6 @@ def rope(x, weight, **options):
 def add_norm(x, weight):
     y, s = fusejit.fused_add_rms_norm(x, x.flip(0), weight, alpha=0.5)
     return y * s
-
-
-def turned(tensor):
-    return tensor.detach().mT.requires_grad_(tensor.requires_grad)
-
-
-def indices(make, *values):
-    return torch.tensor(values, dtype=torch.int32, device=make(1).device)
-
-
-def conv_tensors(make):
-    return turned(make(2, 5, 8)), make(8, 4), make(8), None, make(2, 8, 3)
-
-
-def scan_tensors(make):
-    u, delta, z = turned(make(2, 5, 8)), make(2, 8, 5), make(2, 8, 5)
-    return u, delta, make(8, 4), make(2, 2, 4, 5), make(8, 4), make(8), z, None, make(2, 8, 4)
 
 
 def conv(x, weight):
@@ -75,104 +54,33 @@ def scan(x, weight):
     )
 
 
-@functools.cache
-def alone(device):
-    return fusejit.Communicator(
-        device=device, rank=0, size=1, all_gather=lambda mine: [mine], nccl=False
-    )
-
-
 def linear(x, weight):
     matrix = (weight[:, None] * weight).sin().to(x.dtype) / 32
     return fusejit.linear(x, matrix, matrix[0], activation="silu", residual=x)
 
 
-# The arguments of each operator, given a maker of tensors.
+# The arguments of each operator, given a maker of tensors. Mixed types are chosen by hand.
 OPERATORS = [
-    ("rms_norm", lambda t: (t(3, 5, 32), t(32), 1e-5, 1.0, False)),
-    ("rms_norm", lambda t: (t(32, 6).detach().t(), None, 1e-6, 0.0, False)),
-    ("rms_norm_out", lambda t: (t(4, 32), t(32), 1e-5, 0.0, True, t(32, 4).t())),
-    ("rms_norm_backward", lambda t: (t(4, 32), t(4, 32), t(32), 1e-5, 0.0, True)),
-    ("rms_norm_backward", lambda t: (t(4, 32), t(4, 32), None, 1e-5, 0.0, False)),
-    ("fused_add_rms_norm", lambda t: (t(4, 32), t(4, 32), t(32), 1e-5, 1.0, 0.0, False, False)),
+    *op_examples.OPERATORS,
     ("fused_add_rms_norm", lambda t: (half(t(4, 8)), t(4, 8), None, 1e-5, 0.5, 0.0, False, True)),
-    (
-        "fused_add_rms_norm_out",
-        lambda t: (t(4, 8), t(4, 8), t(8), 1e-5, 1.0, 0.0, False, False, t(4, 8), t(8, 4).t()),
-    ),
     (
         "fused_add_rms_norm_backward",
         lambda t: (half(t(4, 8)), t(4, 8), t(4, 8), t(8), 1e-5, 0.5, 0.0, True, True),
     ),
     (
-        "fused_add_rms_norm_backward",
-        lambda t: (t(4, 8), None, t(4, 8), t(8), 1e-5, 1.0, 0.0, False, False),
+        "rms_norm_split_rope",
+        lambda t: (t(2, 3, 32), t(1, 4, 3, 4), t(1, 4, 3, 4), t(32), 1e-5, 1.0, torch.float32),
     ),
-    ("rms_norm_split_rope", lambda t: (*rope_tensors(t), 1e-5, 0.0, None)),
-    ("rms_norm_split_rope", lambda t: (*rope_tensors(t), 1e-5, 1.0, torch.float32)),
-    ("rms_norm_split_rope_out", lambda t: (*rope_tensors(t), 1e-5, 0.0, None, t(2, 3, 32))),
-    ("act_and_mul", lambda t: (t(3, 5, 32), None, "silu")),
-    ("act_and_mul", lambda t: (t(4, 32), t(4, 32), "gelu")),
-    ("act_and_mul_out", lambda t: (t(4, 32), None, "relu", t(16, 4).t())),
-    ("act_and_mul_backward", lambda t: (t(4, 16), t(4, 32), None, "gelu_tanh")),
-    ("act_and_mul_backward", lambda t: (t(4, 32), t(4, 32), t(32, 4).t(), "silu")),
-    ("causal_conv1d", lambda t: (*conv_tensors(t), "silu", True)),
-    (
-        "causal_conv1d",
-        lambda t: (t(1, 8, 3), t(8, 2), None, indices(t, [0, 0, 1]), None, "none", False),
-    ),
-    ("causal_conv1d_backward", lambda t: (t(2, 8, 5), t(2, 8, 3), *conv_tensors(t), "silu")),
-    ("causal_conv1d_update", lambda t: (t(2, 8), t(2, 8, 4), t(8, 4), t(8), None, None, "silu")),
-    (
-        "causal_conv1d_update",
-        lambda t: (t(1, 3, 8).mT, t(2, 8, 4), t(8, 4), None, indices(t, 6), indices(t, 1), "none"),
-    ),
-    ("linear", lambda t: (t(2, 3, 8), t(4, 8), t(4), t(2, 3, 4), "gelu", False)),
-    ("linear", lambda t: (turned(t(8, 20)), t(4, 8), None, None, "none", False)),
-    ("linear_out", lambda t: (t(3, 8), t(4, 8), None, t(3, 4), "none", False, t(4, 3).t())),
-    ("linear_allreduce", lambda t: (t(3, 8), t(4, 8), t(4), alone(t(1).device)._number, False)),
-    ("selective_scan", lambda t: (*scan_tensors(t), True, True, False, True, False)),
-    (
-        "selective_scan_backward",
-        lambda t: (t(2, 8, 5), None, t(2, 1, 4, 8), *scan_tensors(t), True, True, False),
-    ),
-    (
-        "selective_state_update",
-        lambda t: (
-            t(3, 8, 4),
-            t(1, 8),
-            t(1, 8),
-            t(8, 4),
-            t(1, 4),
-            t(1, 4),
-            t(8),
-            None,
-            None,
-            indices(t, 2),
-            True,
-            True,
-        ),
-    ),
+    ("linear", lambda t: (t(8, 20).detach().T, t(4, 8), None, None, "none", False)),
 ]
 
 # Those that take the place of the writing ones when a program is functionalized.
-PLACE = [12, 4, 1], [1, 3, 4], [12, 4, 1], 12
 FUNCTIONALIZED = [
+    *op_examples.UPDATES_WITHIN,
     ("lazy_copy", lambda t: (t(4, 8)[1:, ::2],)),
     ("strided_copy", lambda t: (t(4, 8)[1:].T,)),
     ("assign", lambda t: (t(4, 8).T, t(8, 4))),
-    ("copy_within", lambda t: (t(2, 3, 4), *PLACE, t(1, 3, 4))),
-    (
-        "causal_conv1d_update_within",
-        lambda t: (t(2, 3, 4), *PLACE, t(1, 3), t(3, 4), None, None, None, "silu"),
-    ),
-    (
-        "selective_state_update_within",
-        lambda t: (
-            *(t(2, 3, 4), *PLACE, t(1, 3), t(1, 3), t(3, 4), t(1, 4), t(1, 4)),
-            *(None, None, None, None, True, True),
-        ),
-    ),
+    ("copy_within", lambda t: (t(2, 3, 4), [12, 4, 1], [1, 3, 4], [12, 4, 1], 12, t(1, 3, 4))),
 ]
 
 # Each public function, on x of [batch, length, 32] and a weight of [32].

@@ -1,29 +1,12 @@
 // The host's side of rms_norm, against the stand-in driver. The pointers are made up.
 #include <cmath>
-#include <cstdlib>
 #include <random>
 #include <set>
 
 #include "ops/core/rows.hpp"
+#include "tests/ops/allocations.hpp"
 #include "tests/ops/fake_tensors.hpp"
 #include "tests/stand_in/driver.hpp"
-
-namespace {
-thread_local long allocations = 0;
-}
-
-[[gnu::noinline]] void* operator new(std::size_t size, const std::nothrow_t&) noexcept {
-  ++allocations;
-  return std::malloc(size);
-}
-[[gnu::noinline]] void* operator new(std::size_t size) {
-  if (void* memory = operator new(size, std::nothrow)) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::size_t /*size*/) noexcept {
-  std::free(memory);
-}
 
 namespace fusejit::test {
 namespace {
@@ -97,9 +80,9 @@ TEST_CASE_FIXTURE(Fixture, "a hot call allocates nothing") {
   const auto call = [&] { norm(at(1, {8, 64}), at(2, {8, 64}, {128, 1}), at(3, {64})); };
   call();
   stand_in::set_recording(false);
-  const long before = allocations;
+  const long before = allocations();
   for (int i = 0; i < 100; ++i) call();
-  const long made = allocations - before;
+  const long made = allocations() - before;
   stand_in::set_recording(true);
   CHECK_GT(before, 0);
   CHECK_EQ(made, 0);
@@ -142,7 +125,7 @@ TEST_CASE_FIXTURE(Fixture, "rms_norm follows its tensors' device and refuses mix
   CHECK_FALSE(last_launch().dependent);
   CHECK_ERROR(
       norm(with(at(1, {4, 64}), DType::bf16, 1), at(2, {4, 64}), with(at(3, {64}), DType::bf16, 0)),
-      invalid_argument, "out is on device 1, but weight is on device 0");
+      invalid_argument, "weight is on device 0, but out is on device 1");
 }
 
 TEST_CASE_FIXTURE(Fixture, "overlapping outputs are refused and interleaved ones are not") {
@@ -184,7 +167,7 @@ TEST_CASE_FIXTURE(Fixture, "rms_norm_backward checks its gradients and its works
               "dweight is fp32");
   CHECK_ERROR(backward(at(3, {64}), std::nullopt, {}), invalid_argument, "dx has shape [64]");
   CHECK_ERROR(rms_norm_backward(engine, nullptr, dx, at(5, {64}), dy, x, std::nullopt, enough),
-              invalid_argument, "no weight");
+              invalid_argument, "dweight is given, but weight is not");
   CHECK_ERROR(rms_norm_backward_workspace(at(1, {-1, 64})), invalid_argument, "[-1, 64]");
 }
 

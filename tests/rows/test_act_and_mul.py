@@ -49,7 +49,7 @@ def test_empty_tensors_and_many_dimensions(device, shape):
 def test_bad_arguments(device):
     x = torch.randn(4, 8, device=device)
     for arguments, options, message in [
-        ((x[:, :7],), {}, "its width must be even"),
+        ((x[:, :7],), {}, r"it must be \[\.\.\., 2 \* width\]"),
         ((x, x[:1]), {}, r"b has shape \[1, 8\]"),
         ((x, x.half()), {}, "b is .*16"),
         ((x[0, 0],), {}, "no dimensions"),

@@ -58,7 +58,7 @@ def test_fp8_saturates_and_refuses_gradients(device):
 def test_bad_arguments(device):
     x, cos, sin, _ = make_inputs(device, torch.float32, 3)
     for arguments, options, message in [
-        ((x[0], cos, sin), {}, r"must be \[batch, length, width\]"),
+        ((x[0], cos, sin), {}, r"must be \[batch, length, hidden\]"),
         ((x, cos[:2], sin[:2]), {}, r"cos has shape \[2, 4, 5, 24\].* must be \[3 or 1, heads, 5"),
         ((x, cos[:, :, :4], sin), {}, "cos has shape"),
         ((x, cos[..., :12], sin), {}, "cos has shape"),

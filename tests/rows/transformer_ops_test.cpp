@@ -78,7 +78,8 @@ TEST_CASE_FIXTURE(Ops, "fused_add_rms_norm names the argument that is wrong") {
   CHECK_ERROR(call(out, at(2, {4, 64}, {}, 64), residual), invalid_argument,
               "residual_out overlaps residual");
   CHECK_ERROR(call(out, x, at(2, {1, 64})), invalid_argument, "residual has shape [1, 64]");
-  CHECK_ERROR(call(out, x, with(residual, DType::fp16)), invalid_argument, "residual is fp16");
+  CHECK_ERROR(call(out, with(residual, DType::fp16), with(residual, DType::fp16)), invalid_argument,
+              "residual is fp16");
   CHECK_ERROR(call(out, x, with(residual, DType::fp32)), invalid_argument, "residual_out is bf16");
   CHECK_ERROR(call(out, x, residual, NAN), invalid_argument, "alpha is nan");
   CHECK_ERROR(
@@ -92,7 +93,7 @@ TEST_CASE_FIXTURE(Ops, "rms_norm_split_rope names the argument that is wrong") {
     rms_norm_split_rope(engine, nullptr, out, x, cos, sin, none);
   };
   for (const Dims& shape : {Dims{3, 4, 3, 8}, Dims{2, 4, 2, 8}, Dims{2, 4, 3, 16}, Dims{3, 32}})
-    CHECK_ERROR(call(x, at(2, shape), table), invalid_argument, "cos has shape", "[2 or 1, heads");
+    CHECK_ERROR(call(x, at(2, shape), at(2, shape)), invalid_argument, "cos has shape");
   CHECK_ERROR(call(x, table, at(2, {1, 4, 3, 8})), invalid_argument, "sin has shape");
   CHECK_ERROR(call(x, with(table, DType::fp8_e4m3), table), invalid_argument, "cos is fp8_e4m3");
   CHECK_ERROR(call(with(x, DType::fp8_e4m3), table, table), invalid_argument, "out overlaps x");
@@ -109,11 +110,20 @@ TEST_CASE_FIXTURE(Ops, "act_and_mul spreads a lone row and names the argument th
   CHECK_EQ(last_launch().argument<void*>(2), at(2, {}, {}, 14336).data);
 
   const Tensor x = at(1, {4, 64}), half = at(2, {4, 32});
-  CHECK_ERROR(act_and_mul_packed(engine, nullptr, half, at(1, {4, 65})), invalid_argument, "even");
+  CHECK_ERROR(act_and_mul_packed(engine, nullptr, half, at(1, {4, 65})), invalid_argument,
+              "2 * width");
   CHECK_ERROR(act_and_mul_packed(engine, nullptr, at(1, {4, 32}), x), invalid_argument,
-              "out overlaps x");
+              "out overlaps a");
   CHECK_ERROR(act_and_mul_packed_backward(engine, nullptr, half, half, x), invalid_argument,
-              "dx has shape [4, 32]");
+              "da has shape [4, 32]");
+  const auto into_half = [&](const Tensor& packed, std::int64_t offset) {
+    act_and_mul_packed(engine, nullptr, at(1, {4, 32}, packed.strides, offset), packed);
+  };
+  for (const int offset : {0, 32}) CHECK_NOTHROW(into_half(at(1, {4, 64}, {64, 1}), offset));
+  for (const int offset : {16, 64})
+    CHECK_ERROR(into_half(at(1, {4, 64}, {64, 1}), offset), invalid_argument, "overlaps");
+  // Each row's second half is the next one's first.
+  CHECK_ERROR(into_half(at(1, {4, 64}, {32, 1}), 0), invalid_argument, "overlaps");
   CHECK_ERROR(act_and_mul_backward(engine, nullptr, x, x, x, x, x), invalid_argument,
               "da overlaps db");
   CHECK_ERROR(Manifest().add_op("act_and_mul width=8 dtype=bf16 activation=sliu"), invalid_argument,

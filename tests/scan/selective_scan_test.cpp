@@ -113,7 +113,7 @@ TEST_CASE_FIXTURE(Ops, "the scans name the argument that is wrong") {
                             {at(9, {}).data, 1 << 20});
   };
   CHECK_ERROR(backward({out, other}, gated), invalid_argument, "z is given, so dz must be too");
-  CHECK_ERROR(backward({out, out}, inputs), invalid_argument, "ddelta overlaps du");
+  CHECK_ERROR(backward({out, out}, inputs), invalid_argument, "du overlaps ddelta");
   CHECK_ERROR(backward({out, other, at(10, {8, 16})}, inputs), invalid_argument, "dA is bf16");
 
   const Tensor x = at(1, {2, 6, 4}), b = at(2, {2, 4, 16});

@@ -210,7 +210,7 @@ def test_update_with_heads_and_expanded_parameters(device, batch, state_dtype):
     [
         (lambda t: {"u": t(8, 5)}, r"u has shape \[8, 5\]; it must be \[batch, channels, length\]"),
         (lambda t: {"A": t(8, 4).cfloat()}, "A is torch.complex64; it must be fp32"),
-        (lambda t: {"A": t(8, 257)}, "the state size is 257; it must be 1 to 256"),
+        (lambda t: {"A": t(8, 257)}, "state_size is 257; it must be 1 to 256"),
         (lambda t: {"delta": t(2, 8, 5).half()}, "delta is .*16; it must be .*32"),
         (lambda t: {"B": t(2, 5, 4)}, r"B has shape \[2, 5, 4\]"),
         (lambda t: {"B": t(2, 3, 4, 5)}, "8 channels cannot be divided into 3 groups"),

@@ -9,9 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-NATIVE_OPS: dict[str, _native.Op] = vars(_native.ops)
-USER, AUTOGRAD, DISPATCHER = range(3)
-"""Who calls one; see Caller in native/call.hpp."""
+USER = 0
+"""The Caller in native/ops.cpp that declines whatever torch has to see."""
 
 
 def run(name: str, *arguments: object) -> Any:
@@ -20,7 +19,7 @@ def run(name: str, *arguments: object) -> Any:
     `arguments` are the op's inputs, and then any outputs that a caller may give.
     """
     if not lazy.is_dynamo_compiling():
-        result = NATIVE_OPS[name](USER, arguments)
+        result = _native.ops[name](USER, arguments)
         if result is not NotImplemented:
             return result
     return lazy.dispatch(name, arguments)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch.compiler import is_dynamo_compiling
 
     from fusejit._runtime.watchers import needs_gradient
-    from fusejit.library._op import dispatch
+    from fusejit.library._dispatch import dispatch
 else:
 
     def __getattr__(name: str) -> object:

@@ -6,13 +6,9 @@ from fusejit._ops import run
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Literal
-
     from torch import Tensor
 
     from fusejit._runtime.communicator import Communicator
-
-    LinearActivation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "softplus"]
 
 
 def linear(
@@ -20,7 +16,7 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: LinearActivation = "none",
+    activation: str = "none",
     residual: Tensor | None = None,
     allow_tf32: bool = False,
     out: Tensor | None = None,

@@ -6,11 +6,7 @@ from fusejit._ops import run
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Literal
-
     from torch import Tensor, dtype
-
-    Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "none"]
 
 
 def rms_norm(
@@ -87,7 +83,7 @@ def act_and_mul(
     a: Tensor,
     b: Tensor | None = None,
     *,
-    activation: Activation = "silu",
+    activation: str = "silu",
     out: Tensor | None = None,
 ) -> Tensor:
     """activation(a) * b. Without b, the two are the halves of a's last dimension.

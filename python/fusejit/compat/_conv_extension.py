@@ -13,7 +13,6 @@ from fusejit._ops import run
 from fusejit._runtime.watchers import as_flag, check_option
 from fusejit.compat._mamba import causal_conv1d_fn, write_into
 from fusejit.compat._mamba import causal_conv1d_update as public_update
-from fusejit.library._conv import in_layout_of
 
 
 @torch.no_grad()
@@ -52,7 +51,7 @@ def backward(
         initial_states = x.new_zeros(*x.shape[:2], weight.shape[-1] - 1)
     new_dx, dweight, dbias, dinitial_states = run(
         "causal_conv1d_backward",
-        in_layout_of(x, dout), dfinal_states, x, weight, bias, seq_idx, initial_states,
+        dout, dfinal_states, x, weight, bias, seq_idx, initial_states,
         _activation(silu_activation) or "none",
     )  # fmt: skip
     if dx is not None:

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusejit._definitions import conv, scan
+from fusejit._definitions.common import widened
 from fusejit._errors import InvalidArgumentError
 from fusejit.compat._mamba import _activation, write_into
-from fusejit.library._conv import Taps
-from fusejit.library._op import widened
-from fusejit.library._recurrence import Recurrence
 
 
 def causal_conv1d_ref(
@@ -27,16 +26,16 @@ def causal_conv1d_ref(
     activation: str | None = None,
 ) -> Any:
     """causal_conv1d_fn in plain PyTorch, without `seq_idx`."""
-    batch, channels, length = x.shape
+    batch, channels, _ = x.shape
     _check_shape("weight", weight, [channels, weight.shape[-1]])
     if initial_states is not None:
         _check_shape("initial_states", initial_states, [batch, channels, weight.shape[1] - 1])
-        initial_states = widened(initial_states)
-    taps = Taps(widened(x), weight, None, initial_states)
-    out = taps.filtered(bias, _activation(activation))[0].to(x.dtype)
+    out, final_states = conv.causal_conv1d(
+        x, weight, bias, None, initial_states, _activation(activation), True
+    )
+    out, final_states = out.to(x.dtype), final_states.to(x.dtype, copy=True)
     if not return_final_states:
         return out
-    final_states = taps.samples[..., length:].to(x.dtype, copy=True)
     if final_states_out is None:
         return out, final_states
     write_into("final_states_out", final_states_out, final_states)
@@ -52,20 +51,14 @@ def causal_conv1d_update_ref(
     cache_seqlens: Tensor | None = None,
 ) -> Tensor:
     """causal_conv1d_update in plain PyTorch, without `conv_state_indices`."""
-    samples = x if x.dim() == 3 else x[..., None]
-    size, length = conv_state.shape[-1], samples.shape[2]
-    _check_shape("conv_state", conv_state, [*x.shape[:2], max(size, weight.shape[-1] - 1)])
-    # Where the state holds its samples, oldest first, before this step and after it.
-    before = after = torch.arange(size, device=x.device).expand(conv_state.shape)
-    if cache_seqlens is not None:
-        before = (before + cache_seqlens[:, None, None]) % size
-        after = (before + length) % size
-    old = widened(conv_state.clone()).gather(2, before)
-    history = old[..., size - weight.shape[1] + 1 :]
-    out: Tensor = causal_conv1d_ref(samples, weight, bias, history, activation=activation)
-    new = torch.cat([old, widened(samples)], 2)[..., length:]
-    conv_state.copy_(new.scatter(2, after, new))
-    return out.reshape(x.shape)
+    size = max(conv_state.shape[-1], weight.shape[-1] - 1)
+    _check_shape("conv_state", conv_state, [*x.shape[:2], size])
+    _check_shape("weight", weight, [x.shape[1], weight.shape[-1]])
+    out, state = conv.advance(
+        x, conv_state.clone(), weight, bias, cache_seqlens, _activation(activation)
+    )
+    conv_state.copy_(state)
+    return out.reshape(x.shape).to(x.dtype)
 
 
 def selective_scan_ref(
@@ -89,12 +82,10 @@ def selective_scan_ref(
     for name, tensor in ("B", B), ("C", C):
         if tensor.dim() > 2:
             _check_shape(name, tensor, [*tensor.shape[:-1], u.shape[2] * (1 + A.is_complex())])
-    scan = Recurrence(
-        u, delta, A.real, B.real, C.real, D, z, delta_bias, None, delta_softplus, False
+    B, C = (_complex(B), 2 * _complex(C)) if A.is_complex() else (B.real, C.real)
+    out, last_state, _ = scan.selective_scan(
+        u, delta, A, B, C, D, z, delta_bias, None, delta_softplus, False
     )
-    if A.is_complex():
-        scan.A, scan.B, scan.C = A, _complex(B), 2 * _complex(C)
-    out, last_state = _run(scan)
     return (out.to(u.dtype), last_state) if return_last_state else out.to(u.dtype)
 
 
@@ -114,24 +105,9 @@ def selective_state_update_ref(
     _check_shape("x", x, state.shape[:-1])
     _check_shape("dt", dt, x.shape)
     _check_shape("A", A, state.shape[1:])
-    u, delta, z = (None if each is None else each.flatten(1)[..., None] for each in (x, dt, z))
-    D, dt_bias = (None if each is None else each.flatten() for each in (D, dt_bias))
-    step = Recurrence(
-        u, delta, A.flatten(0, -2), B[..., None], C[..., None], D, z, dt_bias,
-        state.flatten(1, -2).clone(), dt_softplus, False,
-    )  # fmt: skip
-    out, last_state = _run(step)
-    state.copy_(last_state.reshape(state.shape))
-    return out.reshape(x.shape).to(x.dtype)
-
-
-def _run(scan: Recurrence) -> tuple[Tensor, Tensor]:
-    """The output and the last state. It writes nothing in place, which would slow autograd."""
-    h, outputs = scan.initial, [scan.u[..., :0]]
-    for t in range(scan.length):
-        h = scan.advance(h, t)
-        outputs.append((scan.at(scan.C, t) * h).real.sum(2, keepdim=True))
-    return (torch.cat(outputs, 2) + scan.D * scan.u) * scan.gate, h
+    out, new_state = scan.advance(state.clone(), x, dt, A, B, C, D, z, dt_bias, dt_softplus, False)
+    state.copy_(new_state)
+    return out
 
 
 def _complex(b_or_c: Tensor) -> Tensor:

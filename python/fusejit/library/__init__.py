@@ -3,5 +3,9 @@
 Calls do that when they need it. Import it yourself only to load an exported program that has them.
 """
 
-from fusejit.library import _conv, _gate, _linear, _norm, _rope, _scan  # noqa: F401
-from fusejit.library._op import dispatch as _dispatch  # noqa: F401
+from fusejit import _native
+from fusejit.library._dispatch import dispatch as _dispatch  # noqa: F401
+from fusejit.library._op import Op as _Op
+
+for _name in _native.ops:
+    _Op(_name)

@@ -1,0 +1,187 @@
+// The part of a Call that holds its tensors' types and shapes to the signature.
+#include "ops/core/call.hpp"
+#include "support/text.hpp"
+
+namespace fusejit {
+namespace {
+
+std::int64_t size_of(const Signature::Dimension& dimension, std::int64_t value) {
+  const std::int64_t size = value * dimension.times + dimension.plus;
+  return dimension.per == 1 ? size : divide_up(size, dimension.per);
+}
+
+Call::Origin origin_of(std::size_t tensor, std::size_t axis, int times = 1) {
+  return {static_cast<std::uint16_t>(tensor), static_cast<std::uint16_t>(axis),
+          static_cast<std::uint16_t>(times)};
+}
+
+[[noreturn]] void reject_type(const std::string& name, DType given, DType wanted) {
+  reject("{} is {}; it must be {}", name, name_of(given), name_of(wanted));
+}
+
+}  // namespace
+
+[[gnu::flatten]] void Call::check(Kind kind) {
+  kind_ = kind;
+  const Signature& signature = op_->signature;
+  for (std::size_t i = checked_; i < count_; ++i) {
+    const int presence = signature.tensors[i].presence;
+    if (presence >= 0) assign(presence, tensors_[i].present());
+    if (presence >= 0 && !tensors_[i].present()) absent_ |= set_of(presence);
+  }
+  within(op_->name, [&] {
+    if (checked_ == 0) check_inputs();
+    while (checked_ < count_) check_tensor(checked_++);
+  });
+}
+
+void Call::check_inputs() {
+  const Signature& signature = op_->signature;
+  // A gradient that comes first is checked after its model, so that an error blames the right one.
+  const std::size_t first = std::max(signature.tensors[0].model, 0);
+  for (std::size_t i = first; i < signature.inputs; ++i) check_tensor(i);
+  for (std::size_t i = 0; i < first; ++i) check_tensor(i);
+  checked_ = signature.inputs;
+  for (std::size_t i = std::countr_one(assigned_); i < signature.params; ++i) {
+    const int follows = signature.variables[i].follows;
+    if ((assigned_ & set_of(i)) == 0 && follows >= 0) assign(i, values_[follows]);
+  }
+  for (Set left = signature.activations; left != 0; left &= left - 1) {
+    const Variable& option = signature.variables[std::countr_zero(left)];
+    const std::int64_t given = values_[std::countr_zero(left)];
+    if (given >= std::ssize(activation_names)) reject("{} is not an Activation", given);
+    if ((option.activations & set_of(given)) == 0)
+      reject("the activation is {}; it must be {}", activation_names[given],
+             join(option.choices(), " or "));
+  }
+  if (op_->check) op_->check(*this);
+}
+
+void Call::check_tensor(std::size_t index) {
+  const auto& declared = op_->signature.tensors;
+  const Signature::Tensor& its = declared[index];
+  Operand& tensor = tensors_[index];
+  if (!tensor.present()) {
+    if (kind_ == Kind::real && !its.is_optional && its.model >= 0 && tensors_[its.model].present())
+      reject("{} is given, so {} must be too", declared[its.model].name, its.name);
+    return;
+  }
+  if (its.model >= 0) {
+    const Operand& model = tensors_[its.model];
+    if (!model.present()) reject("{} is given, but {} is not", its.name, declared[its.model].name);
+    if (tensor.dtype() != model.dtype()) reject_type(its.name, tensor.dtype(), model.dtype());
+    if (tensor.shape() != model.shape()) {
+      reject("{} has shape {}; it must be {}, as {} is", its.name, to_text(tensor.shape()),
+             to_text(model.shape()), declared[its.model].name);
+    }
+  } else {
+    const std::size_t rank = tensor.shape().size();
+    const auto form = std::ranges::find_if(its.forms, [&](const Signature::Form& each) {
+      const std::size_t named = each.dimensions.size();
+      return (each.has_rows ? rank >= named : rank == named) && allows(each);
+    });
+    if (form == its.forms.end()) reject_shape(index);
+    check_type(index, *form);
+    if (!matches(index, *form)) reject_shape(index);
+  }
+  if (kind_ == Kind::real) tensor.measure(its.name);
+}
+
+bool Call::allows(const Signature::Form& form) const {
+  return (form.with & absent_) == 0 && (form.without & assigned_ & ~absent_) == 0;
+}
+
+void Call::check_type(std::size_t index, const Signature::Form& form) {
+  const std::string& name = op_->signature.tensors[index].name;
+  const DType dtype = tensors_[index].dtype();
+  if (form.fixed || (form.type >= 0 && (assigned_ & set_of(form.type)) != 0)) {
+    if (dtype != dtype_of(form)) reject_type(name, dtype, dtype_of(form));
+    return;
+  }
+  if (dtype != DType::fp64 || kind_ != Kind::cpu_shapes) check_storage_type(name, dtype);
+  if (form.type >= 0) assign(form.type, bits_of(dtype));
+}
+
+/// The first tensor that has a size sets it, and the others must agree.
+bool Call::matches(std::size_t index, const Signature::Form& form) {
+  const Dims& shape = tensors_[index].shape();
+  std::size_t axis = shape.size() - form.dimensions.size();
+  if (form.has_rows && rows_ < 0) {
+    rows_ = 1;
+    rows_origin_ = origin_of(index, form.dimensions.size());
+    for (const std::int64_t size : row_sizes_ = {shape.begin(), axis}) {
+      if (size < 0 || __builtin_mul_overflow(rows_, size, &rows_))
+        reject("no tensor in memory has the shape {}", to_text(shape));
+    }
+  } else if (form.has_rows && !std::ranges::equal(row_sizes_, std::span(shape.begin(), axis))) {
+    return false;
+  }
+  if (form.without != 0) assign(std::countr_zero(form.without), 1);
+  absent_ |= form.without;
+  for (const Signature::Dimension& dimension : form.dimensions) {
+    const int variable = dimension.variable;
+    if ((assigned_ & set_of(variable)) == 0) {
+      const std::int64_t size = dimension.times == 1 ? shape[axis] : shape[axis] / dimension.times;
+      if (size * dimension.times != shape[axis]) return false;
+      const Variable& range = op_->signature.variables[variable];
+      if (size < range.least || size > range.most) [[unlikely]] {
+        within(formatted("{} has shape {}", op_->signature.tensors[index].name, to_text(shape)),
+               [&] { reject_size(range, size); });
+      }
+      assign(variable, bits_of(size));
+      origins_[variable] = origin_of(index, shape.size() - axis, dimension.times);
+    }
+    if (shape[axis++] != size_of(dimension, values_[variable])) return false;
+  }
+  return true;
+}
+
+[[gnu::noinline]] void Call::reject_shape(std::size_t index) const {
+  const Signature::Tensor& its = op_->signature.tensors[index];
+  const Dims& shape = tensors_[index].shape();
+  if (shape.empty()) reject("{} has no dimensions; it needs at least one", its.name);
+  std::vector<std::string> wanted;
+  for (const Signature::Form& form : its.forms) {
+    if (!allows(form)) continue;
+    std::vector<std::string> sizes;
+    if (form.has_rows && (rows_ < 0 || rows_origin_.tensor == index)) {
+      sizes.emplace_back("...");
+    } else if (form.has_rows) {
+      for (const std::int64_t size : row_sizes_) sizes.push_back(std::to_string(size));
+    }
+    const auto is_known = [&](auto each) { return (assigned_ & set_of(each.variable)) != 0; };
+    const bool is_close = form.has_rows || form.dimensions.size() == shape.size() ||
+                          std::ranges::all_of(form.dimensions, is_known);
+    for (const Signature::Dimension& each : form.dimensions) {
+      const std::string& name = op_->signature.variables[each.variable].name;
+      sizes.push_back(is_close && is_known(each)
+                          ? std::to_string(size_of(each, values_[each.variable]))
+                      : each.times > 1 ? formatted("{} * {}", each.times, name)
+                      : each.plus != 0 ? formatted("{} - {}", name, -each.plus)
+                      : each.per > 1   ? formatted("{} / {}", name, each.per)
+                                       : name);
+    }
+    wanted.push_back('[' + join(sizes, ", ") + ']');
+    if (form.has_rows) break;  // It would have taken any rank.
+  }
+  reject("{} has shape {}; it must be {}", its.name, to_text(shape), join(wanted, " or "));
+}
+
+bool Call::is_wanted(const Signature::Tensor& output) const {
+  return (output.presence < 0 || values_[output.presence] != 0) &&
+         (output.model < 0 || tensors_[output.model].present());
+}
+
+DType Call::dtype_of(const Signature::Form& form) const {
+  if (!form.fixed) return static_cast<DType>(values_[form.type]);
+  return form.fixed == DType::fp32 && tensors_[0].dtype() == DType::fp64 ? DType::fp64
+                                                                         : *form.fixed;
+}
+
+Dims Call::shape_of(const Signature::Form& form) const {
+  Dims shape = form.has_rows ? Dims(row_sizes_) : Dims();
+  for (const auto& each : form.dimensions) shape.push_back(size_of(each, values_[each.variable]));
+  return shape;
+}
+
+}  // namespace fusejit

@@ -1,0 +1,45 @@
+"""What the definitions share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusejit import _native
+
+
+def _function_of(formula: str) -> Callable[[Tensor], Tensor]:
+    """The formulas are ours, from include/fusejit/activation.hpp."""
+    return eval(f"lambda x: {formula}", {**vars(torch), "__name__": __name__})  # type: ignore[no-any-return]
+
+
+ACTIVATIONS = {name: _function_of(value) for name, (value, _) in _native.activations.items()}
+SLOPES = {name: _function_of(slope) for name, (_, slope) in _native.activations.items()}
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In the type that definitions compute in: fp32, or fp64 if it is that already."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def rows_and_slots(state: Tensor, indices: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The rows of the batch that have a slot in an update's state, and those slots."""
+    slots = torch.arange(len(state)) if indices is None else indices.long()
+    rows = ((slots >= 0) & (slots < len(state))).nonzero()[:, 0]
+    return rows, slots[rows]
+
+
+@torch.inference_mode(False)  # This also turns autograd back on, inside an operator.
+def differentiate(function: Any, inputs: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+    """The wide gradient of each floating input, given those of the first outputs."""
+    inputs, leaves = [*inputs], {}
+    for i, each in enumerate(inputs):
+        if torch.is_tensor(each) and each.is_floating_point():
+            inputs[i] = leaves[i] = widened(each.detach().clone()).requires_grad_()
+    outputs = function(*inputs)
+    pairs = zip(outputs if isinstance(outputs, tuple) else [outputs], grads, strict=False)
+    ends = [(y, dy.to(y.dtype)) for y, dy in pairs if dy is not None and y.requires_grad]
+    ys, dys = zip(*ends, strict=True)
+    found = iter(torch.autograd.grad(ys, [*leaves.values()], dys, materialize_grads=True))
+    return [next(found) if i in leaves else None for i in range(len(inputs))]

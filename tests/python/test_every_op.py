@@ -1,0 +1,136 @@
+"""What holds for every op in the registry, and for every activation."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusejit
+import fusejit.library
+from fusejit import _definitions, _native
+from fusejit._definitions.common import ACTIVATIONS, SLOPES
+from numerics import assert_rounded_once
+from op_examples import OPS, arguments_of
+from test_library import maker
+
+DIFFERENTIABLE = [name for name in OPS if not name.endswith(("_backward", "_update"))]
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def in_fp64_on_cpu(arguments):
+    return [
+        each.detach().to("cpu", torch.float64 if each.is_floating_point() else None, copy=True)
+        if torch.is_tensor(each)
+        else each
+        for each in arguments
+    ]
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_computes_its_definition(device, name):
+    for which in 0, 15, -1:
+        arguments = arguments_of(name, which, maker(device))
+        exact = in_fp64_on_cpu(arguments_of(name, which, maker("cpu")))
+        for i, each in enumerate(in_fp64_on_cpu(arguments)):
+            exact[i] = each if torch.is_tensor(each) else exact[i]
+        found = as_tuple(getattr(torch.ops.fusejit, name)(*arguments))
+        wanted = as_tuple(_definitions.find(name)(*exact))
+        pairs = [*zip(found, wanted, strict=True), *zip(arguments, exact, strict=True)]
+        assert found[0].numel() > 0
+        for ours, theirs in pairs:
+            if torch.is_tensor(ours) and ours.numel() > 0:
+                torch.testing.assert_close(
+                    ours.cpu().double(), theirs.double(), rtol=1e-4, atol=1e-5
+                )
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_an_ops_gradients_are_its_finite_differences(name):
+    torch.manual_seed(0)
+    for which in 0, -1:
+        arguments = in_fp64_on_cpu(arguments_of(name, which, maker("cpu")))
+        for each in arguments:
+            if torch.is_tensor(each) and each.is_floating_point():
+                each.requires_grad_()
+
+        def outputs(*inputs):  # The last of three is the scan's checkpoints, which have none.
+            return tuple(
+                each
+                for each in as_tuple(getattr(torch.ops.fusejit, name)(*inputs))[:2]
+                if each.numel()
+            )
+
+        assert torch.autograd.gradcheck(outputs, arguments, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_fake_outputs_follow_symbolic_sizes(name):
+    operator = getattr(torch.ops.fusejit, name).default
+    arguments = arguments_of(name, -1, maker("cpu"))
+    places = [i for i, each in enumerate(arguments) if torch.is_tensor(each)]
+
+    def call(*tensors):
+        given = dict(enumerate(arguments)) | dict(zip(places, tensors, strict=True))
+        return as_tuple(operator(*given.values()))
+
+    graph = make_fx(call, tracing_mode="symbolic")(*(arguments[i] for i in places)).graph
+    (results,) = graph.find_nodes(op="output")[0].args
+    for node, real in zip(results, call(*(arguments[i] for i in places)), strict=True):
+        fake = node.meta["val"]
+        assert [size if isinstance(size, int) else size.node.hint for size in fake.shape] == [
+            *real.shape
+        ]
+        assert real.numel() == 0 or not isinstance(fake.shape[0], int)
+
+
+def test_a_batch_that_depends_on_the_data_can_be_exported():
+    class Picked(torch.nn.Module):
+        def forward(self, x, weight):
+            rows = x[x[:, 0] > 0]
+            y, _ = fusejit.fused_add_rms_norm(rows, rows)
+            return fusejit.act_and_mul(fusejit.linear(y, weight))
+
+    weight = torch.randn(6, 8)
+    program = torch.export.export(Picked(), (torch.randn(5, 8), weight)).module()
+    x = torch.arange(-16.0, 24.0).view(5, 8)
+    assert torch.equal(program(x, weight), Picked()(x, weight))
+
+
+def test_the_released_schemas_stay():
+    released = json.loads((Path(__file__).parent / "released_schemas.json").read_text())
+    assert {
+        name: str(getattr(torch.ops.fusejit, name).default._schema) for name in released
+    } == released
+
+
+@pytest.mark.parametrize("name", _native.activations)
+def test_an_activations_slope_is_its_derivative(name):
+    x = torch.linspace(-30, 30, 1000, dtype=torch.float64, requires_grad=True)
+    (derivative,) = torch.autograd.grad(ACTIVATIONS[name](x).sum(), x)
+    torch.testing.assert_close(SLOPES[name](x), derivative, rtol=1e-9, atol=1e-12)
+    far = torch.tensor([-3e38, -1e20, 1e20, 3e38])
+    assert bool(SLOPES[name](far).isfinite().all() and ACTIVATIONS[name](far).isfinite().all())
+
+
+@pytest.mark.parametrize("name", _native.activations)
+def test_every_activation_compiles(name):
+    manifest = fusejit.Manifest().add_op("linear", dtype="bf16", activation=name)
+    assert name in manifest.to_json()
+    if name in OPS["act_and_mul"]["params"][2]["choices"]:
+        manifest = fusejit.Manifest().add_op(
+            "act_and_mul_backward", width=8, dtype="bf16", activation=name
+        )
+    report = fusejit.warm(manifest, archs="sm_90")
+    assert report.compiled + report.cached >= 2
+
+
+@pytest.mark.parametrize("name", _native.activations)
+def test_every_activation_computes_its_formula(device, name):
+    x = torch.linspace(-9, 9, 16, device=device)[:, None]
+    found = fusejit.linear(x, torch.ones(1, 1, device=device), activation=name)
+    assert_rounded_once(found, ACTIVATIONS[name](x.double()), scale=x.abs() + 1)
