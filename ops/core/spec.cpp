@@ -39,12 +39,14 @@ Spec::Spec(const Op& op, const Params& given) : op_(&op) {
                                : param.follows >= 0 ? values_[param.follows]
                                                     : bits_of_value(param.parse(param.fallback));
     assign(i, bits_of(value));
+    const bool is_option = std::ranges::count(signature.options, i) > 0;
     within(op.name, [&] {
-      if (param.type == Variable::Type::dtype && std::ranges::count(signature.options, i) == 0)
+      if (param.type == Variable::Type::dtype && !is_option)
         check_storage_type(param.name, static_cast<DType>(value));
+      const int least = std::max(param.least, is_option ? 0 : 1);
       if (param.type == Variable::Type::integer &&
-          (value < std::max(param.least, 1) || value > param.most))
-        reject_size(param, value, 1);
+          (value < least || value > param.most))
+        reject_size(param, value, least);
     });
   }
   *this = settled();

@@ -123,7 +123,7 @@ TEST_CASE("bad arguments get the likely intended name and exit code 2") {
            {"rms_norm hidden=8", "needs the parameter dtype"},
            {"rms_norm hidden=8.5 dtype=bf16", "hidden: '8.5' is not a whole number"},
            {"rms_norm hidden=4,096 dtype=bf16", "a comma separates values"},
-           {"rms_norm hidden=0 dtype=bf16", "at least 1"},
+           {"rms_norm hidden=0 dtype=bf16", "it must be 1 to 1048576"},
            {"rms_norm hidden=8 hidden=9 dtype=bf16", "twice"},
            {"rms_norm hidden= dtype=bf16", "hidden"},
            {"rms_norm hidden=8 dtype=int8", "must be fp32, fp16 or bf16"},

@@ -114,7 +114,9 @@ def test_an_activations_slope_is_its_derivative(name):
     (derivative,) = torch.autograd.grad(ACTIVATIONS[name](x).sum(), x)
     torch.testing.assert_close(SLOPES[name](x), derivative, rtol=1e-9, atol=1e-12)
     far = torch.tensor([-3e38, -1e20, 1e20, 3e38])
-    assert bool(SLOPES[name](far).isfinite().all() and ACTIVATIONS[name](far).isfinite().all())
+    for formula in SLOPES[name], ACTIVATIONS[name]:  # Only a result beyond fp32 may overflow.
+        assert not formula(far).isnan().any() and formula(far.double()).isfinite().all()
+        assert torch.equal(formula(far).isfinite(), formula(far.double()).float().isfinite())
 
 
 @pytest.mark.parametrize("name", _native.activations)
