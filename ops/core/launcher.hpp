@@ -13,6 +13,7 @@ constexpr bool has_large_shared_memory(Arch arch) {
 struct Geometry {
   Dim3 grid, block;
   std::int64_t shared_bytes = 0;
+  int cluster = 1;  ///< Blocks.
 };
 
 /// Holds the right context while an op launches its kernels. Mark the op's `run` [[gnu::flatten]],
@@ -32,18 +33,24 @@ class Launcher {
   template <class... Args>
   void launch(const OpKernel& kernel, auto index, const Geometry& geometry,
               const Args&... args) const {
-    const Variant variant{&kernel, static_cast<int>(index)};
+    launch_with({&kernel, static_cast<int>(index)}, geometry, Argument::of(args)...);
+  }
+
+  /// The same for arguments whose types are known only at run time.
+  void launch_with(Spec::Variant variant, const Geometry& geometry,
+                   std::same_as<Argument> auto... args) const {
     const Function* function = state_.find(scope_, family_of(variant), spec_.key());
     // An op always passes the same types, so they are checked once.
     if (function == nullptr) [[unlikely]]
-      function = &load(variant, std::array{Argument::of(args)...});
+      function = &load(variant, std::array{args...});
     function->launch(scope_,
                      {.grid = geometry.grid,
                       .block = geometry.block,
                       .stream = stream_,
                       .shared_bytes = static_cast<std::size_t>(geometry.shared_bytes),
+                      .cluster = geometry.cluster,
                       .dependent_launch = state_.config.dependent_launch},
-                     std::array<const void*, sizeof...(Args)>{&args...}.data());
+                     std::array{args.address...}.data());
   }
 
  private:

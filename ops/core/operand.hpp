@@ -9,9 +9,9 @@
 
 namespace fusejit {
 
-/// The log2 of the size of a type that ops take.
+/// The log2 of a type's size. The constant has a hexadecimal digit for each, the first lowest.
 constexpr int size_shift(DType dtype) {
-  return dtype == DType::fp32 || dtype == DType::int32 ? 2 : dtype == DType::fp8_e4m3 ? 0 : 1;
+  return static_cast<int>(0x0'3210'3210'00'3112 >> 4 * static_cast<int>(dtype) & 3);
 }
 
 constexpr auto divide_up(std::integral auto count, std::integral auto by) {

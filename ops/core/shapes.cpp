@@ -106,20 +106,25 @@ void Call::check_type(std::size_t index, const Signature::Form& form) {
 bool Call::matches(std::size_t index, const Signature::Form& form) {
   const Dims& shape = tensors_[index].shape();
   std::size_t axis = shape.size() - form.dimensions.size();
-  if (form.has_rows && rows_ < 0) {
+  const bool shares_rows = form.has_rows && !form.broadcasts;
+  if (shares_rows && rows_ < 0) {
     rows_ = 1;
     rows_origin_ = origin_of(index, form.dimensions.size());
     for (const std::int64_t size : row_sizes_ = {shape.begin(), axis}) {
       if (size < 0 || __builtin_mul_overflow(rows_, size, &rows_))
         reject("no tensor in memory has the shape {}", to_text(shape));
     }
-  } else if (form.has_rows && !std::ranges::equal(row_sizes_, std::span(shape.begin(), axis))) {
+  } else if (shares_rows && !std::ranges::equal(row_sizes_, std::span(shape.begin(), axis))) {
     return false;
   }
   if (form.without != 0) assign(std::countr_zero(form.without), 1);
   absent_ |= form.without;
   for (const Signature::Dimension& dimension : form.dimensions) {
     const int variable = dimension.variable;
+    if (variable < 0) {
+      if (shape[axis++] != dimension.plus) return false;
+      continue;
+    }
     if ((assigned_ & set_of(variable)) == 0) {
       const std::int64_t size = dimension.times == 1 ? shape[axis] : shape[axis] / dimension.times;
       if (size * dimension.times != shape[axis]) return false;
@@ -144,15 +149,21 @@ bool Call::matches(std::size_t index, const Signature::Form& form) {
   for (const Signature::Form& form : its.forms) {
     if (!allows(form)) continue;
     std::vector<std::string> sizes;
-    if (form.has_rows && (rows_ < 0 || rows_origin_.tensor == index)) {
+    if (form.has_rows && (form.broadcasts || rows_ < 0 || rows_origin_.tensor == index)) {
       sizes.emplace_back("...");
     } else if (form.has_rows) {
       for (const std::int64_t size : row_sizes_) sizes.push_back(std::to_string(size));
     }
-    const auto is_known = [&](auto each) { return (assigned_ & set_of(each.variable)) != 0; };
+    const auto is_known = [&](auto each) {
+      return each.variable < 0 || (assigned_ & set_of(each.variable)) != 0;
+    };
     const bool is_close = form.has_rows || form.dimensions.size() == shape.size() ||
                           std::ranges::all_of(form.dimensions, is_known);
     for (const Signature::Dimension& each : form.dimensions) {
+      if (each.variable < 0) {
+        sizes.push_back(std::to_string(each.plus));
+        continue;
+      }
       const std::string& name = op_->signature.variables[each.variable].name;
       sizes.push_back(is_close && is_known(each)
                           ? std::to_string(size_of(each, values_[each.variable]))
@@ -180,7 +191,8 @@ DType Call::dtype_of(const Signature::Form& form) const {
 
 Dims Call::shape_of(const Signature::Form& form) const {
   Dims shape = form.has_rows ? Dims(row_sizes_) : Dims();
-  for (const auto& each : form.dimensions) shape.push_back(size_of(each, values_[each.variable]));
+  for (const auto& each : form.dimensions)
+    shape.push_back(size_of(each, each.variable < 0 ? 0 : values_[each.variable]));
   return shape;
 }
 

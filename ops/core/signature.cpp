@@ -95,14 +95,20 @@ class SignatureParser {
 
   void read_forms(std::vector<Signature::Form>& forms) {
     Signature::Form form;
-    if (take("fp32"))
-      form.fixed = DType::fp32;
-    else if (take("int32"))
-      form.fixed = DType::int32;
-    else if (!rest_.starts_with('['))
-      form.type = variable(word(), Type::dtype);
-    form.has_rows = take("[...");
+    if (!trim(rest_).starts_with('[')) {
+      const std::string_view type = word();
+      if (type.ends_with("dtype"))
+        form.type = variable(type, Type::dtype);
+      else
+        form.fixed = parse_dtype(type);
+    }
+    form.broadcasts = take("[*");
+    form.has_rows = form.broadcasts || take("[...");
     while (take("[") || take(",")) {
+      if (trim(rest_).find_first_of("0123456789") == 0) {
+        form.dimensions.push_back({.variable = -1, .plus = number()});
+        continue;
+      }
       Signature::Dimension dimension{variable(word(), Type::integer)};
       if (take("?")) form.with |= set_of(dimension.variable);
       if (take("*")) dimension.times = number();
@@ -114,7 +120,8 @@ class SignatureParser {
     if (form.with != 0) {
       Signature::Form& shorter = forms.emplace_back(form);
       std::swap(shorter.with, shorter.without);
-      std::erase_if(shorter.dimensions, [&](auto it) { return form.with & set_of(it.variable); });
+      std::erase_if(shorter.dimensions,
+                    [&](auto it) { return it.variable >= 0 && form.with & set_of(it.variable); });
     }
     if (take("if ")) form.with |= set_of(variable(word(), Type::boolean));
     forms.push_back(std::move(form));

@@ -69,7 +69,7 @@ struct Signature {
 
   using Hashes = std::array<std::uint32_t, capacity>;
 
-  /// Its size is (variable * times + plus) / per, rounded up.
+  /// Its size is (variable * times + plus) / per, rounded up; or with no variable, `plus`.
   struct Dimension {
     int variable, times = 1, plus = 0, per = 1;
   };
@@ -77,8 +77,9 @@ struct Signature {
   /// One of the types and shapes that a tensor may have.
   struct Form {
     int type = -1;               ///< A variable. With neither, it is any that ops store.
-    std::optional<DType> fixed;  ///< fp32 or int32.
-    bool has_rows = false;       ///< It starts with the dimensions that "..." stands for.
+    std::optional<DType> fixed;
+    bool has_rows = false;    ///< It starts with the dimensions that "..." stands for.
+    bool broadcasts = false;  ///< Those are its own, and the op relates them to the others'.
     std::vector<Dimension> dimensions;
     Set with = 0, without = 0;  ///< Optional dimensions and tensors.
   };

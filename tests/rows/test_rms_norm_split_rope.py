@@ -61,7 +61,7 @@ def test_bad_arguments(device):
         ((x[0], cos, sin), {}, r"must be \[batch, length, hidden\]"),
         ((x, cos[:2], sin[:2]), {}, r"cos has shape \[2, 4, 5, 24\].* must be \[3 or 1, heads, 5"),
         ((x, cos[:, :, :4], sin), {}, "cos has shape"),
-        ((x, cos[..., :12], sin), {}, "cos has shape"),
+        ((x, cos[..., :12], sin[..., :12]), {}, "cos has shape"),
         ((x, cos, sin[:1]), {}, "sin has shape"),
         ((x, cos, sin.half()), {}, "sin is .*16"),
         ((x, cos, sin), {"out_dtype": torch.float16}, "out is .*16"),
