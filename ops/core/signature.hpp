@@ -76,7 +76,7 @@ struct Signature {
 
   /// One of the types and shapes that a tensor may have.
   struct Form {
-    int type = -1;               ///< A variable. With neither, it is any that ops store.
+    int type = -1;  ///< A variable. With neither, it is any that ops store.
     std::optional<DType> fixed;
     bool has_rows = false;    ///< It starts with the dimensions that "..." stands for.
     bool broadcasts = false;  ///< Those are its own, and the op relates them to the others'.

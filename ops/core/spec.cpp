@@ -44,8 +44,7 @@ Spec::Spec(const Op& op, const Params& given) : op_(&op) {
       if (param.type == Variable::Type::dtype && !is_option)
         check_storage_type(param.name, static_cast<DType>(value));
       const int least = std::max(param.least, is_option ? 0 : 1);
-      if (param.type == Variable::Type::integer &&
-          (value < least || value > param.most))
+      if (param.type == Variable::Type::integer && (value < least || value > param.most))
         reject_size(param, value, least);
     });
   }

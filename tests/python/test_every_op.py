@@ -115,7 +115,8 @@ def test_an_activations_slope_is_its_derivative(name):
     torch.testing.assert_close(SLOPES[name](x), derivative, rtol=1e-9, atol=1e-12)
     far = torch.tensor([-3e38, -1e20, 1e20, 3e38])
     for formula in SLOPES[name], ACTIVATIONS[name]:  # Only a result beyond fp32 may overflow.
-        assert not formula(far).isnan().any() and formula(far.double()).isfinite().all()
+        assert not formula(far).isnan().any()
+        assert formula(far.double()).isfinite().all()
         assert torch.equal(formula(far).isfinite(), formula(far.double()).float().isfinite())
 
 
