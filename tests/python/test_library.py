@@ -202,12 +202,15 @@ def test_autocast_changes_nothing(device, name):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_tracers_that_use_real_tensors_see_the_op(device):
+@pytest.mark.parametrize("tracer", ["make_fx", "jit.trace"])
+def test_tracers_that_use_real_tensors_see_the_op(device, tracer):
+    if tracer == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
     make, function = maker(device), FUNCTIONS["rms_norm"]
     example, fresh = (make(2, 32), make(32)), (make(2, 32), make(32))
-    assert torch.equal(make_fx(function)(*example)(*fresh), function(*fresh))
-    if hasattr(torch.jit, "trace"):
-        assert torch.equal(torch.jit.trace(function, example)(*fresh), function(*fresh))
+    is_fx = tracer == "make_fx"
+    traced = make_fx(function)(*example) if is_fx else torch.jit.trace(function, example)
+    assert torch.equal(traced(*fresh), function(*fresh))
 
 
 def test_forward_mode_raises_rather_than_give_zeros(device):

@@ -57,6 +57,7 @@ def spread(mesh, count, length, placement):
 def check_norms(mesh):
     # Of two ranks, one has fewer of 5 positions, and none of 1.
     layouts = [(5, Shard(1)), (1, Shard(1)), (5, Replicate()), (5, Shard(2))]
+    assert NORMS
     for name in NORMS:
         *layers, count = layer_pair(name, mesh.device_type)
         plain, patched = (distribute_module(each, mesh) for each in layers)

@@ -63,7 +63,9 @@ TEST_CASE_FIXTURE(Ops, "what a short run records serves any batch and stride and
 TEST_CASE_FIXTURE(Ops, "the norms' gradients keep within the shared memory of sm_86") {
   for (const int width : {16384, 32768}) {
     const Tensor x = with(at(1, {4, width}), DType::bf16, 2);
+    const int before = stand_in::launches();
     fused_add_rms_norm_backward(engine, nullptr, x, none, none, x, x, x, none, {});
+    REQUIRE_GT(stand_in::launches(), before);
     CHECK_LE(last_launch().shared_bytes, 98 << 10);
   }
 }
