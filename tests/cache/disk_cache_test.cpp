@@ -45,6 +45,19 @@ TEST_CASE("eviction takes the least recently used") {
   CHECK_EQ(cache.usage(), 8 * unit);
 }
 
+TEST_CASE("eviction spares the newest entry unless it alone is over the cap") {
+  const Scratch scratch;
+  const DiskCache cache(scratch.path(), 10 * unit);
+  cache.put(sample_entry(0, unit));
+  fs::last_write_time(cache.files().at(0).path, fs::file_time_type::clock::now() - 1h);
+  cache.put(sample_entry(1, 9 * unit));  // It counts for the whole cap.
+  CHECK_FALSE(has(cache, 0));
+  CHECK(has(cache, 1));
+  CHECK_EQ(cache.usage(), 10 * unit);
+  cache.put(sample_entry(2, 10 * unit));
+  CHECK_FALSE(has(cache, 2));
+}
+
 TEST_CASE("writes below the cap do not scan the cache") {
   const Scratch scratch;
   const DiskCache cache(scratch.path(), 10 * unit);

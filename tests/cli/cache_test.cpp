@@ -113,6 +113,11 @@ TEST_CASE_FIXTURE(Filled, "cache prune goes by age and architecture and size") {
   CHECK_EQ(cache.usage(), 4 * 8192);
 }
 
+TEST_CASE_FIXTURE(Filled, "cache prune of one architecture goes on until the whole cache fits") {
+  CHECK_EQ(report({"prune", "--arch", "80", "--max-size", "128K"}).at("removed_count"), 4);
+  CHECK_EQ(listed({"--sort", "used"}), "0 1 2 3 4 5 6 7 8 9 10 11 12 14 16 18");
+}
+
 TEST_CASE_FIXTURE(Filled, "cache verify reports damage and repairs it") {
   CHECK_EQ(run({"verify"}).code, 0);
   const auto files = cache.files();

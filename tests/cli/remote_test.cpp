@@ -53,6 +53,16 @@ TEST_CASE("warm fills the remote from the compiler and from the disk") {
   CHECK_EQ(run_cli(first, warming("8"), no_disk).code, 1);
 }
 
+TEST_CASE("warm says that the disk cannot store a kernel even if the remote takes it") {
+  RedisServer server;
+  const Scratch scratch;
+  scratch.write("cache/kernels-v1", "not a folder");
+  const Result result = run_cli(scratch, warming("8"), server.environment());
+  CHECK_EQ(result.code, 1);
+  CHECK_HAS(result.err, "it cannot be stored");
+  CHECK_EQ(json::parse(result.out).at("published"), 2);
+}
+
 TEST_CASE("doctor reports on the remote and no command shows a password or secret") {
   RedisServer server;
   server.ask({"ACL", "SETUSER", "me", "on", ">hunter2", "~*", "+@all"});

@@ -34,4 +34,18 @@ TEST_CASE("the convolutions name the argument that is wrong") {
               invalid_argument, "none", "silu");
 }
 
+TEST_CASE("an update of a ring takes the general kernel even for one sample") {
+  constexpr auto none = std::nullopt;
+  const Scratch scratch;
+  const Engine engine(scratch.config());
+  const auto compiles_after = [&](std::int64_t length, const std::optional<ConstTensor>& seen) {
+    causal_conv1d_update(engine, nullptr, at(1, {2, 8, length}), at(2, {2, 8, 4}),
+                         {at(3, {2, 8, length}), at(4, {8, 4}), none, seen});
+    return engine.counters().compiles;
+  };
+  CHECK_EQ(compiles_after(2, none), 1);
+  CHECK_EQ(compiles_after(1, with(at(5, {2}), DType::int32)), 1);
+  CHECK_EQ(compiles_after(1, none), 2);  // The plain kernel, which ignores cache_seqlens.
+}
+
 }  // namespace fusejit::test::conv_tests

@@ -117,6 +117,16 @@ def test_other_values_are_passed_as_bytes():
 
 
 @on_stand_in_driver
+def test_a_pointer_to_a_vector_needs_the_vectors_alignment():
+    memory = numpy.zeros(64, numpy.uint8)
+    memory = memory[-memory.ctypes.data % 32 :]
+    for vector, alignment in ("uint4", 16), ("uchar4", 4), ("short2", 4), ("ulonglong2", 16):
+        aligned = DeviceArray(memory[alignment:])
+        assert passed(f"{vector}*", aligned, "Q") == (aligned.address,)
+        refused(f"{vector}*", DeviceArray(memory[alignment // 2 :]), f"multiple of {alignment} ")
+
+
+@on_stand_in_driver
 def test_arrays_are_checked_against_their_pointers():
     array = floats()
     for parameter in "float*", "const float* __restrict__", "void*", "float4*", "char*":

@@ -96,6 +96,18 @@ TEST_CASE("large shared memory and clusters are opted into on each device") {
               "sm_86");
 }
 
+TEST_CASE("a kernel's own shared memory counts towards the default limit and the device's") {
+  const Kernel kernel = engine().kernel(
+      "__global__ void k(int* p) { __shared__ int s[4096]; s[p[0]] = 1; p[0] = s[p[1]]; }", "k");
+  const auto launch = [&](std::size_t bytes) {
+    kernel.launch({.shared_bytes = bytes, .device = 2}, nullptr);
+    return last_launch().shared_bytes;
+  };
+  CHECK_EQ(launch((32 << 10) + 1), (32 << 10) + 1);
+  CHECK_EQ(launch(83 << 10), 83 << 10);
+  CHECK_ERROR(launch((83 << 10) + 1), invalid_argument, "at most 84992");
+}
+
 TEST_CASE("dependent launch needs the caller and the code and the settings to agree") {
   const char* source =
       "__global__ void k() {\n#if __CUDA_ARCH__ >= 900\nasm "

@@ -36,7 +36,7 @@ struct CUfunc_st {
 };
 struct CUkern_st {
   std::string symbol;
-  int arch;
+  int arch, static_shared;
   std::vector<std::size_t> parameter_sizes;
   std::array<std::atomic<int>, 4> shared_limit, large_clusters;
 };
@@ -316,6 +316,10 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* nam
   (*kernel)->arch =
       static_cast<int>(header.e_flags >> (header.e_ident[EI_ABIVERSION] >= 8 ? 8 : 0) & 0xff);
   (*kernel)->parameter_sizes = read_parameter_sizes(info);
+  // From sm_90 on, the section also holds the KiB that the system reserves.
+  const std::size_t shared = section(library->image, std::string(".nv.shared.") + name).size();
+  (*kernel)->static_shared =
+      std::max(static_cast<int>(shared) - ((*kernel)->arch >= 90 ? 1024 : 0), 0);
   return CUDA_SUCCESS;
 }
 
@@ -347,7 +351,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     return CUDA_ERROR_NO_BINARY_FOR_GPU;
   if (config->blockDimX * config->blockDimY * config->blockDimZ > 1024 ||
       static_cast<int>(config->sharedMemBytes) >
-          std::max(48 << 10, kernel.shared_limit[device].load())) {
+          std::max((48 << 10) - kernel.static_shared, kernel.shared_limit[device].load())) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   ++launch_count;
