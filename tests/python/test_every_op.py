@@ -121,6 +121,15 @@ def test_an_activations_slope_is_its_derivative(name):
 
 
 @pytest.mark.parametrize("name", _native.activations)
+def test_dynamo_traces_an_activations_formulas(name):
+    x = torch.randn(8)
+    for formula in ACTIVATIONS[name], SLOPES[name]:
+        traced = torch.compile(lambda x, f=formula: f(x) + 0, backend="eager", fullgraph=True)
+        torch.compiler.reset()
+        assert torch.equal(traced(x), formula(x))
+
+
+@pytest.mark.parametrize("name", _native.activations)
 def test_every_activation_compiles(name):
     manifest = fusejit.Manifest().add_op("linear", dtype="bf16", activation=name)
     assert name in manifest.to_json()

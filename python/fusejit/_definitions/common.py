@@ -10,8 +10,11 @@ from fusejit import _native
 
 
 def _function_of(formula: str) -> Callable[[Tensor], Tensor]:
-    """The formulas are ours, from include/fusejit/activation.hpp."""
-    return eval(f"lambda x: {formula}", {**vars(torch), "__name__": __name__})  # type: ignore[no-any-return]
+    """The formulas are ours, from include/fusejit/activation.hpp.
+
+    Dynamo finds a function's globals through their module's name, so they must be a real module's.
+    """
+    return eval(f"lambda x: {formula}", vars(torch))  # type: ignore[no-any-return]
 
 
 ACTIVATIONS = {name: _function_of(value) for name, (value, _) in _native.activations.items()}
