@@ -1,18 +1,25 @@
 """What holds for every op in the registry, and for every activation."""
 
 import json
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
 
 import fusejit
 import fusejit.library
 from fusejit import _definitions, _native
 from fusejit._definitions.common import ACTIVATIONS, SLOPES
+from fusejit._ops import run
 from numerics import assert_rounded_once
 from op_examples import OPS, arguments_of
+from processes import on_stand_in_driver
+from test_direct_calls import pretend
 from test_library import maker
 
 DIFFERENTIABLE = [name for name in OPS if not name.endswith(("_backward", "_update"))]
@@ -29,6 +36,15 @@ def in_fp64_on_cpu(arguments):
         else each
         for each in arguments
     ]
+
+
+def assert_none_is_refused(name, arguments):
+    for i, (key, kind) in enumerate(_native.describe_op(name)[0].items()):
+        if kind not in ("Tensor", "Tensor(a!)"):
+            continue
+        for call in partial(run, name), getattr(torch.ops.fusejit, name):
+            with pytest.raises(fusejit.InvalidArgumentError, match=f"{name}: {key} is None"):
+                call(*arguments[:i], None, *arguments[i + 1 :])
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -86,6 +102,26 @@ def test_fake_outputs_follow_symbolic_sizes(name):
             *real.shape
         ]
         assert real.numel() == 0 or not isinstance(fake.shape[0], int)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_none_for_a_required_tensor_is_refused_by_name(device, name):
+    for mode in nullcontext(), FakeTensorMode():
+        arguments = arguments_of(name, -1, maker(device))
+        if isinstance(mode, FakeTensorMode):
+            arguments = tree_map_only(torch.Tensor, mode.from_tensor, arguments)
+        with mode:
+            assert_none_is_refused(name, arguments)
+
+
+@on_stand_in_driver
+def test_none_for_a_required_tensor_is_refused_on_the_direct_route():
+    calls = [
+        (name, arguments_of(name, -1, maker("cpu", grad))) for name in OPS for grad in (False, True)
+    ]
+    pretend({1: 0})
+    for name, arguments in calls:
+        assert_none_is_refused(name, arguments)
 
 
 def test_a_batch_that_depends_on_the_data_can_be_exported():

@@ -1,6 +1,6 @@
 """The calls that need torch. torch.compile traces this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ class Route(NamedTuple):
     inputs: int
     options: tuple[tuple[int, str], ...]
     """The places and names of the inputs that are not tensors."""
+    required: tuple[tuple[int, str], ...]
+    """Those of the tensors that an operator must be given, with the outputs of `<name>_out`."""
     arguments: tuple[tuple[str, bool], ...]
     """The name of each input and output, and whether it is written."""
     call_directly: Callable[[tuple[Any, ...]], Any] | None
@@ -49,7 +51,8 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
         result = route.call_directly(inputs)
         if result is not NotImplemented:
             return result
-    for index, option in route.options:  # A direct call declines these too.
+    check_required(name, inputs)  # A direct call declines what these refuse.
+    for index, option in route.options:
         check_option(name, option, inputs[index])
     if route.call_directly is None and needs_gradient(*inputs):
         raise InvalidArgumentError(
@@ -66,6 +69,13 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
         )
     _operator(name + "_out", is_eager)(*arguments)
     return given[0] if len(given) == 1 else given
+
+
+def check_required(name: str, arguments: Sequence[Any]) -> None:
+    """Torch lets None through for any tensor."""
+    for index, tensor in ROUTES[name].required:
+        if index < len(arguments) and arguments[index] is None:
+            raise InvalidArgumentError(f"{name}: {tensor} is None; it must be a tensor")
 
 
 def _operator(name: str, is_eager: bool) -> Any:

@@ -10,7 +10,7 @@ from torch._higher_order_ops import effects
 from fusejit import _definitions, _native
 from fusejit._errors import InvalidArgumentError
 from fusejit.library import _writes
-from fusejit.library._dispatch import AUTOGRAD, DISPATCHER, ROUTES, Route
+from fusejit.library._dispatch import AUTOGRAD, DISPATCHER, ROUTES, Route, check_required
 from fusejit.library._gradient import Gradient, as_tuple
 from fusejit.library._operators import Kernel, define, library
 
@@ -31,9 +31,11 @@ class Op:
         written = [i for i, words in enumerate(declared) if "!" in words]
         schema = f"({', '.join(declared)}) -> ({', '.join('Tensor' for _ in outputs)})"
         self.operator = self.define(name, schema, written)
+        may_be_none = [each for each in inputs if inputs[each] not in ("Tensor", "Tensor(a!)")]
         ROUTES[name] = Route(
             self.count,
             tuple((i, each) for i, each in enumerate(inputs) if "Tensor" not in inputs[each]),
+            tuple((i, each) for i, each in enumerate(self.names) if each not in may_be_none),
             tuple((each, i in written or i >= self.count) for i, each in enumerate(self.names)),
             None if written else self.call_directly,
         )
@@ -122,6 +124,7 @@ class Op:
 
     def outputs_for(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """Checks all of the arguments, and gives the tensors to write to. It reads no data."""
+        check_required(self.name, arguments)
         first = arguments[0]
         for name, each in zip(self.names, arguments, strict=False):
             if torch.is_tensor(each) and each.device != first.device:
