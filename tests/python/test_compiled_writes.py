@@ -124,6 +124,20 @@ def test_every_op_writes_to_a_view_as_it_does_eagerly(device, view, parts):
         assert_as_eager(compiled(function, device), function, device, parts)
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_target_may_have_a_size_that_depends_on_the_data(device, trains):
+    def function(x, w):
+        x = x[x[:, 0, 0] > 0]
+        rows, cache = x.detach(), x.new_zeros(2, x.shape[0], SIZE, SIZE)
+        y = conv_update(cache[1], rows, w)
+        fusejit.rms_norm(rows, out=cache[0].mT)
+        return y * x[:, 0], cache
+
+    fast, w = compiled(function, device), torch.randn(SIZE, SIZE, device=device)
+    x = torch.randn(9, SIZE, SIZE, device=device, requires_grad=trains)
+    torch.testing.assert_close(fast(*map(with_fixed_widths, (x, w))), function(x, w))
+
+
 def test_inductor_writes_to_views_and_keeps_copies_of_them(device):
     def function(cache, x, w):
         x = cache[0] * 2  # Inductor puts this off, and it must not see the first write.

@@ -116,12 +116,22 @@ def _restated(number: Any) -> Any:
     Inductor takes a symbolic storage_offset() for 0. And a read of the copy's strides would move
     the copy ahead of the base's other readers, so that it could not be left out.
     """
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     if isinstance(number, int):
         return number
     formula, shapes = number.node.expr, number.node.shape_env
+    if mode := get_proxy_mode():
+        # A size that depends on data gets a new symbol in each trace, which is then renamed to the
+        # first. The tracer knows where it comes from only by the new name.
+        sources = mode.tracer.sympy_expr_tracker
+        sources |= {
+            first: sources[new]
+            for new, first in shapes.unbacked_renamings.items()
+            if new in sources
+        }
     symbols = {each: shapes.create_symintnode(each, hint=None) for each in formula.free_symbols}
     return sympy_interp(PythonReferenceAnalysis, symbols, formula)
 
