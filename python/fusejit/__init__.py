@@ -86,7 +86,7 @@ __all__ = [
 def _adopt(names: dict[str, object]) -> None:
     for name in names.keys() & __all__:
         public = globals()[name] = names[name]
-        if isinstance(public, type):  # So that tracebacks, pickles and reprs use the public name.
+        if callable(public):  # So that tracebacks, pickles and reprs use the public name.
             public.__module__ = __name__
 
 

@@ -1,4 +1,6 @@
+import importlib
 import json
+import pickle
 import subprocess
 import sys
 
@@ -26,10 +28,20 @@ def test_names_that_are_imported_late_are_listed_and_public():
 import fusejit, pickle
 print(set(fusejit.__all__) <= set(dir(fusejit)), hasattr(fusejit, "absent"))
 from fusejit import *
-print({each.__module__ for each in map(globals().get, fusejit.__all__) if isinstance(each, type)})
+print({globals()[name].__module__ for name in fusejit.__all__})
 print(pickle.loads(pickle.dumps(counters())).compiles)
 """
     assert run_python("-c", script) == "True False\n{'fusejit'}\n0\n"
+
+
+@pytest.mark.parametrize("package", ["fusejit", "fusejit.compat"])
+def test_pickles_use_the_public_names(package):
+    module = importlib.import_module(package)
+    for name in module.__all__:
+        assert (
+            pickle.dumps(getattr(module, name), 0).split()[:2]
+            == f"c{package} {name}".encode().split()
+        )
 
 
 def test_a_bad_variable_fails_the_first_use_and_not_the_import():

@@ -43,3 +43,6 @@ __all__ = [
     "set_communicator",
     "silu_and_mul",
 ]
+
+for _name in __all__:  # So that pickles use the public name.
+    globals()[_name].__module__ = __name__
