@@ -222,8 +222,8 @@ void causal_conv1d(const Engine& engine, Stream stream, const CausalConv1dOutput
 }
 
 std::size_t causal_conv1d_backward_workspace(const CausalConv1dInputs& inputs) {
-  return partial_bytes(
-      Call::of_shapes(backward, std::nullopt, std::nullopt, inputs.x, inputs.weight));
+  const ConstTensor x{.shape = inputs.x.shape}, weight{.shape = inputs.weight.shape};
+  return partial_bytes(Call::of_shapes(backward, std::nullopt, std::nullopt, x, weight));
 }
 
 void causal_conv1d_backward(const Engine& engine, Stream stream,

@@ -94,8 +94,18 @@ const Op& op = add_op({
 
 std::size_t linear_workspace(const Tensor& out, const LinearInputs& inputs,
                              const LinearOptions& options) {
-  return workspace(Call::of_shapes(op, inputs.x, inputs.weight, inputs.bias, inputs.residual,
-                                   options.activation, options.allow_tf32, out));
+  if (Call::of_shapes(op, ConstTensor{.shape = inputs.x.shape}).rows() <= few_rows) return 0;
+  // Only the type's size matters, and a caller may have left some at the default of fp32.
+  const bool is_narrow =
+      std::ranges::any_of(std::array{out.dtype, inputs.x.dtype, inputs.weight.dtype},
+                          [](DType each) { return size_shift(each) == 1; });
+  const auto typed = [&](std::optional<ConstTensor> tensor) {
+    if (tensor) tensor->dtype = is_narrow ? DType::bf16 : DType::fp32;
+    return tensor;
+  };
+  return workspace(Call::of_shapes(op, typed(inputs.x), typed(inputs.weight), typed(inputs.bias),
+                                   typed(inputs.residual), options.activation, options.allow_tf32,
+                                   typed(out)));
 }
 
 void linear(const Engine& engine, Stream stream, const Tensor& out, const LinearInputs& inputs,

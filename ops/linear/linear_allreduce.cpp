@@ -167,7 +167,7 @@ const Op& op = add_op({
 }  // namespace
 
 std::size_t linear_allreduce_workspace(const LinearAllreduceInputs& inputs) {
-  return workspace(Call::of_shapes(op, inputs.x));
+  return workspace(Call::of_shapes(op, ConstTensor{.shape = inputs.x.shape}));
 }
 
 void linear_allreduce(const Communicator& communicator, Stream stream, const Tensor& out,

@@ -8,9 +8,8 @@ namespace {
 
 /// Only cuBLASLt's best kernels add before they round, and they need aligned tensors. Even those
 /// round first where the residual is `out`, since they then add to it in memory.
-bool rounds_once(const MatrixProduct& product) {
-  if (product.out.dtype == DType::fp32 || (product.bias == nullptr && !product.residual))
-    return true;
+bool rounds_once(const MatrixProduct& product, bool has_bias) {
+  if (product.out.dtype == DType::fp32 || (!has_bias && !product.residual)) return true;
   if (product.residual && product.residual->data == product.out.data) return false;
   auto bits = std::bit_cast<std::int64_t>(product.bias);
   for (const Matrix& matrix :
@@ -106,7 +105,7 @@ std::optional<MatrixProduct> ProductCall::whole_product(bool allow_tf32) const {
     if (addend == &bias) product->bias = matrix->data;
     if (addend == &residual) product->residual = matrix;
   }
-  return product && rounds_once(*product) ? product : std::nullopt;
+  return product && rounds_once(*product, bias.present()) ? product : std::nullopt;
 }
 
 }  // namespace fusejit

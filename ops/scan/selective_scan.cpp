@@ -118,7 +118,9 @@ const Op& op = add_op({
 }  // namespace
 
 Dims selective_scan_checkpoints(const SelectiveScanInputs& inputs) {
-  const Call call = Call::of_shapes(op, inputs.u, std::nullopt, inputs.A, inputs.B, inputs.C);
+  const ConstTensor u{.shape = inputs.u.shape}, A{.shape = inputs.A.shape},
+      B{.shape = inputs.B.shape}, C{.shape = inputs.C.shape};
+  const Call call = Call::of_shapes(op, u, std::nullopt, A, B, C);
   return call.shape_of(op.signature.tensors.back().forms[0]);
 }
 

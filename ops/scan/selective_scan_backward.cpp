@@ -187,9 +187,10 @@ const Op& op = add_op({
 std::size_t selective_scan_backward_workspace(const SelectiveScanInputs& inputs,
                                               const SelectiveScanOptions& options) {
   constexpr auto none = std::nullopt;
-  return workspace(Call::of_shapes(op, none, none, none, inputs.u, none, inputs.A, inputs.B,
-                                   inputs.C, options.delta_softplus, options.a_is_log,
-                                   options.unordered));
+  const ConstTensor u{.shape = inputs.u.shape}, A{.shape = inputs.A.shape},
+      B{.shape = inputs.B.shape}, C{.shape = inputs.C.shape};
+  return workspace(Call::of_shapes(op, none, none, none, u, none, A, B, C, options.delta_softplus,
+                                   options.a_is_log, options.unordered));
 }
 
 void selective_scan_backward(const Engine& engine, Stream stream,
