@@ -13,9 +13,8 @@ constexpr std::string_view turn_prefix = ".fusejit-pack-", turn_suffix = ".lock"
 
 void check_bundle_path(const fs::path& path) {
   std::error_code error;
-  if (!is_folder(fs::absolute(path, error).parent_path())) {
-    reject("cannot write {}: its folder does not exist", path.string());
-  }
+  if (const fs::path target = link_target(path); !is_folder(parent_folder(target)))
+    reject("cannot write {}: its folder does not exist", target.string());
   if (!fs::exists(path, error)) return;
   const bool replaceable = is_file(path) && (path.extension() == ".fjb" ||
                                              fs::is_empty(path, error) || Bundle::is_bundle(path));

@@ -69,7 +69,9 @@ void replace_file(const fs::path& path, std::string_view bytes, const fs::path& 
 }
 
 void save_file(const fs::path& path, std::string_view bytes, Durability durability) {
-  const fs::path folder = parent_folder(link_target(path));
+  const fs::path target = link_target(path), folder = parent_folder(target);
+  if (access(folder.c_str(), F_OK) != 0 && errno == ENOENT)
+    fail(ErrorKind::io, "cannot write {}: its folder does not exist", target.string());
   remove_abandoned_files(folder);
   replace_file(path, bytes, folder, durability);
 }

@@ -119,6 +119,17 @@ TEST_CASE("a bundle's writers share one lock through links, and leave none behin
   CHECK_EQ(slurp(bundle), "from a writer that took no turn");
 }
 
+TEST_CASE("an output whose folder is missing says so, also through a link") {
+  const Scratch scratch;
+  const fs::path target = scratch / "absent/a.fjb", link = scratch / "link.fjb";
+  fs::create_symlink("absent/a.fjb", link);
+  for (const fs::path& path : {target, link}) {
+    const std::string message = target.string() + ": its folder does not exist";
+    CHECK_ERROR(BundleOutput{path}, invalid_argument, message);
+    CHECK_ERROR(save_file(path, "", Durability::none), io, message);
+  }
+}
+
 TEST_CASE("bundles are listed and merged and extracted") {
   const Scratch scratch;
   write_project(scratch);
