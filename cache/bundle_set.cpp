@@ -8,6 +8,18 @@
 #include "support/text.hpp"
 
 namespace fusejit {
+namespace {
+
+std::string describe_stale(const Bundle& bundle, const std::string& writer) {
+  return formatted(
+      "{} was packed by {}, and this is another version, {}, so its kernels may not match. To "
+      "rebuild it: {}",
+      bundle.name(), bundle.writer(), writer,
+      bundle.is_file() ? formatted("fusejit pack {0} -o {0}", shell_word(bundle.name()))
+                       : "run fusejit pack again, and rebuild the program");
+}
+
+}  // namespace
 
 std::vector<fs::path> bundle_files(const fs::path& path) {
   if (!is_folder(path)) return {path};
@@ -109,15 +121,18 @@ std::optional<std::string> BundleSet::first_file() const {
   return std::nullopt;
 }
 
+std::vector<std::string> BundleSet::stale(const std::string& writer) const {
+  std::vector<std::string> notes;
+  for (const auto& member : members()) {
+    if (member->bundle.writer() != writer) notes.push_back(describe_stale(member->bundle, writer));
+  }
+  return notes;
+}
+
 void BundleSet::warn_if_stale(const std::string& writer) const {
   for (const auto& member : members()) {
-    const Bundle& bundle = member->bundle;
-    if (bundle.writer() == writer || member->warned_of_age.exchange(true)) continue;
-    log::warn(
-        "{} was packed by {}, and this is {}, so its kernels may not match. To rebuild it: {}",
-        bundle.name(), bundle.writer(), writer,
-        bundle.is_file() ? formatted("fusejit pack {0} -o {0}", shell_word(bundle.name()))
-                         : "run fusejit pack again, and rebuild the program");
+    if (member->bundle.writer() != writer && !member->warned_of_age.exchange(true))
+      log::warn("{}", describe_stale(member->bundle, writer));
   }
 }
 

@@ -41,7 +41,10 @@ class BundleSet final : public Store {
   /// Why some bundles could not be opened.
   const std::vector<std::string>& problems() const { return problems_; }
 
-  /// Call on a miss. Warns, once each, of bundles that another fusejit than `writer` packed.
+  /// For each bundle that another fusejit than `writer` packed, says so and how to rebuild it.
+  std::vector<std::string> stale(const std::string& writer) const;
+
+  /// Call on a miss. Warns of those, once each.
   void warn_if_stale(const std::string& writer) const;
 
  private:

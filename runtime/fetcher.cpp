@@ -145,7 +145,7 @@ std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) {
       log::debug("{}: {}", files[i].path.string(), error.what());
     }
   }
-  std::string text = describe_miss(request, available, bundles.first_file());
+  std::string text = describe_miss(request, available, bundles);
   for (const std::string& problem : bundles.problems())
     text += "\n  A bundle was ignored: " + problem;
   if (remote != nullptr && remote->is_paused())

@@ -8,30 +8,36 @@
 namespace fusejit {
 namespace {
 
-/// What a person would change. The variant and the preamble follow from the parameters, so they
-/// are shown only when nothing else differs.
+/// What a person would change. The variant and the preamble follow from the parameters, and all
+/// else of an op's but its architecture is fusejit's own.
 std::vector<Difference> causes(const Key& wanted, const Key& found) {
-  const std::vector<Difference> all = differences(wanted, found);
-  std::vector<Difference> shown;
-  std::ranges::copy_if(all, std::back_inserter(shown), [](const Difference& difference) {
-    return difference.label != "preamble" && !difference.label.starts_with("variant ");
+  std::vector<Difference> all = differences(wanted, found);
+  std::erase_if(all, [&](const Difference& difference) {
+    const std::string& label = difference.label;
+    return wanted["kind"] == "op" ? label != "arch" && !label.starts_with("param ")
+                                  : label == "preamble" || label.starts_with("variant ");
   });
-  return shown.empty() ? all : shown;
+  return all;
 }
 
-std::string describe_nearest(const Key& wanted, const std::vector<Key>& available) {
+/// Null if none has the same name.
+const Key* find_nearest(const Key& wanted, const std::vector<Key>& available) {
   const auto distance = [&](const Key& key) {
     const std::size_t all = differences(wanted, key).size();
     return std::tuple(key["name"] != wanted["name"], causes(wanted, key).size(), all);
   };
   const auto nearest = std::ranges::min_element(available, {}, distance);
-  if (nearest == available.end() || (*nearest)["name"] != wanted["name"]) {
+  return nearest == available.end() || (*nearest)["name"] != wanted["name"] ? nullptr : &*nearest;
+}
+
+std::string describe_nearest(const Key& wanted, const Key* nearest) {
+  if (nearest == nullptr)
     return formatted("No other specialization of {} is available.", wanted["name"]);
-  }
   std::string text =
       formatted("The nearest available is {} {} for {} ({}), which differs in:", (*nearest)["name"],
                 nearest->group("param"), (*nearest)["arch"], hex(nearest->id()).substr(0, 12));
-  for (const auto& [label, left, right] : causes(wanted, *nearest)) {
+  const std::vector<Difference> shown = causes(wanted, *nearest);
+  for (const auto& [label, left, right] : shown.empty() ? differences(wanted, *nearest) : shown) {
     text += formatted("\n    {}: needs {}, has {}", label, abridged(left), abridged(right));
   }
   return text;
@@ -74,9 +80,17 @@ std::string abridged(const std::optional<std::string>& value) {
 }
 
 std::string describe_miss(const Request& request, const std::vector<Key>& available,
-                          const std::optional<std::string>& bundle) {
-  return formatted("{} is not cached.\n  {}\n  {}", request.describe(),
-                   describe_nearest(request.key, available), remedy(request, bundle));
+                          const BundleSet& bundles) {
+  std::vector<std::string> lines = bundles.stale(this_writer());
+  const Key* nearest = find_nearest(request.key, available);
+  const bool rebuilding_adds_it = !lines.empty() && nearest != nullptr &&
+                                  causes(request.key, *nearest).empty() &&
+                                  bundles.holds(nearest->id());
+  if (!rebuilding_adds_it) {
+    lines.push_back(describe_nearest(request.key, nearest));
+    lines.push_back(remedy(request, bundles.first_file()));
+  }
+  return formatted("{} is not cached.\n  {}", request.describe(), join(lines, "\n  "));
 }
 
 }  // namespace fusejit

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cache/bundle_set.hpp"
 #include "runtime/request.hpp"
 
 namespace fusejit {
@@ -20,8 +21,9 @@ std::vector<Difference> differences(const Key& left, const Key& right);
 std::string abridged(const std::optional<std::string>& value);
 
 /// Names the kernel, the nearest of `available` and how it differs, and the command that adds it:
-/// to `bundle` if there is one, or else to the cache.
+/// to a bundle if there is one, or else to the cache. Stale bundles come first, and alone if
+/// rebuilding one is enough.
 std::string describe_miss(const Request& request, const std::vector<Key>& available,
-                          const std::optional<std::string>& bundle);
+                          const BundleSet& bundles);
 
 }  // namespace fusejit

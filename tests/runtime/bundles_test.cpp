@@ -162,6 +162,23 @@ TEST_CASE_FIXTURE(Packed, "a stale bundle opens and says once how to rebuild it"
   }
   scratch.write(file, Bundle::encode(entries, bundle.manifest(), "fusejit 0.0.1"));
 
+  const Engine engine({.cache_size = 0, .bundles = {file}, .compile = CompileMode::off});
+  const auto miss = [&](const char* wanted) -> std::string {
+    try {
+      preload(engine, Manifest().add_op(wanted));
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "";
+  };
+  const std::string same = miss(op), other = miss("rms_norm hidden=32 dtype=bf16 eps=1e-5");
+  for (const std::string& message : {same, other}) {
+    CHECK_HAS(message, "packed by fusejit 0.0.1", "another version", "To rebuild it: fusejit pack");
+    CHECK_EQ(message.find("    file "), std::string::npos);
+  }
+  CHECK_EQ(same.find("--op"), std::string::npos);
+  CHECK_HAS(other, "param hidden: needs 32, has 64", "--op");
+
   const Result result = probe({"launch=64", "launch-unaligned=64"}, "on");
   CHECK_HAS(result.out, "compiles=2");
   CHECK_HAS(result.err, "packed by fusejit 0.0.1");
