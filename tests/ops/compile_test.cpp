@@ -24,7 +24,9 @@ void compile_samples(int number, int most_of_each_op = INT_MAX) {
     for (const std::string_view sample : op->samples | std::views::take(most_of_each_op))
       manifest.add_op(formatted("{} {}", op->name, sample));
   }
-  for (const Job& job : jobs_for(manifest, {{number}})) {
+  const auto jobs = jobs_for(manifest, {{number}});
+  REQUIRE_FALSE(jobs.empty());
+  for (const Job& job : jobs) {
     INFO(job.describe());
     const Binary binary = compile(toolchain, job.request().program, job.arch);
     CHECK_EQ(binary.log, "");

@@ -160,6 +160,7 @@ TEST_CASE_FIXTURE(EveryOp, "architectures that share cubins have the same varian
       for (const Spec::Variant variant : spec.variants(arch)) {
         if (variant.kernel->only_on == 0) all.push_back(spec.plan(variant, arch).preamble());
       }
+      REQUIRE_FALSE(all.empty());
       return all;
     };
     for (const auto& [older, newer] : {std::pair{80, 86}, {80, 89}, {100, 103}, {120, 121}})
