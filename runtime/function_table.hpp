@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <deque>
@@ -9,11 +10,17 @@
 #include <string_view>
 #include <vector>
 
-#include <xxhash.h>
-
 namespace fusejit {
 
 class Function;
+
+/// A hash for a few words, which is done sooner than XXH3: mix() each in, and spread() the sum.
+constexpr std::uint64_t mix(std::uint64_t sum, std::uint64_t word) {
+  return std::rotl(sum, 19) + word;
+}
+constexpr std::uint64_t spread(std::uint64_t sum) {
+  return (sum ^ sum >> 32) * 0x9E37'79B9'7F4A'7C15 >> 32;
+}
 
 /// Maps a few bytes to a loaded kernel. Lookups take no lock and write nothing, so they cost the
 /// same from any number of threads. Entries are never removed.
@@ -46,7 +53,16 @@ class FunctionTable {
   using Slots = std::vector<std::atomic<const Node*>>;
 
   static std::uint64_t hash(std::uint64_t family, std::string_view bytes) {
-    return XXH3_64bits_withSeed(bytes.data(), bytes.size(), family);
+    const auto word = [&](std::size_t at) {
+      std::uint64_t read = 0;
+      std::memcpy(&read, &bytes[at], sizeof read);
+      return read;
+    };
+    if (bytes.size() < 8) [[unlikely]]
+      return family + std::hash<std::string_view>()(bytes);
+    std::uint64_t sum = mix(family, word(bytes.size() - 8));
+    for (std::size_t at = 0; at + 8 < bytes.size(); at += 8) sum = mix(sum, word(at));
+    return spread(sum);
   }
   static void place(Slots& slots, const Node& node);
 
