@@ -79,7 +79,7 @@ class Call : public Spec {
   const Communicator& communicator() const { return *communicator_; }
   void* workspace() const { return workspace_; }
   const Operand& operator[](Name name) const {
-    return tensors_[find(name, op_->signature.tensor_hashes)];
+    return tensors_[find(name, op_->signature.tensor_names)];
   }
 
   /// The first ones, for a structured binding.

@@ -22,6 +22,17 @@ int index_of(const std::vector<Named>& list, std::string_view name) {
   return found == list.end() ? -1 : static_cast<int>(found - list.begin());
 }
 
+Signature::Names names_of(const auto& list) {
+  for (Signature::Names names;; names.multiplier += 0x3C6E'F372) {
+    for (auto i = static_cast<std::uint8_t>(list.size()); i-- > 0;)
+      names.places[names.slot(names.hashes.at(i) = Name::hash_of(list[i].name))] = i;
+    const auto is_found = [&](auto hash) {
+      return names.hashes[names.places[names.slot(hash)]] == hash;
+    };
+    if (std::ranges::all_of(std::span(names.hashes).first(list.size()), is_found)) return names;
+  }
+}
+
 /// Reads a signature's text into it.
 class SignatureParser {
  public:
@@ -140,13 +151,14 @@ Signature::Signature(std::string source, std::vector<Variable> parameters)
   const SignatureParser parser(*this);
   for (std::size_t i = 0; Tensor & tensor : tensors) {
     if (tensor.presence < 0) tensor.presence = index_of(variables, tensor.name);
-    tensor_hashes[i++] = Name::hash_of(tensor.name);
+    written |= Set{tensor.is_written} << i++;
   }
   for (std::size_t i = 0; Variable & variable : variables) {
-    if (variable.type == Type::activation) activations |= set_of(i);
+    activations |= Set{variable.type == Type::activation} << i++;
     variable.follows = index_of(variables, variable.fallback);
-    variable_hashes[i++] = Name::hash_of(variable.name);
   }
+  tensor_names = names_of(tensors);
+  variable_names = names_of(variables);
 }
 
 std::vector<std::string> Variable::choices() const {

@@ -67,7 +67,14 @@ struct Variable {
 struct Signature {
   static constexpr std::size_t capacity = 32;  ///< Of the tensors, and of the variables.
 
-  using Hashes = std::array<std::uint32_t, capacity>;
+  /// Where names are in a list. The multiplier is one that gives each name a slot of its own.
+  struct Names {
+    std::size_t slot(std::uint32_t hash) const { return hash * multiplier >> 25; }
+
+    std::uint32_t multiplier = 1;
+    std::array<std::uint32_t, capacity> hashes = {};
+    std::array<std::uint8_t, 128> places = {};
+  };
 
   /// Its size is (variable * times + plus) / per, rounded up; or with no variable, `plus`.
   struct Dimension {
@@ -76,7 +83,7 @@ struct Signature {
 
   /// One of the types and shapes that a tensor may have.
   struct Form {
-    int type = -1;               ///< A variable. With neither, it is any that ops store.
+    int type = -1;  ///< A variable. With neither, it is any that ops store.
     std::optional<DType> fixed;
     bool has_rows = false;    ///< It starts with the dimensions that "..." stands for.
     bool broadcasts = false;  ///< Those are its own, and the op relates them to the others'.
@@ -104,7 +111,8 @@ struct Signature {
   std::vector<int> options;         ///< Their variables.
   std::size_t inputs = 0, params;
   Set activations = 0;  ///< The variables of that type.
-  Hashes tensor_hashes = {}, variable_hashes = {};
+  Set written = 0;      ///< The tensors that are.
+  Names variable_names, tensor_names;
 };
 
 }  // namespace fusejit

@@ -28,7 +28,7 @@ void reject_size(const Variable& variable, std::int64_t size, int least) {
   reject("{} is {}; it must be {} to {}", variable.name, size, least, variable.most);
 }
 
-Spec::Spec(const Op& op, const Params& given) : op_(&op) {
+Spec::Spec(const Op& op, const Params& given) : Spec(op) {
   const Signature& signature = op.signature;
   for (std::size_t i = 0; i < signature.params; ++i) {
     const Variable& param = signature.variables[i];
@@ -44,8 +44,7 @@ Spec::Spec(const Op& op, const Params& given) : op_(&op) {
       if (param.type == Variable::Type::dtype && !is_option)
         check_storage_type(param.name, static_cast<DType>(value));
       const int least = std::max(param.least, is_option ? 0 : 1);
-      if (param.type == Variable::Type::integer &&
-          (value < least || value > param.most))
+      if (param.type == Variable::Type::integer && (value < least || value > param.most))
         reject_size(param, value, least);
     });
   }

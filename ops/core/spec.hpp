@@ -53,16 +53,17 @@ class Spec {
   static int bits_of(auto value) { return static_cast<int>(value); }
 
  protected:
-  explicit Spec(const Op& op) : op_(&op) {}
-
-  static std::size_t find(Name name, const Signature::Hashes& hashes) {
-    for (std::size_t i = 0; i < hashes.size(); ++i) {
-      if (hashes[i] == name.hash) [[likely]]
-        return i;
-    }
-    reject("the op's signature has no {}", name.text);
+  explicit Spec(const Op& op) : op_(&op) {
+#pragma GCC unroll 32  // Cleared whole, it takes a string instruction that is slow to start.
+    for (int& value : values_) value = 0;
   }
-  std::size_t find(Name name) const { return find(name, op_->signature.variable_hashes); }
+
+  static std::size_t find(Name name, const Signature::Names& names) {
+    const std::size_t place = names.places[names.slot(name.hash)];
+    if (names.hashes[place] != name.hash) reject("the op's signature has no {}", +name.text);
+    return place;
+  }
+  std::size_t find(Name name) const { return find(name, op_->signature.variable_names); }
 
   void assign(std::size_t variable, int value) {
     values_[variable] = value;
@@ -70,7 +71,7 @@ class Spec {
   }
 
   const Op* op_;
-  std::array<int, Signature::capacity> values_ = {};
+  std::array<int, Signature::capacity> values_;
   Set assigned_ = 0;
 };
 
