@@ -19,13 +19,16 @@ class Call : public Spec {
 
   /// Where a size came from: the `axis`th from the end of a tensor's, which is `times` as large.
   struct Origin {
-    std::uint16_t tensor, axis, times;
+    std::uint8_t tensor, axis;
+    std::uint16_t times;
   };
 
   /// Takes arguments in the signature's order. The flags that ask for outputs are left out.
   template <class... Arguments>
   explicit Call(const Op& op, const Arguments&... arguments) : Spec(op) {
-    (add(arguments), ...);
+    // Tensors first, while the compiler still knows each one's place.
+    ((std::is_scalar_v<Arguments> ? void() : add(arguments)), ...);
+    ((std::is_scalar_v<Arguments> ? add(arguments) : void()), ...);
   }
 
   /// Checked, from some of the inputs. Those that are left out are absent.
@@ -93,17 +96,21 @@ class Call : public Spec {
 
  private:
   bool is_idle() const;
+  void for_each_finding(auto visit);
+  void recall_or_check();
+  void check_shapes();
   void check_inputs();
+  void check_layout(std::size_t index);
   void check_tensor(std::size_t index);
   void check_type(std::size_t index, const Signature::Form& form);
   bool matches(std::size_t index, const Signature::Form& form);
   bool allows(const Signature::Form& form) const;
   [[noreturn]] void reject_shape(std::size_t index) const;
+  std::span<const std::int64_t> row_sizes() const;
   void check_memory(Workspace workspace);
 
   std::size_t count_ = 0, options_ = 0, checked_ = 0;
   Origin rows_origin_ = {};
-  std::span<const std::int64_t> row_sizes_;
   std::int64_t rows_ = -1;
   void* workspace_ = nullptr;
   const Communicator* communicator_ = nullptr;

@@ -39,7 +39,8 @@ struct Op {
   /// The rules between parameters. It throws, or resets those that make no difference.
   std::function<void(Spec&)> settle = {};
 
-  /// The rules between the inputs' shapes that the signature cannot state.
+  /// The rules between the inputs' shapes that the signature cannot state. It runs on every call,
+  /// but what it sets is remembered, and so must not depend on addresses.
   std::function<void(Call&)> check = {};
 
   std::vector<const OpKernel*> kernels;

@@ -37,13 +37,12 @@ void Operand::measure_strided(const std::string& name) {
   contiguous_ = dense || count == 0;
   if (count == 0) return;
 
-  const auto address = reinterpret_cast<std::uintptr_t>(data_);
   const int shift = size_shift(dtype_);
-  if (address == 0) reject("{} has shape {} but a null pointer", name, to_text(shape));
-  if (address % (1U << shift) != 0)
+  if (data_ == nullptr) reject("{} has shape {} but a null pointer", name, to_text(shape));
+  if (address(0) % (1U << shift) != 0)
     reject("{} is at {}, which is not a multiple of its element size", name, data_);
-  begin_ = address + static_cast<std::uintptr_t>(lowest << shift);
-  end_ = address + static_cast<std::uintptr_t>((highest + 1) << shift);
+  first_ = lowest << shift;
+  end_ = (highest + 1) << shift;
 }
 
 std::int64_t Operand::stride(std::size_t dim) const {
@@ -56,11 +55,12 @@ std::int64_t Operand::stride(std::size_t dim) const {
 
 bool Operand::has_aligned_lines(std::size_t dim, int elements) const {
   const int shift = size_shift(dtype_);
-  auto bits = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(data_) >> shift);
-  for (std::size_t other = 0; other < shape().size(); ++other)
-    bits |= other == dim ? 0 : stride(other);
-  return (stride(dim) == 1 || shape()[dim] == 1) &&
-         (bits & (std::min(elements, 16 >> shift) - 1)) == 0;
+  auto bits = static_cast<std::int64_t>(address(0) >> shift);
+  bool is_line = shape()[dim] == 1;
+  for_each_stride([&](std::size_t other, std::int64_t step) {
+    other == dim ? is_line |= step == 1 : bits |= step;
+  });
+  return is_line && (bits & (std::min(elements, 16 >> shift) - 1)) == 0;
 }
 
 bool Operand::has_distinct_elements() const {
@@ -78,6 +78,8 @@ bool Operand::has_distinct_elements() const {
 }
 
 bool Operand::is_part_of(const Operand& whole) const {
+  if (contiguous_ && whole.contiguous_ && shape() == whole.shape())
+    return data_ == whole.data_ && dtype_ == whole.dtype_;
   const std::size_t last = shape().size() - 1;
   bool fits = dtype_ == whole.dtype_ && shape().size() == whole.shape().size();
   for (std::size_t dim = 0; fits && dim < last; ++dim)
@@ -104,12 +106,12 @@ bool Operand::interleaves_with(const Operand& other) const {
     }
     return bytes;
   };
+  const auto apart = static_cast<std::int64_t>(other.address(other.first_) - address(first_));
   for (const Operand* operand : {this, &other}) {
     for (std::size_t dim = 0; dim < operand->shape().size(); ++dim) {
       const std::int64_t period = step(*operand, dim);
       if (period == 0) continue;
-      const std::int64_t gap =
-          (static_cast<std::int64_t>(other.begin_ - begin_) % period + period) % period;
+      const std::int64_t gap = (apart % period + period) % period;
       if (width(*this, period) <= gap && gap + width(other, period) <= period) return true;
     }
   }

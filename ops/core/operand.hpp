@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "fusejit/tensor.hpp"
 
@@ -37,17 +38,29 @@ class Operand {
 
   /// Finds the addresses that it spans. Throws unless its strides and pointer are well-formed.
   void measure(const std::string& name) {
-    const auto address = reinterpret_cast<std::uintptr_t>(data_);
     std::int64_t bytes = 1 << size_shift(dtype_);
-    bool is_plain = strides_->empty() && address != 0 && (address & (bytes - 1)) == 0;
+    bool is_plain = strides_->empty() && data_ != nullptr && (address(0) & (bytes - 1)) == 0;
     for (const std::int64_t size : *shape_)
       is_plain &= !__builtin_mul_overflow(bytes, size, &bytes);
     if (!is_plain || bytes == 0 || bytes >= max_span) [[unlikely]]
       return measure_strided(name);
-    begin_ = address;
-    end_ = address + bytes;
+    end_ = bytes;
     contiguous_ = true;
   }
+
+  /// Gives `add` words that hold all that its checks depend on, apart from overlaps.
+  void describe(auto add) const {
+    if (!present()) return add(1 << 7);  // No tensor has so many strides.
+    const std::size_t rank = shape_->size(), strides = strides_->size();
+    const std::uint64_t alignment = std::min(address(0), 8 + address(0) % 8);  // 0 if it is null.
+    const auto device = static_cast<std::uint64_t>(device_),
+               type = static_cast<std::uint64_t>(dtype_);
+    add(device << 32 | type << 24 | alignment << 16 | rank << 8 | strides);
+    for (std::size_t dim = 0; dim < rank; ++dim) add((*shape_)[dim]);
+    for (std::size_t dim = 0; dim < strides; ++dim) add((*strides_)[dim]);
+  }
+
+  auto findings() { return std::tie(first_, end_, contiguous_); }  ///< What measure() sets.
 
   bool present() const { return shape_ != nullptr; }
   const void* data() const { return data_; }
@@ -55,11 +68,16 @@ class Operand {
   int device() const { return device_; }
   const Dims& shape() const { return *shape_; }
   ConstTensor tensor() const { return {data_, dtype_, *shape_, *strides_, device_}; }
-  bool empty() const { return begin_ == end_; }  ///< These two hold once it is measured.
+  bool empty() const { return end_ == 0; }  ///< These two hold once it is measured.
   bool contiguous() const { return contiguous_; }
 
   /// In elements; 0 for a dimension of size 1, where the given stride means nothing.
   std::int64_t stride(std::size_t dim) const;
+  void for_each_stride(auto visit) const {
+    std::int64_t inner = 1;
+    for (std::size_t dim = shape_->size(); dim-- > 0; inner *= shape()[dim])
+      visit(dim, shape()[dim] == 1 ? 0 : strides_->empty() ? inner : (*strides_)[dim]);
+  }
   std::int64_t last_stride() const { return contiguous_ ? 1 : stride(shape_->size() - 1); }
 
   /// Whether `dim` is contiguous, and each line along it starts on a multiple of `elements`
@@ -70,17 +88,18 @@ class Operand {
   bool has_aligned_rows(int elements) const {
     if (!contiguous_) [[unlikely]]
       return has_aligned_lines(shape_->size() - 1, elements);
-    const auto mask = static_cast<std::uintptr_t>(std::min(elements << size_shift(dtype_), 16) - 1);
-    return (reinterpret_cast<std::uintptr_t>(data_) & mask) == 0;
+    const std::uintptr_t past = address(0) % 16;
+    return past == 0 || (past & ((elements << size_shift(dtype_)) - 1)) == 0;
   }
 
   [[gnu::noinline]] bool has_distinct_elements() const;
   bool spans(std::uintptr_t begin, std::uintptr_t end) const {
-    return begin_ < end && begin < end_;
+    return address(first_) < end && begin < address(end_) && !empty();
   }
-  bool overlaps(const Operand& other) const {
-    return spans(other.begin_, other.end_) && !interleaves_with(other);
+  bool spans(const Operand& other) const {
+    return other.spans(address(first_), address(end_)) && !empty();
   }
+  bool overlaps(const Operand& other) const { return spans(other) && !interleaves_with(other); }
 
   /// Whether it is `whole`, or one of the equal parts that `whole`'s last dimension can be cut
   /// into.
@@ -91,7 +110,7 @@ class Operand {
       : data_(data),
         shape_(shape),
         strides_(strides),
-        begin_(0),
+        first_(0),
         end_(0),
         device_(device),
         dtype_(dtype),
@@ -100,12 +119,15 @@ class Operand {
   /// Far beyond any memory, and small enough that sums over the dimensions cannot overflow.
   static constexpr std::int64_t max_span = std::int64_t{1} << 56;
 
+  std::uintptr_t address(std::int64_t offset) const {
+    return reinterpret_cast<std::uintptr_t>(data_) + offset;
+  }
   [[gnu::noinline]] void measure_strided(const std::string& name);
   [[gnu::noinline]] bool interleaves_with(const Operand& other) const;
 
   const void* data_;
   const Dims *shape_, *strides_;
-  std::uintptr_t begin_, end_;
+  std::int64_t first_, end_;  ///< The bytes that it spans, counted from `data_`.
   int device_;
   DType dtype_;
   bool contiguous_;

@@ -1,4 +1,4 @@
-// The part of a Call that holds its tensors' types and shapes to the signature.
+// The part of a Call that holds its tensors' types, shapes and layouts to the signature.
 #include "ops/core/call.hpp"
 #include "support/text.hpp"
 
@@ -11,7 +11,7 @@ std::int64_t size_of(const Signature::Dimension& dimension, std::int64_t value) 
 }
 
 Call::Origin origin_of(std::size_t tensor, std::size_t axis, int times = 1) {
-  return {static_cast<std::uint16_t>(tensor), static_cast<std::uint16_t>(axis),
+  return {static_cast<std::uint8_t>(tensor), static_cast<std::uint8_t>(axis),
           static_cast<std::uint16_t>(times)};
 }
 
@@ -21,8 +21,7 @@ Call::Origin origin_of(std::size_t tensor, std::size_t axis, int times = 1) {
 
 }  // namespace
 
-[[gnu::flatten]] void Call::check(Kind kind) {
-  kind_ = kind;
+[[gnu::flatten, gnu::noinline]] void Call::check_shapes() {
   const Signature& signature = op_->signature;
   for (std::size_t i = checked_; i < count_; ++i) {
     const int presence = signature.tensors[i].presence;
@@ -30,8 +29,10 @@ Call::Origin origin_of(std::size_t tensor, std::size_t axis, int times = 1) {
     if (presence >= 0 && !tensors_[i].present()) absent_ |= set_of(presence);
   }
   within(op_->name, [&] {
-    if (checked_ == 0) check_inputs();
+    const std::size_t first = checked_;
+    if (first == 0) check_inputs();
     while (checked_ < count_) check_tensor(checked_++);
+    for (std::size_t i = first; kind_ == Kind::real && i < count_; ++i) check_layout(i);
   });
 }
 
@@ -87,6 +88,21 @@ void Call::check_tensor(std::size_t index) {
   if (kind_ == Kind::real) tensor.measure(its.name);
 }
 
+void Call::check_layout(std::size_t index) {
+  const auto& declared = op_->signature.tensors;
+  const Operand& tensor = tensors_[index];
+  if (device_ == current_device) device_ = tensor.device();
+  if (tensor.device() != device_ && tensor.device() != current_device) {
+    const auto placed = std::ranges::find(tensors_, device_, &Operand::device) - tensors_.begin();
+    reject("{} is on device {}, but {} is on device {}", declared[placed].name, device_,
+           declared[index].name, tensor.device());
+  }
+  if (declared[index].is_written && !tensor.contiguous() && !tensor.has_distinct_elements()) {
+    reject("{} has shape {} and strides {}, so its elements overlap; an output's must not",
+           declared[index].name, to_text(tensor.shape()), to_text(tensor.tensor().strides));
+  }
+}
+
 bool Call::allows(const Signature::Form& form) const {
   return (form.with & absent_) == 0 && (form.without & assigned_ & ~absent_) == 0;
 }
@@ -102,6 +118,11 @@ void Call::check_type(std::size_t index, const Signature::Form& form) {
   if (form.type >= 0) assign(form.type, bits_of(dtype));
 }
 
+std::span<const std::int64_t> Call::row_sizes() const {
+  const Dims& shape = tensors_[rows_origin_.tensor].shape();
+  return {shape.begin(), rows_ < 0 ? 0 : shape.size() - rows_origin_.axis};
+}
+
 /// The first tensor that has a size sets it, and the others must agree.
 bool Call::matches(std::size_t index, const Signature::Form& form) {
   const Dims& shape = tensors_[index].shape();
@@ -110,11 +131,11 @@ bool Call::matches(std::size_t index, const Signature::Form& form) {
   if (shares_rows && rows_ < 0) {
     rows_ = 1;
     rows_origin_ = origin_of(index, form.dimensions.size());
-    for (const std::int64_t size : row_sizes_ = {shape.begin(), axis}) {
+    for (const std::int64_t size : row_sizes()) {
       if (size < 0 || __builtin_mul_overflow(rows_, size, &rows_))
         reject("no tensor in memory has the shape {}", to_text(shape));
     }
-  } else if (shares_rows && !std::ranges::equal(row_sizes_, std::span(shape.begin(), axis))) {
+  } else if (shares_rows && !std::ranges::equal(row_sizes(), std::span(shape.begin(), axis))) {
     return false;
   }
   if (form.without != 0) assign(std::countr_zero(form.without), 1);
@@ -152,7 +173,7 @@ bool Call::matches(std::size_t index, const Signature::Form& form) {
     if (form.has_rows && (form.broadcasts || rows_ < 0 || rows_origin_.tensor == index)) {
       sizes.emplace_back("...");
     } else if (form.has_rows) {
-      for (const std::int64_t size : row_sizes_) sizes.push_back(std::to_string(size));
+      for (const std::int64_t size : row_sizes()) sizes.push_back(std::to_string(size));
     }
     const auto is_known = [&](auto each) {
       return each.variable < 0 || (assigned_ & set_of(each.variable)) != 0;
@@ -190,7 +211,7 @@ DType Call::dtype_of(const Signature::Form& form) const {
 }
 
 Dims Call::shape_of(const Signature::Form& form) const {
-  Dims shape = form.has_rows ? Dims(row_sizes_) : Dims();
+  Dims shape = form.has_rows ? Dims(row_sizes()) : Dims();
   for (const auto& each : form.dimensions)
     shape.push_back(size_of(each, each.variable < 0 ? 0 : values_[each.variable]));
   return shape;

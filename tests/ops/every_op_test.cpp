@@ -132,6 +132,79 @@ TEST_CASE_FIXTURE(EveryOp, "what an op writes may be only the inputs that its si
       });
 }
 
+TEST_CASE_FIXTURE(EveryOp, "a call that is remembered finds what it did the first time") {
+  for_each_op([&](const Op& op, const Example& example) {
+    const auto findings = [&] {
+      Call call = example.call();
+      call.check();
+      std::string all = formatted("{} {} {}", call.key(), call.rows(), call.workspace_bytes());
+      for (std::size_t i = 0; i < op.signature.tensors.size(); ++i) {
+        all += formatted(" {} {}", call.tensor(i).empty(), call.tensor(i).contiguous());
+        for (const Signature::Form& form : op.signature.tensors[i].forms)
+          all += to_text(call.shape_of(form));
+      }
+      return all;
+    };
+    in_threads(1, [&](int /*thread*/) {  // It has remembered nothing.
+      const std::string first = findings();
+      CHECK_EQ(findings(), first);
+    });
+  });
+}
+
+TEST_CASE_FIXTURE(EveryOp, "a call that passed does not let one through that differs in one way") {
+  for_each_tensor(
+      [&](const Op& /*op*/, const Signature::Tensor& its, std::size_t i, const Example& valid) {
+        const auto refuses = [&](const char* message, auto change) {
+          Example example = valid;
+          for (std::optional<Tensor>& tensor : example.tensors) {
+            if (tensor) tensor->device = 0;
+          }
+          example.run(engine);
+          change(*example.tensors[i]);
+          for (int time = 0; time < 2; ++time)
+            CHECK_ERROR(example.run(engine), invalid_argument, message);
+        };
+        refuses("int64", [](Tensor& it) { it.dtype = DType::int64; });
+        refuses("null", [](Tensor& it) { it.data = nullptr; });
+        refuses("element size", [](Tensor& it) { it.data = static_cast<char*>(it.data) + 1; });
+        refuses("device 1", [](Tensor& it) { it.device = 1; });
+        refuses("-2", [](Tensor& it) { it.shape[it.shape.size() - 1] = -2; });
+        refuses("one stride per", [](Tensor& it) { it.strides = {1, 1, 1, 1, 1, 1, 1}; });
+        if (!its.is_written) return;
+        refuses("elements overlap", [](Tensor& it) {
+          while (it.strides.size() < it.shape.size()) it.strides.push_back(0);
+        });
+      });
+}
+
+TEST_CASE("remembered calls are told apart, however many there are") {
+  const Op& op = find_op("rms_norm");
+  for (int round = 0; round < 3000; ++round) {
+    const int which = round % 2 == 0 ? round / 2 : round % 7;  // New ones, between a few old ones.
+    const int rows = 2 + which / 4, step = which % 2 == 0 ? 8 : -8;
+    const float eps = which % 4 < 2 ? 0.5f : 0.25f;
+    Tensor x = at(round + 1, {rows, 8});
+    x.strides = {step, 1};
+    Call call(op, x, std::nullopt, eps, 0.0f, false);
+    call.check();
+    REQUIRE_EQ(call.rows(), rows);
+    REQUIRE_EQ(call.real("eps"), eps);
+    const auto start = reinterpret_cast<std::uintptr_t>(x.data);
+    REQUIRE_EQ(call["x"].spans(start - 1, start), step < 0);
+    REQUIRE_EQ(call["x"].spans(start + 16, start + 17), step > 0);
+  }
+}
+
+TEST_CASE("an op's own check runs on every call") {
+  int checks = 0;
+  static Op op = find_op("rms_norm");
+  op.check = [&](Call& /*call*/) { ++checks; };
+  const Tensor x = at(1, {8});
+  for (int time = 0; time < 3; ++time) Call(op, x, std::nullopt).check();
+  CHECK_EQ(checks, 3);
+}
+
 TEST_CASE("an op's gradient takes only what the op can give it") {
   int count = 0;
   for (const Op* op : all_ops()) {
