@@ -94,7 +94,7 @@ Geometry geometry_of(const ConvArgs& args) {
           {warp, warps}};
 }
 
-void run_forward(const Call& call, const Launcher& launcher) {
+[[gnu::flatten]] void run_forward(const Call& call, const Launcher& launcher) {
   const Patches patches = patches_for(call, false, call["out"]);
   const ConvArgs args = arguments(call, patches, call["out"], call["final_states"], false);
   launcher.launch(forward_kernel, patches.lanes, geometry_of(args), args);

@@ -95,12 +95,16 @@ template <class... Operands>
 RowMap<sizeof...(Operands)> map_rows(const Operands&... operands) {
   const std::array tensors{&operands...};
   const Dims& shape = tensors[0]->shape();
-  const bool evenly_spaced = (operands.contiguous() && ...);
 
   RowMap<sizeof...(Operands)> map;  // The axes past its rank are never read.
   map.rows = map.rank = map.axes[0].size = 1;
   for (std::size_t t = 0; t < tensors.size(); ++t)
     map.axes[0].stride[t] = tensors[t]->shape().back();
+  if ((operands.contiguous() && ...)) [[likely]] {
+    for (std::size_t dim = 0; dim + 1 < shape.size(); ++dim)
+      map.axes[0].size = map.rows *= shape[dim];
+    return map;
+  }
   for (std::size_t dim = shape.size() - 1; dim-- > 0; map.rows *= shape[dim]) {
     auto* axis = &map.axes[map.rank - 1];
     const auto continues_axis = [&] {
@@ -109,7 +113,7 @@ RowMap<sizeof...(Operands)> map_rows(const Operands&... operands) {
       }
       return true;
     };
-    if (evenly_spaced || shape[dim] == 1 || continues_axis()) [[likely]] {
+    if (shape[dim] == 1 || continues_axis()) [[likely]] {
       axis->size *= shape[dim];
       continue;
     }

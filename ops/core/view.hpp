@@ -21,8 +21,7 @@ inline View view_of(const Operand& operand) {
   if (operand.empty()) return view;
   view.data = const_cast<void*>(operand.data());
   view.type = static_cast<View::Type>(std::min(operand.dtype(), DType::fp64));
-  for (std::size_t dim = 0; dim < operand.shape().size(); ++dim)
-    view.stride[dim] = operand.stride(dim);
+  operand.for_each_stride([&](std::size_t dim, std::int64_t step) { view.stride[dim] = step; });
   return view;
 }
 

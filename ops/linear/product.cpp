@@ -47,7 +47,8 @@ Params ProductTiling::constants() const {
 ProductKind ProductCall::kind(bool wide) const {
   using enum ProductKind;
   const int piece = 16 >> size_shift(x.dtype());
-  if (in_features % piece != 0 || !x.has_aligned_rows(piece) || !weight.has_aligned_rows(piece))
+  if ((in_features & (piece - 1)) != 0 || !x.has_aligned_rows(piece) ||
+      !weight.has_aligned_rows(piece))
     return strided;
   if (rows <= ProductTiling::of(short_wide, x.dtype()).rows)
     return wide ? short_wide : short_narrow;

@@ -26,9 +26,8 @@ void launch(const Call& call, const Launcher& launcher, const Operands&... tenso
 
 /// The first or second half of its last dimension.
 ConstTensor half_of(const Operand& whole, int which) {
-  ConstTensor half{whole.data(), whole.dtype(), whole.shape()};
-  for (std::size_t dim = 0; dim < half.shape.size(); ++dim)
-    half.strides.push_back(whole.stride(dim));
+  ConstTensor half{whole.data(), whole.dtype(), whole.shape(), whole.shape()};
+  whole.for_each_stride([&](std::size_t dim, std::int64_t step) { half.strides[dim] = step; });
   const std::int64_t width = half.shape[half.shape.size() - 1] /= 2;
   half.data = static_cast<const std::byte*>(half.data) +
               (which * width * half.strides.back() << size_shift(half.dtype));

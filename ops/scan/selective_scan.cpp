@@ -79,7 +79,7 @@ Program plan(const Spec& spec, int width, Arch arch) {
 
 const OpKernel kernel{plan, widths};
 
-void run(const Call& call, const Launcher& launcher) {
+[[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
   const ScanSizes sizes(call);
   const Device& device = launcher.device();
   // The best is the one with which the busiest multiprocessor finishes first.
