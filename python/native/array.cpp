@@ -176,20 +176,28 @@ const Torch::Shortcuts* Torch::shortcuts(nb::handle tensor) const {
       find(its.is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
       find(its.is_inference, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
       find(its.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE") &&
-      find(its.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv");
+      find(its.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv") &&
+      find(its.is_grad_enabled, "_ZN3c108GradMode10is_enabledEv") &&
+      find(its.count_modes, "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv") &&
+      find(its.tracing_state, "_ZN5torch3jit6tracer15getTracingStateEv") &&
+      find(its.is_key_on, "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE");
+  its.pre_dispatch_key = nb::cast<std::uint16_t>(pre_dispatch_key_.attr("value"));
   return shortcuts_.emplace(found ? &its : nullptr);
 }
 
 bool Torch::needs_gradient(nb::handle tensor) const {
   const Shortcuts* quick = shortcuts(tensor);
-  return (quick != nullptr ? quick->requires_grad(*cpp_tensor(tensor))
-                           : is_true(tensor.attr("requires_grad"))) &&
-         is_true(is_grad_enabled_());
+  if (quick != nullptr)
+    return quick->requires_grad(*cpp_tensor(tensor)) && quick->is_grad_enabled();
+  return is_true(tensor.attr("requires_grad")) && is_true(is_grad_enabled_());
 }
 
 bool Torch::is_watched() const {
+  if (PyLong_AsLong(nb::getattr(forward_ad_, current_level_).ptr()) >= 0) return true;
+  if (const Shortcuts* quick = shortcuts_.value_or(nullptr))
+    return quick->count_modes() != 0 || quick->is_key_on(quick->pre_dispatch_key) ||
+           quick->tracing_state();
   return PyLong_AsLong(count_modes_().ptr()) != 0 || is_traced_before_dispatch() ||
-         PyLong_AsLong(nb::getattr(forward_ad_, current_level_).ptr()) >= 0 ||
          (!is_tracing_.is_none() && is_true(is_tracing_()));
 }
 

@@ -1,6 +1,7 @@
 /// Reading the arrays of torch, CuPy and other libraries, without linking to any of them.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -12,6 +13,8 @@ namespace fusejit::python {
 
 /// A view of a Python array. As a Tensor it is whole only if it is `typed` and `shaped`.
 struct Array : Tensor {
+  Array() {}  // NOLINT: with a default one, containers would first clear it.
+
   void adopt(const dlpack::Tensor& view);
 
   nb::object owner;  ///< Keeps the memory alive.
@@ -64,13 +67,18 @@ class Torch {
   Array empty(const Array& like, const Dims& shape, DType dtype) const;
 
  private:
-  /// Torch's C++ functions for what each call asks of each tensor. Through Python those take a
-  /// tenth of the call.
+  /// Torch's C++ functions for what each call asks of each tensor and of the thread. Through Python
+  /// those take a fifth of the call.
   struct Shortcuts {
     bool (*is_neg)(const void* tensor);
     bool (*is_inference)(const void* tensor);
     void (*bump_version)(const void* tensor);
     bool (*requires_grad)(const void* implementation);
+    bool (*is_grad_enabled)();
+    std::int64_t (*count_modes)();
+    const std::shared_ptr<void>& (*tracing_state)();
+    bool (*is_key_on)(std::uint16_t key);
+    std::uint16_t pre_dispatch_key;
   };
 
   explicit Torch(nb::handle module);

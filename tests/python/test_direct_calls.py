@@ -152,6 +152,17 @@ def test_tracers_and_transforms_see_the_operator():
 
 
 @on_stand_in_driver
+def test_watchers_see_a_call_that_was_direct_before():
+    pretend({1: 0})
+    x = torch.randn(3, 64)
+    fusejit.rms_norm(x)
+    for pre_dispatch in False, True:
+        trace = make_fx(lambda x: fusejit.rms_norm(x), pre_dispatch=pre_dispatch)
+        assert "fusejit.rms_norm" in trace(x).code
+    assert "fusejit::rms_norm" in str(torch.jit.trace(lambda x: fusejit.rms_norm(x), x).graph)
+
+
+@on_stand_in_driver
 def test_a_tracer_sees_the_backward_pass():
     pretend({1: 0})
     x = torch.randn(3, 64, requires_grad=True)
