@@ -28,7 +28,7 @@ void reject_size(const Variable& variable, std::int64_t size, int least) {
   reject("{} is {}; it must be {} to {}", variable.name, size, least, variable.most);
 }
 
-Spec::Spec(const Op& op, const Params& given) : op_(&op) {
+Spec::Spec(const Op& op, const Params& given) : Spec(op) {
   const Signature& signature = op.signature;
   for (std::size_t i = 0; i < signature.params; ++i) {
     const Variable& param = signature.variables[i];
