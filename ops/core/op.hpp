@@ -70,7 +70,7 @@ struct Op {
   std::vector<std::string> samples;
 
   /// Throws for an unknown name, with the likely intended one.
-  const Variable& param(std::string_view name) const;
+  const Variable& param(std::string_view wanted) const;
 };
 
 /// Any thread may add one at any time, under a name that is free. It stays for good.

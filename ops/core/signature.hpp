@@ -101,7 +101,7 @@ struct Signature {
     bool keeps_layout = false;  ///< A new one lies in memory as its model does.
   };
 
-  Signature(std::string text, std::vector<Variable> params);
+  Signature(std::string source, std::vector<Variable> parameters);
 
   std::span<const Variable> parameters() const { return {variables.data(), params}; }
 
