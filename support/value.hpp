@@ -4,9 +4,14 @@
 #include <string>
 #include <string_view>
 
+#include "fusejit/activation.hpp"
 #include "fusejit/source.hpp"
 
 namespace fusejit {
+
+#define FUSEJIT_NAME(name, value, slope) #name,
+inline constexpr std::string_view activation_names[]{FUSEJIT_ACTIVATIONS(FUSEJIT_NAME)};
+#undef FUSEJIT_NAME
 
 /// Reads "bf16", "bfloat16" or "torch.bfloat16", and likewise for the other types.
 DType parse_dtype(std::string_view text);

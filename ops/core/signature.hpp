@@ -15,17 +15,12 @@
 #include <string_view>
 #include <vector>
 
-#include "fusejit/activation.hpp"
-#include "fusejit/source.hpp"
+#include "support/value.hpp"
 
 namespace fusejit {
 
 /// Kernels index each named dimension with an int.
 inline constexpr int max_size = 1 << 30;
-
-#define FUSEJIT_NAME(name, value, slope) #name,
-inline constexpr std::string_view activation_names[]{FUSEJIT_ACTIVATIONS(FUSEJIT_NAME)};
-#undef FUSEJIT_NAME
 
 /// A set of small numbers, such as Activations or places in a list, with a bit for each.
 using Set = std::uint32_t;

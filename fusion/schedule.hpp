@@ -1,0 +1,47 @@
+/// The kernels of a graph, and how their threads share the work.
+#pragma once
+
+#include "fusion/body.hpp"
+
+namespace fusejit::fusion {
+
+/// A kernel's thread map. It follows from the graph alone, so a row gives the same bits however
+/// many others there are and however they lie in memory.
+struct Tiling {
+  int block_threads() const { return row_threads * block_rows; }
+
+  /// The threads that share a row, or a tile of one.
+  std::int64_t team() const { return std::int64_t{row_threads} * cluster; }
+
+  int row_threads = 1, block_rows = 1;
+  int steps = 1;             ///< The packs that a thread has at once.
+  int cluster = 1;           ///< The blocks that share a row.
+  std::int64_t tiles = 1;    ///< Without reductions, a wide row is cut into this many.
+  bool is_streamed = false;  ///< The row is too wide to hold, so each stage reads it again.
+
+  /// How many of its blocks a multiprocessor should hold, which limits their registers.
+  int resident_blocks = 1;
+  bool sums = false;  ///< Over rows. Its blocks then stay, and each takes many.
+};
+
+/// One kernel.
+struct TiledBody {
+  Body body;
+  Tiling tiling;
+};
+
+/// Most graphs need one kernel. One that reduces over groups of several sizes needs more.
+struct Schedule {
+  Schedule(const Graph& graph, bool has_clusters);
+
+  std::vector<TiledBody> kernels;  ///< In the order of their launches.
+  std::vector<NodePtr> stored;     ///< The reductions in the workspace, by their slots.
+};
+
+/// None if the kernel sums over rows, and a row is too wide to hold.
+std::optional<Tiling> choose_tiling(const Body& body, bool has_clusters);
+
+/// The CUDA of a template `name<Spec>`, which takes one FusedArguments.
+std::string source_of(const TiledBody& kernel, std::string_view name, std::size_t numbers);
+
+}  // namespace fusejit::fusion

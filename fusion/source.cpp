@@ -1,0 +1,404 @@
+// Prints a kernel, as calls of the helpers in templates/fused.
+#include <algorithm>
+#include <set>
+
+#include <fmt/args.h>
+
+#include "fusion/schedule.hpp"
+#include "support/format.hpp"
+#include "support/text.hpp"
+
+namespace fusejit::fusion {
+
+namespace {
+
+using Sink = Body::Sink;
+
+/// Lines of code, and the names that are in scope.
+class Code {
+ public:
+  explicit Code(const Terms& terms) : terms_(terms) {}
+
+  template <class... Args>
+  void line(fmt::format_string<const Args&...> format, const Args&... args) {
+    const std::string text = formatted(format, args...);
+    text_ +=
+        std::string(text.empty() || text[0] == '#' ? 0 : 2 * scopes_.size(), ' ') + text + '\n';
+  }
+
+  template <class Inside>
+  void block(const std::string& head, Inside inside) {
+    line("{} {{", head);
+    scopes_.emplace_back();
+    inside();
+    scopes_.pop_back();
+    line("}}");
+  }
+
+  /// Declares what `roots` need: the values of the whole row, or else those that are shared or
+  /// long.
+  void declare(const std::vector<int>& roots, bool whole_row) {
+    std::map<int, int> uses;
+    const auto count = [&](const auto& self, int id) -> void {
+      if (is_named(id) || uses[id]++ > 0) return;
+      const Term& term = terms_[id];
+      for (const int each : term.operands) {
+        self(self, each);
+        const bool crosses = term.loop >= 0 && terms_[each].loop < 0;
+        if ((crosses || term.code == "{0} * {0}") && !is_named(each)) ++uses[each];
+      }
+    };
+    for (const int root : roots) {
+      count(count, root);
+      if (whole_row && !is_named(root)) ++uses[root];
+    }
+    for (const auto& [id, times] : uses) {
+      const Term& term = terms_[id];
+      if (term.operands.empty() || (whole_row && term.loop >= 0) || term.load >= 0) continue;
+      if (const std::string text = of(id); times > 1 || text.size() > 56) {
+        line("const {} v{} = {};", term.type, id, text);
+        scopes_.back().insert(id);
+      }
+    }
+  }
+
+  std::string of(int id) const {
+    if (is_named(id)) return formatted("v{}", id);
+    const Term& term = terms_[id];
+    fmt::dynamic_format_arg_store<fmt::format_context> operands;
+    for (const int each : term.operands) {
+      const bool encloses = is_infix(term) && is_infix(terms_[each]) && !is_named(each);
+      operands.push_back(encloses ? '(' + of(each) + ')' : of(each));
+    }
+    return formatted_list(term.code, operands);
+  }
+
+  const std::string& text() const { return text_; }
+
+ private:
+  static bool is_infix(const Term& term) {
+    return !term.operands.empty() && !term.code.ends_with(')') && !term.code.ends_with(']');
+  }
+
+  bool is_named(int id) const {
+    return std::ranges::any_of(scopes_, [&](const auto& names) { return names.contains(id); });
+  }
+
+  const Terms& terms_;
+  std::vector<std::set<int>> scopes_;
+  std::string text_;
+};
+
+class Printer {
+ public:
+  explicit Printer(const TiledBody& kernel)
+      : body_(kernel.body), tiling_(kernel.tiling), code_(body_.terms), last_(body_.last_stage()) {}
+
+  std::string print(std::string_view name, std::size_t numbers) {
+    code_.line("#include \"templates/fused/kernel.cuh\"\n\nnamespace fusejit {{\n");
+    code_.line("template <class Spec>\n__global__ void __launch_bounds__({}, {})",
+               tiling_.block_threads(), tiling_.resident_blocks);
+    code_.block(formatted("    {}(const __grid_constant__ FusedArguments<{}, {}> arguments)", name,
+                          body_.tensors.size(), numbers),
+                [&] { sums() ? print_many_rows() : print_one_row(); });
+    code_.line("\n}}  // namespace fusejit");
+    return code_.text();
+  }
+
+ private:
+  bool sums() const { return tiling_.sums; }
+
+  void print_one_row() {
+    code_.line("const auto [row, g, lane] = own_row<Spec>();");
+    print_rows("row", "row");
+    code_.line("wait_for_previous_kernel();");
+    if (tiling_.block_rows > 1) code_.line("if (row >= arguments.map.rows) return;");
+    for (int stage = 0; stage <= last_; ++stage) print_stage(stage);
+  }
+
+  void print_many_rows() {
+    code_.line("RowWalk<Spec> walk(arguments.walk);");
+    code_.line("const int g = walk.group, lane = walk.lane;");
+    for (const Sink& sink : body_.sinks) {
+      if (sink.kind != Sink::Kind::sum_over_rows) continue;
+      code_.line("float {}[{}][{}] = {{}};", name_of(sink), steps(sink.loop), pack(sink.loop));
+    }
+    if (tiling_.cluster > 1) code_.line("open_mailboxes<Spec>();");
+    code_.line("wait_for_previous_kernel();");
+    code_.line("release_next_kernel();\n");
+    code_.block("for (; walk.goes_on(); walk.advance())", [&] {
+      print_rows("row", "walk.row()");
+      for (int stage = 0; stage <= last_; ++stage) print_stage(stage);
+    });
+    code_.line("");
+    print_rows("row", "walk.first_row");
+    for (const Sink& sink : body_.sinks) {
+      if (sink.kind != Sink::Kind::sum_over_rows) continue;
+      code_.line("#pragma unroll");
+      code_.block(steps_head(sink.loop, "lane"), [&] {
+        code_.line(
+            "write_sums<Spec>({0}[s], t < {1}, {2}, row{3}, walk.partials(arguments.tensors[{3}], "
+            "{4}), walk.busy_rows());",
+            name_of(sink), body_.loops[sink.loop].packs, code_.of(sink.column), sink.target,
+            sink.width);
+      });
+    }
+  }
+
+  void print_rows(std::string_view prefix, std::string_view row) {
+    std::vector<std::string> names;
+    for (const Body::Tensor& each : body_.tensors) {
+      names.push_back(formatted("{}{}", prefix, names.size()));
+      code_.line("auto {} = first_row<{}{}>(arguments.tensors[{}]);", names.back(),
+                 each.is_written ? "" : "const ", device_type(each.dtype), names.size() - 1);
+    }
+    code_.line("find_rows(arguments.map, {}, {});", row, join(names, ", "));
+  }
+
+  /// Loads, then values and stores, then the reductions that the next stage waits for.
+  void print_stage(int stage) {
+    std::vector<std::string> reductions;
+    std::vector<int> values, rows;
+    const std::vector<int> loads = loads_at(stage);
+    for (const int load : loads) rows.push_back(body_.loads[load].row);
+    for (const Sink& sink : body_.sinks) {
+      if (sink.stage != stage) continue;
+      values.push_back(sink.value);
+      if (sink.kind == Sink::Kind::store) values.push_back(sink.target);
+    }
+    code_.line("");
+    code_.declare(rows, true);
+    if (!tiling_.is_streamed) print_loads(loads);
+    if (stage == 0) code_.declare(lone_reads(), true);
+    if (stage == 0 && sums()) print_prefetches(loads);
+    if (stage == 0 && tiling_.cluster > 1 && !sums()) code_.line("open_mailboxes<Spec>();");
+    if (body_.reductions.empty() && !sums()) code_.line("release_next_kernel();");
+    code_.declare(values, true);
+    for (std::size_t i = 0; i < body_.reductions.size(); ++i) {
+      if (body_.reductions[i].stage != stage) continue;
+      code_.line("{} {};", body_.reductions[i].accumulator,
+                 reductions.emplace_back(formatted("r{}", i)));
+    }
+    if (tiling_.is_streamed) {
+      const auto packs = std::ranges::max(body_.loops, {}, &Body::Loop::packs).packs;
+      code_.line("#pragma unroll 1");
+      code_.block(formatted("for (int first = lane; first < {}; first += {})", packs,
+                            tiling_.team() * tiling_.steps),
+                  [&] { print_loads(loads), print_loops(stage); });
+    } else {
+      print_loops(stage);
+    }
+    if (reductions.empty()) return;
+    code_.line("reduce_row<Spec, {}>({}, {});", stage, sums() ? "walk.turn" : "0",
+               join(reductions, ", "));
+    if (stage + 1 == last_ && !sums()) code_.line("release_next_kernel();");
+    keep_packed();
+  }
+
+  /// Otherwise the compiler keeps the floats that it has made of the loads.
+  void keep_packed() {
+    if (tiling_.is_streamed || (!sums() && tiling_.steps * pack(0) <= 16)) return;
+    for (const int load : held_) code_.line("keep_packed(x{});", load);
+  }
+
+  /// A load is made as early as it can be and then held. But one that is cheap to repeat, or that
+  /// has no room, is made in each stage that uses it.
+  std::vector<int> loads_at(int stage) {
+    std::vector<int> loads;
+    const auto used = body_.loads_for([&](const Sink& it) { return it.stage == stage; });
+    const auto reduced =
+        body_.loads_for([](const Sink& it) { return it.kind == Sink::Kind::reduce; });
+    for (int id = 0; id < std::ssize(body_.loads); ++id) {
+      const Body::Load& load = body_.loads[id];
+      const bool has_room =
+          tiling_.steps * pack(load.loop) <= 32 || std::ranges::binary_search(reduced, id);
+      const bool is_held = !tiling_.is_streamed && (sums() ? !load.is_broadcast : has_room);
+      if (is_held ? body_.terms[load.row].stage == stage : std::ranges::binary_search(used, id)) {
+        loads.push_back(id);
+        if (is_held) held_.insert(id);
+      }
+    }
+    return loads;
+  }
+
+  void print_loads(const std::vector<int>& loads) {
+    for (const int id : loads) {
+      const Body::Load& load = body_.loads[id];
+      if (declared_.insert(id).second || tiling_.is_streamed) {
+        code_.line("Packed<{}, {}> x{}[{}];", device_type(load.dtype), load.count, id,
+                   steps(load.loop));
+      }
+    }
+    for (int loop = 0; loop < std::ssize(body_.loops); ++loop) {
+      std::vector<int> own, columns;
+      std::ranges::copy_if(loads, std::back_inserter(own),
+                           [&](int id) { return body_.loads[id].loop == loop; });
+      for (const int id : own) columns.push_back(body_.loads[id].column);
+      if (own.empty()) continue;
+      each_pack(loop, [&] {
+        code_.declare(columns, false);
+        for (const int id : own) {
+          const Body::Load& load = body_.loads[id];
+          code_.line("load<Spec>(x{}[s], {}, {});", id, code_.of(load.row), code_.of(load.column));
+        }
+      });
+    }
+  }
+
+  /// Of one value for the whole row. They start with the loads, whichever stage needs them.
+  std::vector<int> lone_reads() const {
+    std::vector<int> reads;
+    for (int id = 0; id < std::ssize(body_.terms); ++id) {
+      const Term& its = body_.terms[id];
+      if (its.code.starts_with("read") && its.loop < 0 && its.stage == 0) reads.push_back(id);
+    }
+    return reads;
+  }
+
+  /// A block that sums takes one row after another, and would otherwise wait for memory at each.
+  void print_prefetches(const std::vector<int>& loads) {
+    print_rows("next", "walk.next_row()");
+    const auto prefetch = [&](int row, int column) {
+      if (const Term& its = body_.terms[row];
+          its.operands.empty() && !body_.terms[column].uses_data)
+        code_.line("prefetch<Spec>({}, {});", replace_all(its.code, "row", "next"),
+                   code_.of(column));
+    };
+    for (const int id : lone_reads())
+      prefetch(body_.terms[id].operands[0], body_.terms[id].operands[1]);
+    for (int loop = 0; loop < std::ssize(body_.loops); ++loop) {
+      const auto is_wanted = [&](int id) {
+        return body_.loads[id].loop == loop && !body_.loads[id].is_broadcast;
+      };
+      if (std::ranges::none_of(loads, is_wanted)) continue;
+      each_pack(loop, [&] {
+        for (const int id : loads) {
+          if (is_wanted(id)) prefetch(body_.loads[id].row, body_.loads[id].column);
+        }
+      });
+    }
+  }
+
+  void print_loops(int stage) {
+    const auto chosen = [&](int loop, auto is_wanted) {
+      std::vector<const Sink*> sinks;
+      for (const Sink& it : body_.sinks) {
+        if (it.stage == stage && it.loop == loop && is_wanted(it)) sinks.push_back(&it);
+      }
+      return sinks;
+    };
+    // A sum of exponentials first finds the maximum of what the thread has.
+    const auto is_exponential = [&](const Sink& it) {
+      return it.kind == Sink::Kind::reduce &&
+             body_.reductions[it.target].accumulator.starts_with("SumExp");
+    };
+    std::set<int> exponentials;
+    for (int loop = 0; loop < std::ssize(body_.loops); ++loop) {
+      print_loop(loop, chosen(loop, is_exponential), true);
+      for (const Sink* sink : chosen(loop, is_exponential)) exponentials.insert(sink->target);
+    }
+    for (const int each : exponentials) code_.line("r{}.rescale();", each);
+    if (!exponentials.empty()) keep_packed();
+    for (int loop = 0; loop < std::ssize(body_.loops); ++loop)
+      print_loop(loop, chosen(loop, [](const Sink&) { return true; }), false);
+  }
+
+  void print_loop(int loop, const std::vector<const Sink*>& sinks, bool previews) {
+    if (sinks.empty()) return;
+    std::vector<int> values;
+    for (const Sink* sink : sinks) {
+      const std::vector<int> its =
+          is_dot(*sink) ? body_.terms[sink->value].operands : std::vector{sink->value};
+      values.insert(values.end(), its.begin(), its.end());
+      if (its.size() == 1 && is_dot(*sink)) values.push_back(its[0]);
+    }
+    each_pack(loop, [&] {
+      for (const Sink* sink : sinks) {
+        if (sink->kind == Sink::Kind::store)
+          code_.line("{} {}[{}];", body_.terms[sink->value].type, name_of(*sink), pack(loop));
+      }
+      code_.line("#pragma unroll");
+      code_.block(formatted("for (int i = 0; i < {}; ++i)", pack(loop)), [&] {
+        code_.declare(values, false);
+        for (const Sink* sink : sinks) print_sink(*sink, previews);
+      });
+      for (const Sink* sink : sinks) {
+        if (sink->kind == Sink::Kind::store)
+          code_.line("store<Spec>({}, {}, {});", name_of(*sink), code_.of(sink->target),
+                     code_.of(sink->column));
+      }
+    });
+  }
+
+  void print_sink(const Sink& sink, bool previews) {
+    const std::string name = name_of(sink);
+    if (sink.kind == Sink::Kind::store)
+      return code_.line("{}[i] = {};", name, code_.of(sink.value));
+    const std::string total = sink.kind == Sink::Kind::reduce ? name + ".value" : name + "[s][i]";
+    if (const auto& factors = body_.terms[sink.value].operands; is_dot(sink)) {
+      code_.line("{0} = fmaf({1}, {2}, {0});", total, code_.of(factors.front()),
+                 code_.of(factors.back()));
+    } else if (sink.kind == Sink::Kind::reduce) {
+      code_.line("{}.{}({});", name, previews ? "preview" : "add", code_.of(sink.value));
+    } else {
+      code_.line("{} += {};", total, code_.of(sink.value));
+    }
+  }
+
+  /// Whether it adds up products of floats.
+  bool is_dot(const Sink& sink) const {
+    const Term& term = body_.terms[sink.value];
+    const bool adds = sink.kind == Sink::Kind::reduce
+                          ? body_.reductions[sink.target].accumulator == "Sum<float>"
+                          : sink.kind == Sink::Kind::sum_over_rows;
+    return adds && term.loop >= 0 && (term.code == "{0} * {1}" || term.code == "{0} * {0}");
+  }
+
+  std::string name_of(const Sink& sink) const {
+    if (sink.kind == Sink::Kind::reduce) return formatted("r{}", sink.target);
+    return formatted("{}{}", sink.kind == Sink::Kind::store ? "y" : "sums",
+                     &sink - body_.sinks.data());
+  }
+
+  template <class Inside>
+  void each_pack(int loop, Inside inside) {
+    const std::int64_t packs = body_.loops[loop].packs, span = tiling_.team() * steps(loop);
+    const bool is_full = tiling_.is_streamed
+                             ? packs == longest() && packs % span == 0
+                             : packs == tiling_.team() * tiling_.steps * tiling_.tiles;
+    code_.line("#pragma unroll");
+    code_.block(steps_head(loop, tiling_.is_streamed ? "first" : "lane"), [&] {
+      if (!is_full) code_.line("if (t >= {}) continue;", packs);
+      if (sums() && tiling_.block_rows > 1) code_.line("if (!walk.has_row()) continue;");
+      inside();
+    });
+  }
+
+  std::string steps_head(int loop, std::string_view first) const {
+    return formatted("for (int s = 0, t = {}; s < {}; ++s, t += {})", first, steps(loop),
+                     tiling_.team());
+  }
+
+  std::int64_t longest() const {
+    return std::ranges::max(body_.loops, {}, &Body::Loop::packs).packs;
+  }
+  int pack(int loop) const { return body_.loops[loop].pack; }
+  std::int64_t steps(int loop) const {
+    return std::min<std::int64_t>((body_.loops[loop].packs - 1) / tiling_.team() + 1,
+                                  tiling_.steps);
+  }
+
+  const Body& body_;
+  const Tiling& tiling_;
+  Code code_;
+  int last_;
+  std::set<int> declared_, held_;  ///< Loads.
+};
+
+}  // namespace
+
+std::string source_of(const TiledBody& kernel, std::string_view name, std::size_t numbers) {
+  return Printer(kernel).print(name, numbers);
+}
+
+}  // namespace fusejit::fusion
