@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "deploy/manifest_item.hpp"
-#include "ops/core/spec.hpp"
+#include "ops/fused/fused_op.hpp"
 #include "runtime/request.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
@@ -121,6 +121,11 @@ Manifest& Manifest::add_op(std::string_view text) {
   Manifest added;  // Apart, so that a failure leaves this one as it was.
   add_combinations(added, op, choices);
   return add(added);
+}
+
+Manifest& Manifest::add_graph(std::string_view text) {
+  add_combinations(*this, FusedOp::of(fusion::Graph::parse(text)).op(), {});
+  return *this;
 }
 
 Manifest& Manifest::add_kernel(const Source& source, std::string_view entry, const Params& params,

@@ -60,7 +60,11 @@ Texts merge_kernels(JsonEditor& manifest, const Texts& added) {
 
 std::string with_elements(std::string_view text, const std::vector<ManifestElement>& elements) {
   std::map<std::string_view, Texts> added;
-  for (const auto& [list, json] : elements) added[list].push_back(json);
+  int version = 1;
+  for (const ManifestElement& each : elements) {
+    added[each.list].push_back(each.json);
+    version = std::max(version, each.version);
+  }
   JsonEditor manifest(text);
   added["kernels"] = merge_kernels(manifest, added["kernels"]);
 
@@ -73,7 +77,10 @@ std::string with_elements(std::string_view text, const std::vector<ManifestEleme
     }
   }
   manifest.add_members(manifest.root(), new_lists);
-  return manifest.edited();
+  std::string edited = manifest.edited();
+  if (version == 1) return edited;
+  const JsonSpan given = *JsonEditor(edited).root().find("version");
+  return edited.replace(given.begin, given.end - given.begin, std::to_string(version));
 }
 
 }  // namespace fusejit

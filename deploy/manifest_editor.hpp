@@ -11,10 +11,11 @@ namespace fusejit {
 struct ManifestElement {
   std::string_view list;  ///< "arch", "ops" or "kernels".
   std::string json;
+  int version = 1;  ///< The first of the format that has it.
 };
 
-/// The manifest `text` with `elements` added, and not a character taken away. A kernel that differs
-/// from another only in its parameters joins that one.
+/// The manifest `text` with `elements` added, and nothing else changed but a version that is too
+/// low. A kernel that differs from another only in its parameters joins that one.
 std::string with_elements(std::string_view text, const std::vector<ManifestElement>& elements);
 
 }  // namespace fusejit

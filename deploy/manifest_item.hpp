@@ -41,6 +41,7 @@ inline constexpr std::size_t max_manifest_bytes = 64 << 20;
 /// A manifest, with what adding to its file needs to know.
 struct ManifestContents {
   Manifest manifest;
+  int version = 1;
   std::size_t combinations = 0;  ///< As they count against the limit: with repeats.
 
   /// For each kernel that is read from files, by sources_of(): a JSON object that names them.

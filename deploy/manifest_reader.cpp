@@ -1,4 +1,4 @@
-// Reads the manifest format, version 1, which docs/formats.md describes.
+// Reads the manifest format, versions 1 and 2, which docs/formats.md describes.
 #include <algorithm>
 
 #include "deploy/json_file.hpp"
@@ -81,16 +81,18 @@ class Reader {
   }
 
  private:
-  static void check_version(const Node& root) {
+  void check_version(const Node& root) {
     if (!root.has("version")) {
       root.allow_only({"version", "arch", "ops", "kernels", "comment"});
       root.refuse(R"(a manifest starts with "version": 1)");
     }
     const Node given = root["version"];
-    if (const auto version = parse_number<double>(trim(given.scalar())); version != 1.0) {
-      given.refuse(formatted("this fusejit reads version 1, not {}", given.scalar()),
-                   version > 1.0 ? ErrorKind::format : ErrorKind::invalid_argument);
+    const auto version = parse_number<double>(trim(given.scalar()));
+    if (version != 1.0 && version != 2.0) {
+      given.refuse(formatted("this fusejit reads versions 1 and 2, not {}", given.scalar()),
+                   version > 2.0 ? ErrorKind::format : ErrorKind::invalid_argument);
     }
+    contents_.version = version == 1.0 ? 1 : 2;
   }
 
   void count(const Node& node, const std::vector<Choices>& choices) {
@@ -101,7 +103,17 @@ class Reader {
     }
   }
 
+  void read_graph(const Node& node) {
+    node.allow_only({"graph", "comment"});
+    if (contents_.version < 2) node.refuse(R"(a graph needs "version": 2)");
+    count(node, {});
+    pending_.emplace_back(node["graph"], [this, text = read_lines(node["graph"])] {
+      contents_.manifest.add_graph(text);
+    });
+  }
+
   void read_op(const Node& node) {
+    if (node.has("graph")) return read_graph(node);
     const Node name = node["op"];
     const std::string spelled = name.scalar();
     const Op* op = name.check([&] { return &find_op(trim(spelled)); });

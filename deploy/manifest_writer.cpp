@@ -55,6 +55,14 @@ ordered_json params_json(const Program& program) {
   return params;
 }
 
+/// A fused function has no name or parameters that a reader could know.
+ordered_json op_json(const ManifestItem& item) {
+  if (item.op->graph.empty()) return params_json(item.program);
+  return {{"graph", split(item.op->graph, "\n")}};
+}
+
+int version_for(const ManifestItem& item) { return item.op->graph.empty() ? 1 : 2; }
+
 /// The members that hold copies of a kernel's source and headers.
 ordered_json copied_sources(const Program& program) {
   if (!program.untracked.empty())
@@ -90,6 +98,8 @@ int levels_of_member(const std::string& key, int at_most) {
 /// dump() spreads every level over lines or none, so the upper `levels` are spread here.
 std::string laid_out(const ordered_json& value, int levels) {
   if (!value.is_structured()) return value.dump();
+  if (value.contains("graph") && value.size() == 1 && value["graph"].is_array() && levels == 0)
+    return R"({"graph": )" + laid_out(value["graph"], 1) + '}';
   if (levels == 0)  // A line break is never inside a string.
     return replace_all(replace_all(value.dump(0), ",\n", ", "), "\n", "");
   std::vector<std::string> lines;
@@ -107,7 +117,7 @@ ManifestElement element_of(Arch arch) { return {"arch", text_json(arch.name()).d
 
 ManifestElement element_of(const ManifestItem& item, const ManifestContents& contents) {
   const Program& program = item.program;
-  if (item.op != nullptr) return {"ops", laid_out(params_json(program), op_levels)};
+  if (item.op != nullptr) return {"ops", laid_out(op_json(item), op_levels), version_for(item)};
   const auto reference = contents.references.find(sources_of(program));
   const ordered_json sources = reference != contents.references.end()
                                    ? ordered_json::parse(reference->second)
@@ -124,10 +134,12 @@ std::string Manifest::to_json() const {
   };
   std::map<std::string, Group> groups;  // Specializations of one kernel share their source.
   ordered_json::array_t archs, ops, kernels;
+  int version = 1;
   for (const int number : archs_) archs.emplace_back(Arch{number}.name());
   for (const auto& [identity, item] : items_) {
     if (item->op != nullptr) {
-      ops.push_back(params_json(item->program));
+      ops.push_back(op_json(*item));
+      version = std::max(version, version_for(*item));
       continue;
     }
     Program unspecialized = item->program;
@@ -141,7 +153,7 @@ std::string Manifest::to_json() const {
         kernel_json(*group.program, std::move(group.params), copied_sources(*group.program)));
   }
 
-  const ordered_json manifest{{"version", 1},
+  const ordered_json manifest{{"version", version},
                               {"arch", std::move(archs)},
                               {"ops", std::move(ops)},
                               {"kernels", std::move(kernels)}};

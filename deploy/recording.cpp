@@ -175,8 +175,9 @@ bool Recording::is_outdated(const ManifestItem& item) const {
 
 /// Takes account of an element that the file has gained.
 void Recording::note(const ManifestElement& element) {
-  const ManifestContents added =
-      parse_contents(with_elements(Manifest().to_json(), {element}), path_, parent_folder(path_));
+  const std::string text =
+      with_elements(Manifest().to_json(), {{element.list, element.json, contents_.version}});
+  const ManifestContents added = parse_contents(text, path_, parent_folder(path_));
   contents_.manifest.add(added.manifest);
   contents_.combinations += added.combinations;
 }
@@ -198,7 +199,8 @@ std::vector<ManifestElement> Recording::missing_from(const Manifest& manifest,
 
 bool Recording::write_in_room(const ManifestElement& element) {
   const auto room = std::ranges::find(rooms_, element.list, &Room::list);
-  if (room == rooms_.end() || !status_ || contents_.combinations >= ManifestAccess::max_items)
+  if (room == rooms_.end() || !status_ || element.version > contents_.version ||
+      contents_.combinations >= ManifestAccess::max_items)
     return false;
   const Claim claim(parent_folder(path_), status_->st_ino, room->next_offset());
   std::optional<File> file = File::try_open(path_, O_RDWR);

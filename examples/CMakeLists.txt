@@ -9,6 +9,7 @@ endfunction()
 
 fusejit_example(rms_norm rms_norm.cpp)
 fusejit_example(user_kernel user_kernel.cpp)
+fusejit_example(fuse fuse.cpp)
 fusejit_example(mamba_block mamba_block/main.cpp mamba_block/reference.cpp)
 
 fusejit_example(embedded_bundle bundle/main.cpp)

@@ -6,6 +6,7 @@
 
 #include "jit/source_tree.hpp"
 #include "support/error.hpp"
+#include "support/hash.hpp"
 #include "support/text.hpp"
 #include "support/value.hpp"
 #include "templates/embedded.hpp"
@@ -137,6 +138,17 @@ Program builtin_program(std::string_view op, std::string_view file, std::string_
   program.params = std::move(params);
   program.variant = std::move(variant);
   program.flags = {"--std=c++17", "--minimal", "--no-source-include"};
+  return program;
+}
+
+Program generated_program(std::string_view op, std::string source, std::string_view header,
+                          std::string_view kernel, Params variant) {
+  Program program = builtin_program(op, header, kernel, {}, std::move(variant));
+  std::vector files = *program.files;
+  std::string digest = hex(sha256(source));
+  files.insert(files.begin(), {formatted("{}.cu", kernel), std::move(source), std::move(digest)});
+  program.files = std::make_shared<const std::vector<SourceFile>>(std::move(files));
+  program.flags.emplace_back("--fmad=false");
   return program;
 }
 

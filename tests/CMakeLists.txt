@@ -59,7 +59,7 @@ else()
   set_tests_properties("gpu: all" PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu)
 endif()
 
-foreach(example rms_norm user_kernel embedded_bundle)
+foreach(example rms_norm user_kernel fuse embedded_bundle)
   if(TARGET example_${example})
     add_test(NAME "example: ${example}" COMMAND example_${example})
     set_tests_properties("example: ${example}" PROPERTIES

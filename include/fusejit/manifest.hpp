@@ -42,6 +42,9 @@ class FUSEJIT_API Manifest {
   /// Lists give every combination.
   Manifest& add_op(std::string_view text);
 
+  /// Adds a fused function, as Fused::graph() or Fused::backward_graph() gives it.
+  Manifest& add_graph(std::string_view text);
+
   /// Adds a user's kernel, with the arguments of Engine::kernel(). Its headers are read now.
   Manifest& add_kernel(const Source& source, std::string_view entry, const Params& params = {},
                        const KernelOptions& options = {});

@@ -93,6 +93,9 @@ class Call : public Spec {
     }(std::make_index_sequence<count>());
   }
   const Operand& tensor(std::size_t index) const { return tensors_[index]; }
+  float real_option(std::size_t index) const {
+    return std::bit_cast<float>(values_[op_->signature.options[index]]);
+  }
 
  private:
   bool is_idle() const;

@@ -45,7 +45,9 @@ const Op& add_op(Op op) {
 
 std::vector<const Op*> all_ops() {
   std::vector<const Op*> ops;
-  for (const Registered* at = newest; at != nullptr; at = at->next) ops.push_back(&at->op);
+  for (const Registered* at = newest; at != nullptr; at = at->next) {
+    if (at->op.graph.empty()) ops.push_back(&at->op);
+  }
   std::ranges::sort(ops, {}, &Op::name);
   return ops;
 }

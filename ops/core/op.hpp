@@ -69,6 +69,9 @@ struct Op {
   /// The tests compile these for every architecture.
   std::vector<std::string> samples;
 
+  /// For a fused function: its graph's text, by which manifests know it.
+  std::string graph = {};
+
   /// Throws for an unknown name, with the likely intended one.
   const Variable& param(std::string_view wanted) const;
 };
@@ -76,7 +79,7 @@ struct Op {
 /// Any thread may add one at any time, under a name that is free. It stays for good.
 const Op& add_op(Op op);
 
-/// In the order of their names.
+/// In the order of their names, and without fused functions.
 std::vector<const Op*> all_ops();
 
 /// Throws for an unknown name, with the likely intended one.

@@ -113,8 +113,8 @@ TEST_CASE("a wrong manifest is refused with the file and the place and the likel
           ":1: arch[0]: unknown architecture 'sm_91'; did you mean 'sm_90'?");
   refused(R"({"version": 1, "kernel": []})",
           ":1: kernel: unknown key 'kernel'; did you mean 'kernels'?");
-  refused(R"({"version": 0})", ":1: version: this fusejit reads version 1, not 0");
-  CHECK_ERROR(Manifest::from_json(R"({"version": 2, "new": []})"), format, "version 1, not 2");
+  refused(R"({"version": 0})", ":1: version: this fusejit reads versions 1 and 2, not 0");
+  CHECK_ERROR(Manifest::from_json(R"({"version": 3, "new": []})"), format, "1 and 2, not 3");
   refused(R"({"ops": []})", ":1: a manifest starts with");
   refused("[]", ":1: expected an object");
   refused("", ":1: column 1: syntax error");

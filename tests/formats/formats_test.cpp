@@ -21,6 +21,15 @@ TEST_CASE("a version 1 manifest opens and builds") {
   CHECK_EQ(warm(Engine(scratch.config()), manifest, {.archs = {"sm_90"}}).failures.size(), 0);
 }
 
+TEST_CASE("a version 2 manifest opens and builds") {
+  const Scratch scratch;
+  const fs::path path = source_folder() / "tests/formats/v2/manifest.json";
+  const Manifest manifest = Manifest::from_file(path);
+  CHECK_EQ(manifest.size(), 3);
+  CHECK(warm(Engine(scratch.config()), manifest).failures.empty());
+  CHECK_EQ(Manifest::from_json(manifest.to_json()).size(), 3);
+}
+
 TEST_CASE("a version 1 bundle opens whole") {
   const Bundle bundle(sample("bundle.fjb"));
   CHECK(bundle.writer().starts_with("fusejit 0.1.0 "));

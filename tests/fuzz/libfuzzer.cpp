@@ -11,6 +11,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     fusejit::test::fuzz_entry(bytes);
   } else if (reader == "bundle") {
     fusejit::test::fuzz_bundle(bytes);
+  } else if (reader == "graph") {
+    fusejit::test::fuzz_graph(bytes);
   } else {
     fusejit::test::fuzz_manifest(bytes);
   }

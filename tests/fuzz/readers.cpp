@@ -5,6 +5,7 @@
 
 #include "cache/bytes.hpp"
 #include "deploy/manifest_item.hpp"
+#include "fusion/schedule.hpp"
 
 namespace fusejit::test {
 namespace {
@@ -61,6 +62,23 @@ bool fuzz_manifest(const std::string& bytes) {
     return false;
   require(Manifest::from_json(written).to_json() == written, "a manifest reads back unchanged");
   return true;
+}
+
+bool fuzz_graph(const std::string& bytes) {
+  std::optional<fusion::Graph> graph;
+  if (!accepts([&] { graph = fusion::Graph::parse(bytes); })) return false;
+  require(fusion::Graph::parse(graph->text()).text() == graph->text(), "a graph reads back unchanged");
+  const auto print = [](const fusion::Graph& its) {
+    for (const fusion::TiledBody& kernel : fusion::Schedule(its, true).kernels)
+      require(kernel.tiling.block_threads() <= 1024 && !source_of(kernel, "fuzzed", 0).empty(), "a block fits");
+  };
+  return accepts([&] {
+    print(*graph);
+    const std::vector wanted(graph->inputs.size(), true), given(graph->outputs.size(), true);
+    accepts([&] {
+      if (const auto backward = gradient(*graph, wanted, given, true).graph) print(*backward);
+    });
+  });
 }
 
 }  // namespace fusejit::test

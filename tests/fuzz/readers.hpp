@@ -11,5 +11,6 @@ namespace fusejit::test {
 bool fuzz_entry(std::string bytes);
 bool fuzz_bundle(std::string bytes);
 bool fuzz_manifest(const std::string& bytes);
+bool fuzz_graph(const std::string& bytes);
 
 }  // namespace fusejit::test

@@ -50,4 +50,8 @@ TEST_CASE("fuzz: manifests") {
            100);
 }
 
+TEST_CASE("fuzz: graphs") {
+  CHECK_GT(mutate_and_read(slurp(source_folder() / "tests/formats/v2/every_role.graph"), 20000, fuzz_graph), 100);
+}
+
 }  // namespace fusejit::test

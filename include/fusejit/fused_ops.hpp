@@ -1,0 +1,71 @@
+/// Built-in ops whose kernels are generated. Their tensors follow the rules of a Fused: leading
+/// dimensions broadcast, and an output overlaps nothing. A gradient that is absent is not computed.
+#pragma once
+
+#include <optional>
+
+#include "fusejit/engine.hpp"
+#include "fusejit/tensor.hpp"
+
+namespace fusejit {
+
+struct LayerNormInputs {
+  ConstTensor x;
+  std::optional<ConstTensor> weight = {}, bias = {};
+  std::optional<ConstTensor> residual = {};  ///< It is added to x first.
+  float eps = 1e-5f;
+};
+
+struct LayerNormGradients {
+  std::optional<Tensor> dx = {}, dweight = {}, dbias = {}, dresidual = {};
+};
+
+/// `out` has x's type. With a residual, `sum` gets x + residual, in the type that they promote to.
+FUSEJIT_API void layer_norm(const Engine& engine, Stream stream, const Tensor& out,
+                            const LayerNormInputs& inputs, const std::optional<Tensor>& sum = {});
+FUSEJIT_API std::size_t layer_norm_backward_workspace(const LayerNormGradients& gradients,
+                                                      const ConstTensor& dy,
+                                                      const LayerNormInputs& inputs,
+                                                      const std::optional<ConstTensor>& dsum = {});
+FUSEJIT_API void layer_norm_backward(const Engine& engine, Stream stream,
+                                     const LayerNormGradients& gradients, const ConstTensor& dy,
+                                     const LayerNormInputs& inputs, Workspace workspace,
+                                     const std::optional<ConstTensor>& dsum = {});
+
+struct RopeOptions {
+  bool interleaved = false;  ///< A pair is two neighbours, rather than one column of each half.
+  bool inverse = false;      ///< Rotates the other way, which also gives x's gradient from out's.
+};
+
+/// Rotates as many pairs at the start of each row as `cos` has columns, and copies the rest.
+FUSEJIT_API void rope(const Engine& engine, Stream stream, const Tensor& out, const ConstTensor& x,
+                      const ConstTensor& cos, const ConstTensor& sin,
+                      const RopeOptions& options = {});
+
+FUSEJIT_API void softmax(const Engine& engine, Stream stream, const Tensor& out,
+                         const ConstTensor& x);
+FUSEJIT_API void softmax_backward(const Engine& engine, Stream stream, const Tensor& dx,
+                                  const ConstTensor& dy, const ConstTensor& x);
+
+struct CrossEntropyOptions {
+  int ignore_index = -100;
+  float label_smoothing = 0;
+  float soft_cap = 0;  ///< Unless it is 0, a logit becomes soft_cap * tanh(logit / soft_cap).
+  float z_loss = 0;    ///< This times logsumexp(logits)^2 is added.
+};
+
+/// `labels` are integers and `losses` are fp32, both [..., 1]. An ignored row's loss is 0.
+FUSEJIT_API void cross_entropy(const Engine& engine, Stream stream, const Tensor& losses,
+                               const ConstTensor& logits, const ConstTensor& labels,
+                               const CrossEntropyOptions& options = {});
+FUSEJIT_API void cross_entropy_backward(const Engine& engine, Stream stream, const Tensor& dlogits,
+                                        const ConstTensor& dlosses, const ConstTensor& logits,
+                                        const ConstTensor& labels,
+                                        const CrossEntropyOptions& options = {});
+
+/// x is about out * scale. `out` is fp8_e4m3, and `scales` is fp32 [..., groups]: each of that many
+/// equal parts of a row has the scale that takes its largest magnitude to 448.
+FUSEJIT_API void quantize_fp8(const Engine& engine, Stream stream, const Tensor& out,
+                              const Tensor& scales, const ConstTensor& x);
+
+}  // namespace fusejit
