@@ -11,6 +11,12 @@ add_library(stand_in_runtime SHARED stand_in/runtime.cpp)
 target_link_libraries(stand_in_runtime PRIVATE fusejit_settings fusejit_dep_cuda stand_in_driver)
 set_target_properties(stand_in_runtime PROPERTIES LIBRARY_OUTPUT_DIRECTORY stand_in)
 
+# Runs a kernel that g++ has compiled. It switches stacks with longjmp, which fortifying forbids.
+add_library(stand_in_threads SHARED stand_in/threads.cpp)
+target_link_libraries(stand_in_threads PRIVATE fusejit_settings Threads::Threads)
+target_compile_options(stand_in_threads PRIVATE -O2 -U_FORTIFY_SOURCE)
+set_target_properties(stand_in_threads PROPERTIES LIBRARY_OUTPUT_DIRECTORY stand_in)
+
 add_library(stand_in_nccl SHARED stand_in/nccl.cpp)
 fusejit_expose_folder(stand_in_nccl libraries)
 target_link_libraries(stand_in_nccl PRIVATE fusejit_settings fusejit_dep_cuda stand_in_driver)

@@ -15,17 +15,22 @@ from fusejit._errors import (
     Error,
     FileError,
     FormatError,
+    FusionError,
     InvalidArgumentError,
     NoCompilerError,
     NotCachedError,
 )
 from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
+from fusejit._ops.fused import cross_entropy, layer_norm, quantize_fp8, rope, softmax
 from fusejit._ops.linear import linear, linear_allreduce
 from fusejit._ops.rows import act_and_mul, fused_add_rms_norm, rms_norm, rms_norm_split_rope
 from fusejit._ops.scan import selective_scan, selective_state_update
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # A program that only calls ops never needs these, so __getattr__ imports them.
+    from fusejit._fuse import Fused as Fused
+    from fusejit._fuse import Plan as Plan
+    from fusejit._fuse import fuse as fuse
     from fusejit._patch import PatchReport, patch
     from fusejit._runtime.communicator import Communicator
     from fusejit._runtime.deploy import Manifest, WarmReport, pack, preload, warm
@@ -53,6 +58,7 @@ __all__ = [
     "Error",
     "FileError",
     "FormatError",
+    "FusionError",
     "InvalidArgumentError",
     "Kernel",
     "KernelInfo",
@@ -67,24 +73,33 @@ __all__ = [
     "causal_conv1d_update",
     "configure",
     "counters",
+    "cross_entropy",
     "fused_add_rms_norm",
+    "layer_norm",
     "linear",
     "linear_allreduce",
     "pack",
     "patch",
     "preload",
+    "quantize_fp8",
     "record",
     "rms_norm",
     "rms_norm_split_rope",
+    "rope",
     "selective_scan",
     "selective_state_update",
     "settings",
+    "softmax",
     "warm",
 ]
 
 
+_WITH_TORCH = "Fused", "Plan", "fuse"
+"""Left out of `__all__`, so that `import *` needs no torch."""
+
+
 def _adopt(names: dict[str, object]) -> None:
-    for name in names.keys() & __all__:
+    for name in names.keys() & {*__all__, *_WITH_TORCH}:
         public = globals()[name] = names[name]
         if callable(public):  # So that tracebacks, pickles and reprs use the public name.
             public.__module__ = __name__
@@ -97,6 +112,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "compat":  # It needs torch.
             import fusejit.compat  # noqa: F401
+        elif name in _WITH_TORCH:
+            import fusejit._fuse as fusing
+
+            _adopt(vars(fusing))
         elif name in __all__:
             import fusejit._patch as patching
             from fusejit._runtime import communicator, deploy, kernel, params, settings

@@ -9,6 +9,10 @@ class InvalidArgumentError(Error, ValueError):
     """An argument, setting or manifest breaks a stated rule."""
 
 
+class FusionError(InvalidArgumentError):
+    """A function cannot be fused. The message names the operation and its line."""
+
+
 class CompileError(Error):
     """NVRTC rejected the source. The message holds its log."""
 

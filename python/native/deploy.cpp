@@ -42,6 +42,7 @@ void bind_deploy(nb::module_& module) {
       .def("size", &Manifest::size)
       .def("add", [](Manifest& self, const Manifest& other) { self.add(other); })
       .def("add_op", [](Manifest& self, std::string_view text) { self.add_op(text); })
+      .def("add_graph", [](Manifest& self, std::string_view text) { self.add_graph(text); })
       .def("add_arch", [](Manifest& self, std::string_view arch) { self.add_arch(arch); })
       .def("add_kernel", [](Manifest& self, const BoundKernel& kernel) {
         ManifestAccess::add(self, kernel.program());

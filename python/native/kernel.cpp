@@ -73,6 +73,8 @@ void launch(BoundKernel& kernel, const nb::tuple& given, const nb::tuple& extent
   arguments.mark_written(*function);
 }
 
+}  // namespace
+
 nb::dict to_python(const KernelInfo& info) {
   nb::dict fields;
   fields["id"] = info.id;
@@ -84,8 +86,6 @@ nb::dict to_python(const KernelInfo& info) {
   fields["log"] = decoded(info.log);
   return fields;
 }
-
-}  // namespace
 
 void bind_kernels(nb::module_& module) {
   nb::class_<Source>(module, "Source")

@@ -29,4 +29,6 @@ class BoundKernel {
   std::shared_ptr<Specialization> current_;
 };
 
+nb::dict to_python(const KernelInfo& info);
+
 }  // namespace fusejit::python

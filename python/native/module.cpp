@@ -56,6 +56,8 @@ NB_MODULE(_native, module) {
              [](std::string_view text) { return fusejit::name_of(fusejit::parse_dtype(text)); });
   bind_settings(module);
   bind_ops(module);
+  bind_graphs(module);
+  bind_traces(module);
   bind_communicators(module);
   bind_kernels(module);
   bind_deploy(module);

@@ -39,6 +39,8 @@ decltype(auto) without_gil(Work&& work) {
 
 void bind_settings(nb::module_& module);
 void bind_ops(nb::module_& module);
+void bind_graphs(nb::module_& module);
+void bind_traces(nb::module_& module);
 void bind_communicators(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_deploy(nb::module_& module);

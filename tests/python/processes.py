@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +16,7 @@ def run_python(*arguments, **variables):
         env=os.environ | {"PYTHONPATH": paths} | variables,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=None if os.environ.get("STRESS") == "long" else 300,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -39,7 +38,7 @@ def in_new_process(body, stand_in=False, runtime=False):
         if runtime:  # This keeps the session's cache, for its precompiled headers.
             variables["LD_PRELOAD"] = f"{stand_in_folder()}/libstand_in_runtime.so"
             del variables["FUSEJIT_CACHE_DIR"]
-        module = Path(body.__code__.co_filename).stem
+        module = body.__module__
         run_python("-c", f"import {module}; {module}.{body.__name__}.body()", **variables)
 
     test.body = body

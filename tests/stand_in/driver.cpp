@@ -56,6 +56,7 @@ std::atomic<bool> recording = true;
 thread_local std::vector<CUcontext> context_stack;
 thread_local stand_in::Launch latest;
 thread_local std::string waits;  ///< Since the last launch.
+bool (*on_launch)(const void* kernel) = nullptr;
 
 /// A new object that lives as long as the process.
 template <class T>
@@ -386,6 +387,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   for (const std::size_t size : kernel.parameter_sizes) {
     latest.arguments.emplace_back(static_cast<const char*>(*arguments++), size);
   }
+  if (on_launch != nullptr && !on_launch(&kernel)) return CUDA_ERROR_LAUNCH_FAILED;
   return CUDA_SUCCESS;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name,readability-named-parameter)
@@ -397,6 +399,7 @@ const char* stand_in_argument(int index) {
   return latest.arguments.at(static_cast<std::size_t>(index)).data();
 }
 
+void stand_in_on_launch(bool (*run)(const void* kernel)) { on_launch = run; }
 const char* stand_in_symbol() { return latest.symbol.c_str(); }
 const char* stand_in_waits() { return waits.c_str(); }
 bool stand_in_was_cooperative() { return latest.cooperative; }

@@ -8,10 +8,15 @@ __all__ = ["dispatch", "is_dynamo_compiling", "needs_gradient"]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from torch.compiler import is_dynamo_compiling
 
     from fusejit._runtime.watchers import needs_gradient
     from fusejit.library._dispatch import dispatch
+
+    def __getattr__(name: str) -> Any:
+        """fused_<name> is that function of _definitions/fused.py."""
 else:
 
     def __getattr__(name: str) -> object:
@@ -22,6 +27,11 @@ else:
         elif name == "dispatch":
             # From the package, so that a second thread waits until every op is registered.
             from fusejit.library import _dispatch as found
+        elif name.startswith("fused_"):
+            from fusejit._definitions import fused
+            from fusejit._fuse import fuse
+
+            found = fuse(getattr(fused, name.removeprefix("fused_")))
         else:
             raise AttributeError(name)
         globals()[name] = found

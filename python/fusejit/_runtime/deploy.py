@@ -78,6 +78,11 @@ class Manifest:
         self._native.add_kernel(kernel._native)
         return self
 
+    def add_graph(self, graph: str) -> Manifest:
+        """Adds one of the `graphs` of a fused function's plan."""
+        self._native.add_graph(graph)
+        return self
+
     def add_arch(self, arch: str) -> Manifest:
         self._native.add_arch(str(arch))
         return self

@@ -4,6 +4,7 @@ Calls do that when they need it. Import it yourself only to load an exported pro
 """
 
 from fusejit import _native
+from fusejit.library import _fused  # noqa: F401
 from fusejit.library._dispatch import dispatch as _dispatch  # noqa: F401
 from fusejit.library._op import Op as _Op
 

@@ -1,0 +1,138 @@
+"""A fused function inside torch.compile. Importing this imports Dynamo.
+
+Dynamo does not trace the function. It traces the steps of its Watch, which gives it the guards and
+the captured tensors, and then puts one call of `_run` in its graph.
+"""
+
+from collections.abc import Callable
+from itertools import count
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch._dynamo.variables import ConstantVariable
+
+import fusejit.library  # noqa: F401
+from fusejit._errors import FusionError
+from fusejit._fuse import watch as steps
+from fusejit._fuse.trace import Trace, device_of, shapes_of
+from fusejit._fuse.watch import Watch
+
+
+class _Site:
+    """One call in one compiled program."""
+
+    def __init__(self, roots: tuple[Any, ...]) -> None:
+        watch = Watch(roots)
+        self.steps = tuple(map(tuple, watch.steps))
+        self.untraced: Any = roots, watch
+        """Dropped at the first run, since it holds the caller's objects."""
+
+    def run(self, tensors: list[Tensor], numbers: list[float]) -> Any:
+        if self.untraced is not None:
+            roots, watch = self.untraced
+            watch.numbers = numbers
+            self.trace = Trace(roots, watch, shapes_of(tensors), device_of(tensors))
+            self.untraced = None
+        return self.trace.run(tensors, numbers)
+
+
+_SITES = SimpleNamespace()
+_NUMBERS = count()
+
+
+def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not _has_gpu_tensor((args, kwargs)):
+        return function(*args, **kwargs)
+    roots, name = (function, args, kwargs), ""
+    comptime(_add_site)
+    values: list[Any] = []
+    tensors, numbers = [], []
+    for parent, read, key, expect, expected, length in getattr(_SITES, name).steps:
+        value = _read(roots if read == steps.ROOT else values, parent, read, key)
+        if not _holds(value, expect, expected, length, values):
+            raise FusionError(
+                f"a fused function captures {key}, which the compiled code changes; "
+                "pass it as an argument"
+            )
+        values.append(value)
+        if expect == steps.TENSOR:
+            tensors.append(value)
+            if length >= 0 and [each is value for each in tensors].index(True) != length:
+                raise FusionError("two arguments of a fused function have become one tensor")
+        elif expect == steps.NUMBER:
+            numbers.append(float.fromhex(value.hex()))  # This makes Dynamo take it as a constant.
+    return _run(name, tensors, numbers)
+
+
+def _has_gpu_tensor(item: Any) -> bool:
+    if isinstance(item, (tuple, list, dict)):
+        return any(map(_has_gpu_tensor, item.values() if isinstance(item, dict) else item))
+    return isinstance(item, Tensor) and item.is_cuda
+
+
+def _read(values: Any, parent: int, read: int, key: Any) -> Any:
+    if read == steps.CONSTANT:
+        return key
+    if read == steps.ATTRIBUTE:
+        return getattr(values[parent], key, NotImplemented)
+    if read == steps.ITEM:
+        return values[parent].get(key, NotImplemented)
+    return (
+        values[parent]
+        if read == steps.ROOT
+        else values[parent][key]
+        if read == steps.INDEX
+        else values[parent]()
+    )
+
+
+def _holds(value: Any, expect: int, expected: Any, length: int, values: list[Any]) -> bool:
+    if expect == steps.TYPE:
+        # Dynamo takes a module's OrderedDicts for plain ones.
+        is_same = isinstance(value, dict) if issubclass(expected, dict) else type(value) is expected
+        return is_same and (length < 0 or len(value) == length)
+    if expect == steps.EQUAL:
+        return bool(value == expected)
+    if expect in (steps.SAME, steps.ALIAS, steps.ABSENT):
+        return value is (
+            expected
+            if expect == steps.SAME
+            else values[length]
+            if expect == steps.ALIAS
+            else NotImplemented
+        )
+    return True
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _run(name: str, tensors: list[Tensor], numbers: list[float]) -> Any:
+    return getattr(_SITES, name).run(tensors, numbers)
+
+
+def _add_site(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    name = f"site_{next(_NUMBERS)}"
+    setattr(_SITES, name, _Site(_real(tracer.symbolic_locals["roots"], tracer)))
+    tracer.symbolic_locals["name"] = ConstantVariable.create(name)
+
+
+def _real(variable: Any, tracer: Any) -> Any:
+    """What one of Dynamo's records stands for. A tensor gives its fake."""
+    variable = variable.realize()
+    kind = variable.python_type()
+    if issubclass(kind, Tensor):
+        return variable.as_proxy().node.meta["example_value"]
+    if hasattr(variable, "evaluate_expr"):
+        return variable.evaluate_expr(tracer.output)
+    if kind is dict:
+        return {
+            key.vt.as_python_constant(): _real(each, tracer) for key, each in variable.items.items()
+        }
+    if kind in (tuple, list):
+        return kind([_real(each, tracer) for each in variable.items])
+    if hasattr(variable, "obj") and hasattr(variable, "fn"):
+        return variable.fn.__get__(_real(variable.obj, tracer))
+    return variable.value if hasattr(variable, "value") else variable.as_python_constant()

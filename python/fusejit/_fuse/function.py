@@ -1,0 +1,149 @@
+"""`fuse`, and the callable that it gives."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache, partial, reduce, update_wrapper
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fusejit import _native
+from fusejit._fuse.results import leaves_of
+from fusejit._fuse.trace import Trace, device_of, shapes_of
+from fusejit._fuse.values import active
+from fusejit._fuse.watch import Watch
+from fusejit._runtime.graphs import Plan
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+Module = TypeVar("Module", bound=nn.Module)
+
+MAX_TRACES = 64
+"""Past this many, the oldest is dropped. Its kernels stay."""
+
+
+def is_for_torch(arguments: Any) -> bool:
+    """Whether none of the arguments' tensors is on a GPU."""
+    return not any(isinstance(each, Tensor) and each.is_cuda for each in leaves_of(arguments))
+
+
+class Fused(Generic[Parameters, Result]):
+    """A function that runs as one kernel. `fuse` makes it."""
+
+    __wrapped__: Callable[Parameters, Result]
+
+    def __init__(self, function: Callable[Parameters, Result]) -> None:
+        update_wrapper(self, function, updated=())
+        self._traces: tuple[Trace, ...] = ()
+        self._natives: tuple[_native.Trace, ...] = ()
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if is_dynamo_compiling():
+            from fusejit._fuse.compiled import call
+
+            return call(self.__wrapped__, args, kwargs)  # type: ignore[no-any-return]
+        result: Result = _native.call_traces(self._natives, (self.__wrapped__, args, kwargs))
+        return self._call_slowly(args, kwargs) if result is NotImplemented else result
+
+    def _call_slowly(self, args: Any, kwargs: Any) -> Any:
+        if active.recording or is_for_torch((args, kwargs)):
+            return self.__wrapped__(*args, **kwargs)
+        found = self._traces_for((self.__wrapped__, args, kwargs))
+        if found is None:  # With no rows there is nothing to compute, and too little to trace by.
+            return self.__wrapped__(*args, **kwargs)
+        trace, tensors, numbers, is_new = found
+        if is_new:
+            result = _native.call_traces((trace.native,), (self.__wrapped__, args, kwargs))
+            if result is not NotImplemented:
+                return result
+        return trace.run(tensors, numbers)
+
+    def _traces_for(
+        self, roots: tuple[Any, ...]
+    ) -> tuple[Trace, list[Tensor], list[float], bool] | None:
+        for trace in self._traces:
+            if (found := trace.native.gather(roots)) and trace.holds_for(
+                shapes_of(found[0]), found[1]
+            ):
+                return trace, *found, False
+        watch = Watch(roots)
+        shapes = shapes_of(watch.tensors)
+        if any(0 in shape for _, shape in shapes[: len(shapes) - len(watch.captured)]):
+            return None
+        trace = Trace(roots, watch, shapes, device_of(watch.tensors))
+        self._traces = traces = (trace, *self._traces[: MAX_TRACES - 1])
+        self._natives = tuple(each.native for each in traces)
+        return trace, watch.tensors, watch.numbers, True
+
+    def plan(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Plan:
+        """What a call with these arguments runs. They may be on any device, "meta" included."""
+        found = self._traces_for((self.__wrapped__, args, kwargs))
+        return Plan([] if found is None else found[0].programs(found[1]))
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self
+        return partial(self, instance) if is_dynamo_compiling() else MethodType(self, instance)
+
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads a forward's."""
+        return self.__wrapped__.__code__
+
+    def __reduce__(self) -> Any:
+        """By name, if it has taken its function's."""
+        name = getattr(self, "__qualname__", "")
+        found = reduce(
+            lambda it, part: getattr(it, part, None),
+            name.split("."),
+            sys.modules.get(self.__module__),
+        )
+        return name if found is self else (Fused, (self.__wrapped__,))  # type: ignore[comparison-overlap]
+
+    def __repr__(self) -> str:
+        return f"fusejit.fuse({self.__wrapped__!r})"
+
+
+@cache
+def _fused_class(plain: type[nn.Module]) -> type[nn.Module]:
+    forward = plain.forward if isinstance(plain.forward, Fused) else Fused(plain.forward)
+    members = {
+        "forward": forward,
+        "plan": lambda self, *args, **kwargs: forward.plan(self, *args, **kwargs),
+        "__reduce_ex__": lambda self, protocol: (_blank, (plain,), self.__getstate__()),
+        "__module__": plain.__module__,
+        "_is_fused": True,
+    }
+    return type(plain.__name__, (plain,), members)
+
+
+def _blank(plain: type[nn.Module]) -> Any:
+    return object.__new__(_fused_class(plain))  # type: ignore[arg-type]
+
+
+@overload
+def fuse(function: Module) -> Module: ...  # type: ignore[overload-overlap]
+@overload
+def fuse(function: Callable[Parameters, Result]) -> Fused[Parameters, Result]: ...
+def fuse(function: Any) -> Any:
+    """Makes a row-wise function of tensors one kernel, and its gradient another.
+
+    For an nn.Module it gives a twin whose forward is fused, and which shares all of its state.
+    """
+    if not callable(function):
+        raise TypeError(f"fuse takes a function or an nn.Module, not a {type(function).__name__}")
+    if isinstance(function, Fused) or hasattr(type(function), "_is_fused"):
+        return function
+    if not isinstance(function, nn.Module):
+        return Fused(function)
+    if "forward" in vars(function):
+        raise TypeError(
+            "this module has a forward of its own, set on the instance; fuse that function"
+        )
+    twin = _blank(type(function))
+    object.__setattr__(twin, "__dict__", function.__dict__)
+    return twin

@@ -1,0 +1,301 @@
+"""One trace of a function: its graphs, the calls that it holds for, and how to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusejit import _native
+from fusejit._errors import FusionError, InvalidArgumentError
+from fusejit._fuse.axes import PINNED, STATIC, Axis, choose_static, has, leading, leaves, size
+from fusejit._fuse.layout import Layout, SizeOf
+from fusejit._fuse.results import Output, Put, finished, values_in, with_outputs
+from fusejit._fuse.tracer import Tracer, refused
+from fusejit._fuse.values import Recording, Source, Value, one_index
+from fusejit._fuse.watch import Watch
+from fusejit._runtime.graphs import Program
+from fusejit._runtime.watchers import needs_gradient
+
+Shapes = list[tuple[torch.dtype, Sequence[int]]]
+
+
+def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
+    """A symbolic size gives the value that it has now, without a guard."""
+    return [
+        (each.dtype, [it if type(it) is int else _hint(it) for it in each.shape])
+        for each in tensors
+    ]
+
+
+def _hint(size: Any) -> int:
+    return 2 if size.node.hint is None else int(size.node.hint)
+
+
+def device_of(tensors: Sequence[Tensor]) -> torch.device:
+    """The first GPU among theirs, if any."""
+    devices = [each.device for each in tensors if each.is_cuda] or [each.device for each in tensors]
+    return devices[0] if devices else torch.device("cpu")
+
+
+class Launch:
+    """One graph: it gives the `targets`, which all have the same leading axes."""
+
+    def __init__(
+        self, rows: list[Axis], targets: Sequence[Value | Put], values: Sequence[Value]
+    ) -> None:
+        self.rows, self.targets = rows, targets
+        sources: list[tuple[Source, Layout]] = []
+        needed = {
+            id(it)
+            for each in targets
+            for it in ((each.rows, each.index) if isinstance(each, Put) else (each,))
+        }
+        for value in reversed(values):
+            if id(value) in needed:
+                needed.update(map(id, value.operands))
+
+        made: dict[int, _native.Expr] = {}
+        place = ""
+        try:
+            for value in [each for each in values if id(each) in needed]:
+                place, operands = (
+                    value.place or "an argument",
+                    [made[id(each)] for each in value.operands],
+                )
+                if value.source is None:
+                    made[id(value)] = value.make(*operands)  # type: ignore[misc]
+                    continue
+                layout = Layout(value.source.dims, rows, 0 if operands else -1)
+                index = one_index(value.operands[0], *operands) if operands else None
+                made[id(value)] = _native.exprs["input"](
+                    len(sources), value.dtype, layout.width, layout.is_broadcast, index, value.wraps
+                )
+                sources.append((value.source, layout))
+            graph = _native.Graph.traced(
+                [
+                    (made[id(each.rows)], one_index(each.index, made[id(each.index)]), each.wraps)
+                    if isinstance(each, Put)
+                    else (made[id(each)], None, False)
+                    for each in targets
+                ]
+            )
+            self.program = Program.of(graph)
+        except InvalidArgumentError as error:
+            raise refused(place, error) from None
+        inputs, self.numbers = graph.places
+        self.inputs = [sources[at] for at in inputs]
+        self.outputs = [
+            Layout(each.table.dims, rows, each.dim)
+            if isinstance(each, Put)
+            else Layout(each.dims, rows)
+            for each in targets
+        ]
+
+    def run(
+        self,
+        tensors: Sequence[Tensor],
+        numbers: Sequence[float],
+        size_of: SizeOf,
+        device: torch.device,
+    ) -> list[Tensor]:
+        inputs = []
+        for source, layout in self.inputs:
+            tensor = source.fetch(tensors)
+            inputs.append(layout.as_rows(tensor if tensor.dim() else tensor.to(device), size_of))
+        rows, own = [*map(size_of, self.rows)], [numbers[at] for at in self.numbers]
+        outputs = _call(self.program, inputs or [torch.empty(0, device=device)], rows, own)
+        return [
+            layout.from_rows(each, size_of)
+            for layout, each in zip(self.outputs, outputs, strict=False)
+        ]
+
+
+def _call(
+    program: Program, inputs: list[Tensor], rows: list[Any], numbers: list[float]
+) -> Sequence[Tensor]:
+    if program.can_launch(inputs):
+        return program.launch(inputs, rows, numbers)
+    from fusejit.library._fused import call  # It takes some milliseconds to register the operators.
+
+    return call(program, inputs, rows, numbers)
+
+
+def _launches(targets: Sequence[Value | Put], values: Sequence[Value]) -> list[Launch]:
+    groups: dict[frozenset[Axis], tuple[list[Axis], list[Value | Put]]] = {}
+    for each in targets:
+        rows = leading(*(each.rows if isinstance(each, Put) else each).dims)
+        groups.setdefault(frozenset(rows), (rows, []))[1].append(each)
+    return [Launch(rows, its, values) for rows, its in groups.values()]
+
+
+class Trace:
+    def __init__(
+        self, roots: tuple[Any, ...], watch: Watch, shapes: Shapes, device: torch.device
+    ) -> None:
+        """Runs the function, as if the watched tensors had `shapes`."""
+        tracer = Tracer(watch, shapes, device)
+        result = tracer.run(*roots)
+        recording = tracer.recording
+        self.values, self.puts = recording.values, tracer.puts
+        self.sources = tracer.sources
+        _check_writes(self.puts, self.values)
+        choose_static(
+            [each.dims for each in recording.sources], [each.dims for each in self.values]
+        )
+        self.numbers_of = _number_function(recording)
+
+        # The launch below leaves writes to torch, so that autograd and tracers see them.
+        whole = [each.by_torch() for each in self.puts], result
+        self.outputs = values_in(whole)
+        self.result = with_outputs(whole, self.outputs)
+
+        self.variables: dict[Axis, tuple[int, int]] = {}
+        """Where a call has each size that the trace leaves free."""
+        for place, source in self.sources.items():
+            for dim, its in enumerate(source.dims):
+                if len(axes := leaves(its)) == 1 and not axes[0].flags & (STATIC | PINNED):
+                    self.variables.setdefault(axes[0], (place, dim))
+        for setting in recording.settings:
+            watch.add_setting(setting)
+        self.native = _native.Trace(
+            watch.steps,
+            self.describe_shapes(len(shapes)),
+            *self.describe_launches(result, len(shapes)),
+        )
+        found = self.native.gather(roots)
+        if found is None or any(a is not b for a, b in zip(found[0], watch.tensors, strict=True)):
+            raise FusionError(
+                "the function changes something that it captured, which later calls would not; "
+                "return the value instead, or change it outside"
+            )
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        return _launches(self.outputs, self.values)
+
+    def run(self, tensors: Sequence[Tensor], given: Sequence[float]) -> Any:
+        """Through torch's views, for the calls that the native trace declines."""
+        size_of = partial(self.size_of, tensors)
+        for place, source in self.sources.items():
+            for dim, its in zip(source.dims, tensors[place].shape, strict=True):
+                if type(its) is not int:  # A tracer's symbolic size must keep to this trace.
+                    torch._check(its == prod(map(size_of, leaves(dim))))
+        device = device_of([tensors[place] for place in self.sources])
+        numbers = self.numbers_of(given) if self.numbers_of else given
+        made: dict[int, Tensor] = {}
+        for launch in self.launches:
+            made.update(
+                zip(
+                    map(id, launch.targets),
+                    launch.run(tensors, numbers, size_of, device),
+                    strict=True,
+                )
+            )
+        return finished(self.result, [made[id(each)] for each in self.outputs], tensors, given)[1]
+
+    def size_of(self, tensors: Sequence[Tensor], axis: Axis) -> Any:
+        place, dim = self.variables.get(axis, (-1, -1))
+        return axis.size if place < 0 else tensors[place].shape[dim]
+
+    def programs(self, tensors: Sequence[Tensor]) -> list[Program]:
+        """Those that a call needs, and its backward pass if all of its outputs are used."""
+        if not needs_gradient(*[tensors[place] for place in self.sources]):
+            return [each.program for each in self.direct]
+        found = []
+        for launch in self.launches:
+            found += launch.program.for_training(
+                [source.fetch(tensors).requires_grad for source, _ in launch.inputs]
+            )
+        return found
+
+    def holds_for(self, shapes: Shapes, numbers: Sequence[float]) -> bool:
+        return self.native.fits(shapes) and (
+            not self.numbers_of or self.numbers_of(numbers) is not None
+        )
+
+    def describe_size(self, axis: Axis) -> int:
+        return ~[*self.variables].index(axis) if axis in self.variables else axis.size
+
+    def describe_shapes(self, count: int) -> list[Any]:
+        shapes: list[Any] = [None] * count
+        for place, source in self.sources.items():
+            axes = [leaves(dim) for dim in source.dims]
+            shapes[place] = (
+                source.dtype,
+                [self.describe_size(*its) if len(its) == 1 else size(its) for its in axes],
+            )
+        return shapes
+
+    def describe_launches(self, result: Any, count: int) -> tuple[Any, ...]:
+        """The last four arguments of a native Trace."""
+        outputs = values_in(result)
+        if any(has(STATIC, *each.table.dims[: each.dim]) for each in self.puts):
+            self.direct = self.launches  # Such a row is not evenly spaced.
+            return None, None, None, None
+        self.direct = _launches([*outputs, *self.puts], self.values) if self.puts else self.launches
+        places = {id(each): count + i for i, each in enumerate(outputs)}
+        places |= {id(each): each.table.place for each in self.puts}  # type: ignore[misc]
+        launches = []
+        for launch in self.direct:
+            tensors = [(source.place, layout) for source, layout in launch.inputs]
+            tensors += zip(
+                [places[id(each)] for each in launch.targets], launch.outputs, strict=True
+            )
+            if any(
+                place is None or (place >= count and not its.ends_with_row)
+                for place, its in tensors
+            ):
+                return None, None, None, None
+            bindings = [layout.binding(place) for place, layout in tensors]  # type: ignore[arg-type]
+            launches.append(
+                (
+                    launch.program.graph,
+                    [*map(self.describe_size, launch.rows)],
+                    bindings,
+                    launch.numbers,
+                )
+            )
+
+        shapes = [
+            (each.dtype, [[*map(self.describe_size, leaves(dim))] for dim in each.dims])
+            for each in outputs
+        ]
+        plan = with_outputs(result, outputs)
+        is_plain = isinstance(plan, Output) or (
+            type(plan) is tuple
+            and len(plan) > 1
+            and [each.place for each in plan if isinstance(each, Output)] == [*range(len(plan))]
+        )
+        return launches, shapes, self.numbers_of, None if is_plain else partial(finished, plan)
+
+
+def _number_function(recording: Recording) -> Callable[[Sequence[float]], Any] | None:
+    """Gives the graphs' numbers from a call's, or None if the function would go another way."""
+    numbers, conditions = recording.numbers, recording.conditions
+    if not conditions and [each.place for each in numbers] == [*range(len(numbers))]:
+        return None
+
+    def numbers_of(given: Sequence[float]) -> list[float] | None:
+        if all(compute(given) == result for compute, result in conditions):
+            return [each.compute(given) for each in numbers]
+        return None
+
+    return numbers_of
+
+
+def _check_writes(puts: Sequence[Put], values: Sequence[Value]) -> None:
+    """Rows are written in no order, so a table may be neither read nor written twice."""
+    read = {each.source for value in values for each in value.operands}
+    read |= {value.source for value in values if value.operands}
+    for put in puts:
+        if put.table in read:
+            raise refused(
+                put.rows.place,
+                "the function also reads this argument, or writes it twice; split it in two",
+            )
+        read.add(put.table)

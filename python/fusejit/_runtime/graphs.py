@@ -1,0 +1,141 @@
+"""Graphs as things to launch, to differentiate and to look at."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fusejit import _native
+from fusejit._runtime.deploy import Manifest
+from fusejit._runtime.kernel import KernelInfo
+from fusejit._runtime.watchers import needs_gradient
+
+Flags = tuple[bool, ...]
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+class Program:
+    """A graph, with what has been worked out about it. There is one for each text."""
+
+    _all: ClassVar[dict[str, Program]] = {}
+
+    def __init__(self, graph: _native.Graph, text: str) -> None:
+        graph.register()
+        self.graph, self.text, self.outputs, self.tables = graph, text, graph.outputs, graph.tables
+        self.input_places, self.number_places = graph.places
+        self._untrained: dict[Flags, list[int]] = {}
+        self._gradients: dict[tuple[Flags, Flags], Backward | None] = {}
+
+    @classmethod
+    def of(cls, graph: _native.Graph | str) -> Program:
+        text = graph if isinstance(graph, str) else graph.text
+        if text not in cls._all:
+            cls._all[text] = cls(_native.Graph(graph) if isinstance(graph, str) else graph, text)
+        return cls._all[text]
+
+    @cached_property
+    def saving(self) -> Program:
+        """After this one's outputs, it gives its statistics and then its tables' indices."""
+        return Program.of(self.graph.saving_statistics())
+
+    def backward(self, wanted: Flags, given: Flags | None = None) -> Backward | None:
+        """None if every gradient is zero. By default all outputs have one."""
+        key = wanted, given or (True,) * len(self.outputs)
+        if key not in self._gradients:
+            graph, of = self.graph.gradient(*key)
+            self._gradients[key] = Backward(Program.of(graph), *graph.places, of) if graph else None
+        return self._gradients[key]
+
+    def untrained_outputs(self, wanted: Flags) -> list[int]:
+        """Those that no wanted input has a gradient from."""
+        if wanted not in self._untrained:
+            places = range(len(self.outputs))
+            self._untrained[wanted] = [
+                at
+                for at in places
+                if self.graph.gradient(wanted, [i == at for i in places])[0] is None
+            ]
+        return self._untrained[wanted]
+
+    def for_training(self, wanted: Sequence[bool]) -> list[Program]:
+        backward = self.backward(tuple(wanted))
+        return [self] if backward is None else [self.saving, backward.program]
+
+    @staticmethod
+    def can_launch(inputs: Sequence[Tensor]) -> bool:
+        """Whether torch need not see the call."""
+        return is_unseen(inputs) and not needs_gradient(*inputs)
+
+    def allocate(
+        self, like: Tensor, rows: Sequence[Any], summed: Sequence[Any] = ()
+    ) -> list[Tensor]:
+        """`summed` has as many sizes as `rows` for each output that is a sum over rows."""
+        outputs, rest = [], [*summed]
+        for dtype, width, is_sum in self.outputs:
+            own, rest = (rest[: len(rows)], rest[len(rows) :]) if is_sum else (rows, rest)
+            outputs.append(like.new_empty([*own, width], dtype=dtype))
+        return outputs
+
+    def launch(
+        self,
+        inputs: Sequence[Tensor],
+        rows: Sequence[int],
+        numbers: Sequence[float],
+        summed: Sequence[int] = (),
+    ) -> list[Tensor]:
+        """A graph with no inputs is given one all the same, for its device."""
+        outputs = self.allocate(inputs[0], rows, summed)
+        own = [each.resolve_neg() for each in inputs[: len(self.input_places)]]
+        self.graph.run([*own, *outputs], numbers)
+        return outputs
+
+
+class Backward:
+    def __init__(
+        self, program: Program, inputs: list[int], numbers: list[int], of: list[int]
+    ) -> None:
+        self.program, self.numbers = program, numbers
+        self.inputs = inputs
+        """Places among the forward inputs, the outputs' gradients and the statistics."""
+        self.of = of
+        """For each output, the forward input whose gradient it is."""
+
+
+def is_unseen(tensors: Sequence[Tensor]) -> bool:
+    """Whether no tracer, transform or subclass has to see an op on these."""
+    return all(type(each) in _PLAIN for each in tensors) and not (
+        _native.is_watched() or torch._C._are_functorch_transforms_active()
+    )
+
+
+class Plan:
+    """The graphs of one call of a fused function, and of its backward pass if it has one."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        self._programs = programs
+
+    @property
+    def graphs(self) -> list[str]:
+        return [each.text for each in self._programs]
+
+    def sources(self, arch: str) -> list[str]:
+        """The CUDA of each kernel, for an architecture such as "sm_90"."""
+        return [source for each in self._programs for source in each.graph.sources(arch)]
+
+    def compile(self, arch: str) -> list[KernelInfo]:
+        """Builds and caches those kernels, for aligned tensors. It needs no GPU."""
+        return [KernelInfo(**info) for each in self._programs for info in each.graph.compile(arch)]
+
+    def manifest(self) -> Manifest:
+        """To warm or pack every kernel that the graphs can need."""
+        manifest = Manifest()
+        for graph in self.graphs:
+            manifest.add_graph(graph)
+        return manifest
+
+    def __str__(self) -> str:
+        return "\n".join(self.graphs)

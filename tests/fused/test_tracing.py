@@ -1,0 +1,215 @@
+"""What a trace watches and refuses, and how its graphs are stored. None of it needs a GPU."""
+
+import json
+import math
+import random
+import subprocess
+import threading
+import time
+from functools import partial
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import torch
+from torch.nn import functional
+
+import fusejit
+from fusejit._fuse.operations import OPERATIONS
+from on_host import COMMAND
+
+X = torch.empty(6, 40, 64, device="meta")
+SCALE = 2.0
+SETTINGS = {"scales": [2.0]}
+
+
+def graph_of(function, *arguments):
+    return str(fusejit.fuse(function).plan(*arguments or [X]))
+
+
+def scaled(x):
+    return x * SCALE
+
+
+def test_two_spellings_share_a_graph():
+    def first(x):
+        return x * torch.rsqrt(1e-6 + x.pow(2).mean(-1, keepdim=True))
+
+    def second(hidden):
+        unused = hidden.sin()  # noqa: F841
+        return (torch.mean(hidden * hidden, 2)[..., None] + 1e-6).rsqrt() * hidden.float()
+
+    assert graph_of(first) == graph_of(second) == graph_of(first, X[0])
+
+
+def test_a_captured_value_that_changes_is_traced_again(monkeypatch):
+    class Holder:
+        factor = 2.0
+
+        @property
+        def doubled(self):
+            return 2 * self.factor
+
+    own, space, holder = 2.0, SimpleNamespace(inner=SimpleNamespace(factor=2.0)), Holder()
+
+    local, weight = threading.local(), torch.empty(64, device="meta")
+
+    def change_own():
+        nonlocal own
+        own = 3.0
+
+    def helper(x):
+        return x * helper.factor
+
+    class Made:
+        def __init__(self):
+            self.factor = SCALE
+
+    helper.factor = local.factor = weight.factor = 2.0
+
+    def with_default(x, factor=2.0):
+        return x * factor
+
+    for function, change in [
+        (lambda x: scaled(x), partial(monkeypatch.setitem, globals(), "SCALE", 3.0)),
+        (lambda x: x * own, change_own),
+        (
+            lambda x: x * SETTINGS["scales"][0],
+            partial(monkeypatch.setitem, SETTINGS, "scales", [3.0]),
+        ),
+        (lambda x: x * space.inner.factor, partial(setattr, space.inner, "factor", 3.0)),
+        (lambda x: x * getattr(space, "absent", 2.0), partial(setattr, space, "absent", 3.0)),
+        (lambda x: x * (holder.doubled / 2), partial(setattr, Holder, "factor", 3.0)),
+        (helper, partial(setattr, helper, "factor", 3.0)),
+        (lambda x: x * local.factor, partial(setattr, local, "factor", 3.0)),
+        (lambda x: x * weight * weight.factor, partial(setattr, weight, "factor", 3.0)),
+        (lambda x: x * Made().factor, partial(monkeypatch.setitem, globals(), "SCALE", 3.0)),
+        (with_default, partial(setattr, with_default, "__defaults__", (3.0,))),
+    ]:
+        monkeypatch.undo()
+        fused = fusejit.fuse(function)
+        assert "value=2\n" in str(fused.plan(X))
+        change()
+        assert "value=3\n" in str(fused.plan(X))
+
+
+def test_a_float_is_baked_only_as_far_as_the_function_looks_at_it():
+    def function(x, p, q):
+        return x * (1 - p) if p > 0 else x * math.sqrt(q)
+
+    fused = fusejit.fuse(function)
+    assert str(fused.plan(X, 0.1, 1.0)) == str(fused.plan(X, 0.2, 4.0))
+    assert len(fused._traces) == 1
+    assert "value=2\n" in str(fused.plan(X, 0.0, 4.0))
+    assert "value=3\n" in str(fused.plan(X, 0.0, 9.0))
+
+
+def through_a_view(x):
+    y = x + 1
+    y.view(-1).add_(1)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x.cumsum(-1), "cumsum at .*not among the row-wise"),
+        (lambda x: x @ x.mT, "matmul at .*a product"),
+        (lambda x: x if x.sum(-1) > 0 else -x, "__bool__ at .*torch.where"),
+        (lambda x: x - x.mean(0), "mean at .*dimension 0"),
+        (lambda x: x.softmax(1), "softmax at .*dimension 1"),
+        (lambda x: x - x.mean(), "sub at .*a sum over all rows"),
+        (lambda x: functional.dropout(x, 0.1), "dropout at .*random"),
+        (lambda x: x.mul_(2), "mul_ at .*changes an argument"),
+        (lambda x: x.double(), "double at .*fp64"),
+        (lambda x: x.cpu(), "cpu at "),
+        (lambda x: x + x[..., :3], "add at .*do not broadcast"),
+    ],
+)
+def test_a_refusal_names_the_operation_and_the_line(function, words):
+    with pytest.raises(fusejit.FusionError, match=words) as raised:
+        graph_of(function)
+    assert f"test_tracing.py:{function.__code__.co_firstlineno}:" in str(raised.value)
+
+
+def test_what_cannot_be_watched_or_repeated_is_refused():
+    class Through(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x)
+
+    table, calls = numpy.ones(3), []
+    for function, words in [
+        (lambda x: x * table[0], "table, a ndarray.*as an argument"),
+        (lambda x: x * random.random(), "random.*as an argument"),
+        (lambda x: x * time.time(), "time.*as an argument"),
+        (lambda x: calls.append(1) or x + 1, "changes something that it captured"),
+        (lambda x: Through.apply(x), "Through, whose own backward"),
+        (through_a_view, "changed through another"),
+    ]:
+        with pytest.raises(fusejit.FusionError, match=words):
+            graph_of(function)
+
+
+def test_a_list_that_is_given_may_not_change():
+    with pytest.raises(fusejit.FusionError, match="changes a list"):
+        graph_of(lambda x, seen: seen.append(x * 2) or x, X, [])
+
+
+def test_a_function_sees_its_arguments_as_they_are():
+    def function(a, b):
+        return a * (getattr(b, "scale", 2.0) + (a is b) + 10 * isinstance(b, torch.nn.Parameter))
+
+    fused, marked = fusejit.fuse(function), X.clone()
+    marked.scale = 5.0
+    for other, value in (X.clone(), 2), (X, 3), (marked, 5), (torch.nn.Parameter(X, False), 12):
+        assert f"value={value}\n" in str(fused.plan(X, other))
+
+
+def test_hooks_on_children_are_watched_and_a_modules_own_are_left_alone():
+    module = torch.nn.Sequential(torch.nn.LayerNorm(64, device="meta"), torch.nn.GELU())
+    fused = fusejit.fuse(module)
+    module.register_forward_hook(lambda *_: time.time())
+    assert "sin" not in str(fused.plan(X))
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, x, y: y.sin()):
+        assert "sin" in str(fused.plan(X))
+    module[1].register_full_backward_hook(lambda *_: None)
+    with pytest.raises(fusejit.FusionError, match="hook"):
+        fused.plan(X)
+
+
+def test_a_function_past_the_limit_is_refused():
+    def chain(x, steps):
+        for _ in range(steps):
+            x = x.sin()
+        return x
+
+    assert graph_of(chain, X, 1000).count("sin") == 1000
+    for steps in 1100, 3000, 10**9:
+        with pytest.raises(fusejit.FusionError, match=r"limit|split it"):
+            graph_of(chain, X, steps)
+
+
+def test_every_operation_has_a_name_of_torchs():
+    spaces = torch, torch.Tensor, functional, torch._C._nn, torch._C._special, torch._C._linalg
+    unknown = [
+        name
+        for name in OPERATIONS
+        if not any(hasattr(it, name) or hasattr(it, name + "_") for it in spaces)
+    ]
+    assert unknown == []
+
+
+def test_the_command_packs_a_graph_and_then_nothing_compiles(tmp_path, empty_cache):
+    weight = torch.empty(64, device="meta", requires_grad=True)
+    plan = fusejit.fuse(lambda x, w: x.softmax(-1) * w).plan(X, weight)
+    assert len(plan.graphs) == 2
+    text = plan.manifest().to_json()
+    assert json.loads(text)["version"] == 2
+    assert fusejit.Manifest.from_json(text).to_json() == text
+    (tmp_path / "m.json").write_text(text)
+    subprocess.run(
+        [COMMAND, "pack", "m.json", "--arch", "80,90", "-o", "b.fjb"], cwd=tmp_path, check=True
+    )
+    with fusejit.configure(bundles=[tmp_path / "b.fjb"], compile="off"):
+        for arch in "sm_80", "sm_90":
+            assert [(each.spill_bytes, each.log) for each in plan.compile(arch)] == [(0, "")] * 3
+    assert "reduce_row" in plan.sources("sm_90")[0]

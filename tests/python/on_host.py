@@ -1,0 +1,128 @@
+"""Runs generated kernels without a GPU: g++ compiles them too, and the stand-in driver calls that.
+
+CPU tensors claim to be on a GPU, so a call takes the same route as there.
+"""
+
+import ctypes
+import os
+import re
+import subprocess
+import tempfile
+import traceback
+from functools import wraps
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusejit
+from processes import on_stand_in_driver, stand_in_folder
+
+SHIM = Path(__file__).parents[1] / "stand_in"
+COMMAND = Path(fusejit.__file__).parent / "bin" / "fusejit"
+COMPILER = (
+    "g++ -std=c++17 -w -fPIC -fno-strict-aliasing -ffp-contract=off -fvisibility=hidden".split()
+)
+COMPILER += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error", "-pipe"]
+ENTRY = """
+template <class T>
+void call(void (*kernel)(T), const void* argument) {{ kernel(*(const T*)argument); }}
+#pragma GCC visibility push(default)
+extern "C" void run(const void* argument) {{ call(fusejit::{}<fusejit::Spec>, argument); }}
+extern "C" char* anchor() {{ static thread_local char place; return &place; }}
+"""
+
+
+def _for_host(text):
+    def call(found):
+        operands = re.findall(r'"[=+]?[a-z]"\(((?:[^()]|\([^()]*\))*)\)', found[2])
+        name = found[1].replace(".", "_")
+        return f"ptx::{name}({', '.join(operands)});" if name and ":" not in name else ";"
+
+    text = re.sub(r'\basm(?: volatile)?\("([\w.:]*)[^"]*"(.*?)\);', call, text, flags=re.S)
+    return re.sub(r"__shared__ (alignas\(\d+\) )?", r"\1static thread_local ", text)
+
+
+class Host:
+    def __init__(self, device):
+        self.folder = tempfile.TemporaryDirectory()
+        self.root, self.kernels, self.seen, self.headers = Path(self.folder.name), {}, set(), set()
+        self.threads = ctypes.CDLL(f"{stand_in_folder()}/libstand_in_threads.so", os.RTLD_GLOBAL)
+        self.threads.run_grid.restype = ctypes.c_bool
+        self.driver = ctypes.CDLL("libcuda.so.1")
+        self.driver.stand_in_summary.restype = ctypes.c_char_p
+        self.driver.stand_in_argument.restype = ctypes.c_void_p
+        self.callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(self.launch)
+        self.driver.stand_in_on_launch(self.callback)
+        self.device = device
+        if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            del torch.Tensor.__dlpack_c_exchange_api__
+        torch.Tensor.is_cuda = property(lambda tensor: True)
+        torch.Tensor.get_device = lambda tensor: self.device
+        torch._C._cuda_getCurrentRawStream = lambda device: 0
+
+    def launch(self, kernel):
+        try:
+            if kernel not in self.kernels:
+                self.kernels[kernel] = self.build()
+            sizes = re.findall(r"(\d+),(\d+),(\d+)", self.driver.stand_in_summary().decode())
+            grid, block, cluster = ((ctypes.c_uint * 3)(*map(int, each)) for each in sizes)
+            its, argument = self.kernels[kernel], ctypes.c_void_p(self.driver.stand_in_argument(0))
+            return self.threads.run_grid(
+                its.run, argument, its.anchor, grid, block, cluster[0] or 1
+            )
+        except BaseException:
+            traceback.print_exc()
+            return False
+
+    def build(self):
+        """A kernel's first launch follows its compile, so it is the new one in the cache."""
+        (new,) = set(Path(fusejit.settings()["cache_dir"]).glob("kernels-v1/*/*")) - self.seen
+        self.seen.add(new)
+        shown = subprocess.check_output([COMMAND, "cache", "show", new.name, "--source"], text=True)
+        _, _, preamble, _, source, *headers = re.split(r"^// ==== (.*) ====\n", shown, flags=re.M)
+        for name, text in zip(headers[::2], headers[1::2], strict=True):
+            if name not in self.headers:
+                self.headers.add(name)
+                (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.root / name).write_text("" if "cluster" in name else _for_host(text))
+        entry = ENTRY.format(re.search(r"(\w+)\(const __grid_constant__", source)[1])
+        library = self.root / f"{new.name}.so"
+        subprocess.run(
+            [
+                *COMPILER,
+                "-I.",
+                "-include",
+                SHIM / "cuda_on_host.hpp",
+                "-shared",
+                "-nostdlib",
+                "-o",
+                library,
+                "-xc++",
+                "-",
+            ],
+            input=(preamble + _for_host(source) + entry).encode(),
+            check=True,
+            cwd=self.root,
+        )
+        return ctypes.CDLL(str(library))
+
+
+def on_host_and_gpu(body):
+    """Makes tests of `body(device)`: on the host, in a process of its own, and on a GPU."""
+
+    @wraps(body)
+    def on_host():
+        torch.manual_seed(0)
+        host = Host(1)
+        body("cpu")
+        del host
+
+    in_process = on_stand_in_driver(on_host)
+
+    @pytest.mark.parametrize("place", ["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+    def test(place, tmp_path):
+        body("cuda") if place == "gpu" else in_process(tmp_path)
+
+    test.body = on_host
+    return test
