@@ -25,6 +25,8 @@ class Case:
     """The input that the op updates in place."""
     least_sets: int = 1
     """How many sets of inputs to rotate through, however few the rows."""
+    trained: int | None = None
+    """How many of the first inputs get a gradient, if not all."""
     compiles: bool = True
     """Whether the formula is fit for torch.compile."""
 

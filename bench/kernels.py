@@ -19,6 +19,7 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
+import fused_cases
 import linear_cases
 import mamba_cases
 import transformer_cases
@@ -29,22 +30,26 @@ Call = Callable[[], Sequence[Tensor]]
 DECODE_ROWS = 64
 
 # A case's name is an op, perhaps with "_backward"; its dimensions; and any further arguments.
-OPS = transformer_cases.OPS | mamba_cases.OPS | linear_cases.OPS
-DEFAULT_CASES = (
-    transformer_cases.DEFAULT_CASES + mamba_cases.DEFAULT_CASES + linear_cases.DEFAULT_CASES
-)
+FAMILIES = transformer_cases, mamba_cases, linear_cases, fused_cases
+OPS = {name: make for family in FAMILIES for name, make in family.OPS.items()}
+DEFAULT_CASES = [name for family in FAMILIES for name in family.DEFAULT_CASES]
 
 
 def as_list(outputs: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
 
-def bind(function: Function, inputs: Sequence[Tensor], grads: Sequence[Tensor] | None) -> Call:
+def bind(
+    function: Function,
+    inputs: Sequence[Tensor],
+    grads: Sequence[Tensor] | None,
+    trained: int | None = None,
+) -> Call:
     """The forward pass; or given its outputs' gradients, the backward pass alone."""
     if grads is None:
         return lambda: as_list(function(*inputs))
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    outputs = as_list(function(*leaves))
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs[:trained]]
+    outputs = as_list(function(*leaves, *inputs[len(leaves) :]))
     return lambda: torch.autograd.grad(outputs, leaves, grads, retain_graph=True)
 
 
@@ -87,9 +92,12 @@ def measure(name: str, wanted: Sequence[str], backend: Any = "inductor") -> dict
 
 
 def measure_on_stream(name: str, wanted: Sequence[str], backend: Any) -> dict[str, float]:
-    op, dimensions, *rest = name.split("/")
-    sizes = [int(size) for size in dimensions.split("x")]
-    case = OPS[op.removesuffix("_backward")](*sizes, *rest)
+    op, *words = name.split("/")
+    arguments = [
+        it for word in words for it in (map(int, word.split("x")) if word[0].isdigit() else [word])
+    ]
+    case = OPS[op.removesuffix("_backward")](*arguments)
+    bound = partial(bind, trained=case.trained)
     backward, ours = op.endswith("_backward"), case.contenders["fusejit"]
 
     def make_set() -> tuple[list[Tensor], list[Tensor] | None]:
@@ -99,12 +107,12 @@ def measure_on_stream(name: str, wanted: Sequence[str], backend: Any) -> dict[st
         return inputs, [torch.randn_like(output) for output in as_list(ours(*inputs))]
 
     inputs, grads = make_set()
-    results = bind(ours, inputs, grads)()
+    results = bound(ours, inputs, grads)()
     moved = sum(tensor.nbytes for tensor in [*inputs, *(grads or []), *results])
     moved -= backward * case.unneeded_in_backward * inputs[0].nbytes
     moved += 0 if case.state is None else inputs[case.state].nbytes
 
-    decode = (case.rows or sizes[0]) <= DECODE_ROWS
+    decode = (case.rows or arguments[0]) <= DECODE_ROWS
     cache = torch.cuda.get_device_properties().L2_cache_size
     set_count = 1 if decode else min(max(math.ceil(4 * cache / moved), 2), 50)
     set_count = max(set_count, case.least_sets)
@@ -117,20 +125,23 @@ def measure_on_stream(name: str, wanted: Sequence[str], backend: Any) -> dict[st
             case.formula, dynamic=False, fullgraph=True, backend=backend
         )
     outputs = {
-        who: bind(
+        who: bound(
             function, [x.clone() if i == case.state else x for i, x in enumerate(inputs)], grads
         )()
         for who, function in functions.items()
         if not wanted or who in wanted
     }
     exact_grads = grads and [grad.double() for grad in grads]
-    exact = bind(case.formula, [tensor.double() for tensor in inputs], exact_grads)()
+    exact = bound(
+        case.formula, [it.double() if it.is_floating_point() else it for it in inputs], exact_grads
+    )()
     for who in outputs:
         check(f"{who}'s {name}", outputs[who], exact)
 
     sets = [make_set() for _ in range(set_count)]
     times = {
-        who: time_in_graph([bind(functions[who], *each) for each in sets], count) for who in outputs
+        who: time_in_graph([bound(functions[who], *each) for each in sets], count)
+        for who in outputs
     }
     buffers = torch.randn(set_count, 2, math.ceil(moved / 512) * 64, device="cuda")
     # In a graph, a memcpy is sometimes a fifth slower than a kernel that moves the same bytes.
