@@ -88,7 +88,7 @@ Program FusedOp::program_of(const TiledBody& kernel, bool is_aligned) const {
        {"block_rows", tiling.block_rows},
        {"cluster", tiling.cluster},
        {"stages", kernel.body.last_stage() + 1},
-{"pieces", kernel.body.groups * tiling.tiles},
+       {"pieces", kernel.body.groups * tiling.tiles},
        {"tile_packs", tiling.tiles > 1 ? tiling.row_threads * tiling.steps : 0},
        {"aligned", is_aligned}});
 }

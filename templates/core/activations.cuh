@@ -20,13 +20,12 @@ FUSEJIT_DEVICE float exponential(float x) {
   return sizeof(T) == 4 ? expf(x) : power_of_two(x * log2_e);
 }
 
-// Of an x from 1 up. __frcp_rn takes the same step, but its branch keeps elements from overlapping.
 template <class T>
 FUSEJIT_DEVICE float reciprocal(float x) {
+  if constexpr (sizeof(T) == 4) return __frcp_rn(x);
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  if constexpr (sizeof(T) < 4) return result;
-  return result == 0.0f ? 0.0f : fmaf(result, fmaf(-x, result, 1.0f), result);
+  return result;
 }
 
 template <class T>

@@ -12,7 +12,9 @@ using Values = std::vector<double>;
 constexpr int rows = 5, width = 96;
 
 struct Input : Array {
-  Input(const Dims& shape, unsigned seed) : Array(DType::fp32, shape) { fill(random_values(size(), seed)); }
+  Input(const Dims& shape, unsigned seed) : Array(DType::fp32, shape) {
+    fill(random_values(size(), seed));
+  }
 };
 
 struct Output : Array {
@@ -24,13 +26,16 @@ void check_close(const Array& array, const Values& exact, double allowed = 2e-5)
   REQUIRE_EQ(got.size(), exact.size());
   double worst = 0;
   for (std::size_t i = 0; i < got.size(); ++i)
-    worst = std::isnan(got[i]) ? INFINITY : std::max(worst, std::abs(got[i] - exact[i]) / (1 + std::abs(exact[i])));
+    worst = std::isnan(got[i])
+                ? INFINITY
+                : std::max(worst, std::abs(got[i] - exact[i]) / (1 + std::abs(exact[i])));
   CHECK_LT(worst, allowed);
   CHECK(array.guards_intact());
 }
 
 /// Of the sum of weights * function(x), by central differences.
-Values slopes(const std::function<Values(const Values&)>& function, Values x, const Values& weights) {
+Values slopes(const std::function<Values(const Values&)>& function, Values x,
+              const Values& weights) {
   Values found;
   for (double& each : x) {
     const auto moved = [&](double by) {
@@ -55,20 +60,23 @@ double exponential(double x) { return std::exp(x); }
 }  // namespace
 
 TEST_CASE("layer_norm and its gradients") {
-  const Input x({rows, width}, 1), residual({rows, width}, 2), weight({width}, 3), dy({rows, width}, 4);
+  const Input x({rows, width}, 1), residual({rows, width}, 2), weight({width}, 3),
+      dy({rows, width}, 4);
   const Values r = residual.values();
   const auto norm = [&](Values s, const Values& w) {
     std::ranges::transform(s, r, s.begin(), std::plus());
     Values y;
     for (std::size_t i = 0; i < s.size(); ++i) {
       const double mean = over_row(s, i, std::identity()) / width;
-      const double variance = over_row(s, i, [&](double it) { return std::pow(it - mean, 2); }) / width;
+      const double variance =
+          over_row(s, i, [&](double it) { return std::pow(it - mean, 2); }) / width;
       y.push_back((s[i] - mean) / std::sqrt(variance + 1e-5) * w[i % width]);
     }
     return y;
   };
   const Output out({rows, width}), sum({rows, width}), dx({rows, width}), dweight(Dims{width});
-  const LayerNormInputs inputs{.x = x.tensor(), .weight = weight.tensor(), .residual = residual.tensor()};
+  const LayerNormInputs inputs{
+      .x = x.tensor(), .weight = weight.tensor(), .residual = residual.tensor()};
   const LayerNormGradients gradients{dx.tensor(), dweight.tensor()};
   const std::size_t bytes = layer_norm_backward_workspace(gradients, dy.tensor(), inputs);
   const DeviceMemory room(bytes + 16);
@@ -89,7 +97,8 @@ TEST_CASE("softmax, cross_entropy and their gradients") {
   const ConstTensor label{labels.as(), DType::int32, {rows, 1}};
   const auto shares = [](const Values& its) {
     Values y;
-    for (std::size_t i = 0; i < its.size(); ++i) y.push_back(std::exp(its[i]) / over_row(its, i, exponential));
+    for (std::size_t i = 0; i < its.size(); ++i)
+      y.push_back(std::exp(its[i]) / over_row(its, i, exponential));
     return y;
   };
   const auto losses_of = [&](Values its) {
@@ -97,7 +106,8 @@ TEST_CASE("softmax, cross_entropy and their gradients") {
     Values y;
     for (std::size_t first = 0; const int target : whole) {
       const double total = std::log(over_row(its, first, exponential));
-      const double expected = 0.75 * its[first + std::max(target, 0)] + 0.25 * over_row(its, first, std::identity()) / width;
+      const double expected = 0.75 * its[first + std::max(target, 0)] +
+                              0.25 * over_row(its, first, std::identity()) / width;
       y.push_back(target < 0 ? 0 : total - expected + 0.125 * total * total);
       first += width;
     }
@@ -108,7 +118,8 @@ TEST_CASE("softmax, cross_entropy and their gradients") {
   softmax(engine(), nullptr, out.tensor(), x.tensor());
   softmax_backward(engine(), nullptr, dx.tensor(), dy.tensor(), x.tensor());
   cross_entropy(engine(), nullptr, losses.tensor(), x.tensor(), label, options);
-  cross_entropy_backward(engine(), nullptr, dlogits.tensor(), dlosses.tensor(), x.tensor(), label, options);
+  cross_entropy_backward(engine(), nullptr, dlogits.tensor(), dlosses.tensor(), x.tensor(), label,
+                         options);
   check_close(out, shares(x.values()));
   check_close(dx, slopes(shares, x.values(), dy.values()));
   check_close(losses, losses_of(x.values()));
@@ -122,7 +133,8 @@ TEST_CASE("rope in both layouts, on a part of each row") {
   for (const RopeOptions options : {RopeOptions{}, {.interleaved = true}, {.inverse = true}}) {
     Values exact = xs;
     for (std::size_t i = 0; i < rows * pairs; ++i) {
-      const std::size_t pair = i % pairs, p = i / pairs * width + (options.interleaved ? 2 * pair : pair);
+      const std::size_t pair = i % pairs,
+                        p = i / pairs * width + (options.interleaved ? 2 * pair : pair);
       const std::size_t q = p + (options.interleaved ? 1 : pairs);
       const double turn = options.inverse ? -s[pair] : s[pair];
       exact[p] = xs[p] * c[pair] - xs[q] * turn;
@@ -148,7 +160,8 @@ TEST_CASE("quantize_fp8 by row and by group") {
     check_close(scales, largest, 1e-8);
     const Values used = scales.values();
     for (std::size_t i = 0; i < xs.size(); ++i)
-      codes.push_back(round_to(DType::fp8_e4m3, static_cast<float>(xs[i] / used[i * groups / width])));
+      codes.push_back(
+          round_to(DType::fp8_e4m3, static_cast<float>(xs[i] / used[i * groups / width])));
     check_close(out, codes, 1e-9);
   }
 }

@@ -8,7 +8,9 @@ namespace {
 using fusion::Graph;
 using fusion::Schedule;
 
-Expr row(int place, std::int64_t width, DType dtype = DType::bf16) { return fusion::input({place, dtype, width}); }
+Expr row(int place, std::int64_t width, DType dtype = DType::bf16) {
+  return fusion::input({place, dtype, width});
+}
 Graph graph_of(const Expr& value) { return Graph::traced({{value.node(), value.dtype()}}); }
 
 }  // namespace
@@ -54,7 +56,7 @@ TEST_CASE("a graph's text is checked") {
            {"v1 = sum v0 groups=3", "groups that divide"},
            {"v1 = exp v0 name=x", "name does not belong here"},
            {"row v0 dtype=int32", "cannot be int32"},
-           {std::string(2 << 20, ' '), "at most 1 MiB"}}) {
+           {std::string(2 << 20, ' '), "at most 1.0 MiB"}}) {
     const std::string text = start + rest;
     CHECK_ERROR(Graph::parse(text), invalid_argument, message);
   }

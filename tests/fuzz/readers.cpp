@@ -67,10 +67,12 @@ bool fuzz_manifest(const std::string& bytes) {
 bool fuzz_graph(const std::string& bytes) {
   std::optional<fusion::Graph> graph;
   if (!accepts([&] { graph = fusion::Graph::parse(bytes); })) return false;
-  require(fusion::Graph::parse(graph->text()).text() == graph->text(), "a graph reads back unchanged");
+  require(fusion::Graph::parse(graph->text()).text() == graph->text(),
+          "a graph reads back unchanged");
   const auto print = [](const fusion::Graph& its) {
     for (const fusion::TiledBody& kernel : fusion::Schedule(its, true).kernels)
-      require(kernel.tiling.block_threads() <= 1024 && !source_of(kernel, "fuzzed", 0).empty(), "a block fits");
+      require(kernel.tiling.block_threads() <= 1024 && !source_of(kernel, "fuzzed", 0).empty(),
+              "a block fits");
   };
   return accepts([&] {
     print(*graph);

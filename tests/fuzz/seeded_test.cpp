@@ -51,7 +51,9 @@ TEST_CASE("fuzz: manifests") {
 }
 
 TEST_CASE("fuzz: graphs") {
-  CHECK_GT(mutate_and_read(slurp(source_folder() / "tests/formats/v2/every_role.graph"), 20000, fuzz_graph), 100);
+  CHECK_GT(mutate_and_read(slurp(source_folder() / "tests/formats/v2/every_role.graph"), 30000,
+                           fuzz_graph),
+           100);
 }
 
 }  // namespace fusejit::test

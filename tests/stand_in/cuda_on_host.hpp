@@ -17,10 +17,10 @@
 #define blockDim (thread_place()->block_size)
 
 extern "C" {
-float expf(float), expm1f(float), exp2f(float), logf(float), log1pf(float), sqrtf(float), sinf(float),
-    cosf(float), tanhf(float), erff(float), erfcf(float), floorf(float), ceilf(float), rintf(float),
-    truncf(float), fabsf(float), powf(float, float), fmodf(float, float), fminf(float, float),
-    fmaxf(float, float), fmaf(float, float, float);
+float expf(float), expm1f(float), exp2f(float), logf(float), log1pf(float), sqrtf(float),
+    sinf(float), cosf(float), tanhf(float), erff(float), erfcf(float), floorf(float), ceilf(float),
+    rintf(float), truncf(float), fabsf(float), powf(float, float), fmodf(float, float),
+    fminf(float, float), fmaxf(float, float), fmaf(float, float, float);
 }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -29,7 +29,9 @@ inline unsigned __float2uint_rn(float value) { return static_cast<unsigned>(rint
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float __frsqrt_rn(float x) { return static_cast<float>(1 / __builtin_sqrt(x)); }
 inline float rsqrtf(float x) { return __frsqrt_rn(x); }
-inline float normcdff(float x) { return static_cast<float>(__builtin_erfc(-x / __builtin_sqrt(2)) / 2); }
+inline float normcdff(float x) {
+  return static_cast<float>(__builtin_erfc(-x / __builtin_sqrt(2)) / 2);
+}
 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return static_cast<unsigned long long>(static_cast<unsigned __int128>(a) * b >> 64);
@@ -44,15 +46,21 @@ inline float __shfl_xor_sync(unsigned /*mask*/, float value, int distance) {
 
 namespace ptx {
 
-inline unsigned as_fp16(float x) { return __builtin_bit_cast(unsigned short, static_cast<_Float16>(x)); }
+inline unsigned as_fp16(float x) {
+  return __builtin_bit_cast(unsigned short, static_cast<_Float16>(x));
+}
 inline unsigned as_bf16(float x) {
   const unsigned bits = __float_as_uint(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 inline void cvt_f32_f16(float& out, unsigned short x) { out = __builtin_bit_cast(_Float16, x); }
-inline void cvt_rn_f16x2_f32(unsigned& out, float high, float low) { out = as_fp16(high) << 16 | as_fp16(low); }
-inline void cvt_rn_bf16x2_f32(unsigned& out, float high, float low) { out = as_bf16(high) << 16 | as_bf16(low); }
+inline void cvt_rn_f16x2_f32(unsigned& out, float high, float low) {
+  out = as_fp16(high) << 16 | as_fp16(low);
+}
+inline void cvt_rn_bf16x2_f32(unsigned& out, float high, float low) {
+  out = as_bf16(high) << 16 | as_bf16(low);
+}
 inline void ex2_approx_f32(float& out, float x) { out = exp2f(x); }
 inline void ex2_approx_ftz_f32(float& out, float x) { out = x < -126 ? 0 : exp2f(x); }
 inline void rcp_approx_ftz_f32(float& out, float x) { out = 1 / x; }
@@ -61,7 +69,9 @@ inline void max_NaN_f32(float& out, float a, float b) { out = a > b || a != a ? 
 inline void min_NaN_f32(float& out, float a, float b) { out = a < b || a != a ? a : b; }
 
 /// Reads it, so that an address outside the tensors would show.
-inline void prefetch_global_L2(const void* address) { static_cast<void>(*static_cast<const volatile char*>(address)); }
+inline void prefetch_global_L2(const void* address) {
+  static_cast<void>(*static_cast<const volatile char*>(address));
+}
 
 }  // namespace ptx
 
@@ -71,7 +81,9 @@ namespace fusejit {
 struct Mailbox {
   void open() {}
   void expect(int /*bytes*/) {}
-  void send(unsigned* place, unsigned block, unsigned word) { *static_cast<unsigned*>(in_block(place, block)) = word; }
+  void send(unsigned* place, unsigned block, unsigned word) {
+    *static_cast<unsigned*>(in_block(place, block)) = word;
+  }
   void wait(int /*round*/) { wait_for_cluster(); }
 };
 

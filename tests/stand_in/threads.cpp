@@ -78,7 +78,8 @@ void run_warp(std::size_t first, std::size_t end) {
     for (std::size_t i = first; shuffles && i < end; ++i) {
       if (lanes[i].state == done) continue;
       const std::size_t other = i ^ static_cast<std::size_t>(lanes[i].distance);
-      if (lanes[i].state != at_shuffle || other >= end || lanes[other].state == done) has_failed = true;
+      if (lanes[i].state != at_shuffle || other >= end || lanes[other].state == done)
+        has_failed = true;
       lanes[i].received = other < end ? lanes[other].given : 0;
       lanes[i].state = ready;
     }
@@ -93,7 +94,8 @@ void run_block(Index3 index, const unsigned* size, std::barrier<>& cluster) {
     own->fibers[i].state = ready;
   }
   for (Fiber::State waits = ready; waits != done;) {
-    for (std::size_t first = 0; first < threads; first += warp) run_warp(first, std::min(first + warp, threads));
+    for (std::size_t first = 0; first < threads; first += warp)
+      run_warp(first, std::min(first + warp, threads));
     waits = own->fibers[0].state;
     for (std::size_t i = 0; i < threads; ++i) {
       if (own->fibers[i].state != waits) has_failed = true;

@@ -1,5 +1,5 @@
-/// CUDA's threads on the host. Each block of a cluster is an OS thread, so that shared memory can be
-/// thread_local, and each of its threads is a fiber.
+/// CUDA's threads on the host. Each block of a cluster is an OS thread, so that shared memory can
+/// be thread_local, and each of its threads is a fiber.
 #pragma once
 
 struct Index3 {
