@@ -72,11 +72,12 @@ FUSEJIT_API Expr operator|(const Expr& a, const Expr& b);
 FUSEJIT_API Expr operator^(const Expr& a, const Expr& b);
 FUSEJIT_API Expr operator!(const Expr& x);
 
-#define FUSEJIT_UNARY_FUNCTIONS(ROW)                                                         \
-  ROW(abs)                                                                                   \
-  ROW(sign)                                                                                  \
-  ROW(square) ROW(sqrt) ROW(rsqrt) ROW(exp) ROW(expm1) ROW(log) ROW(log1p) ROW(sin) ROW(cos) \
-      ROW(tanh) ROW(erf) ROW(erfc) ROW(sigmoid) ROW(floor) ROW(ceil) ROW(round) ROW(trunc)
+// clang-format off
+#define FUSEJIT_UNARY_FUNCTIONS(ROW) \
+  ROW(abs) ROW(sign) ROW(square) ROW(sqrt) ROW(rsqrt) ROW(exp) ROW(expm1) ROW(log) ROW(log1p) \
+  ROW(sin) ROW(cos) ROW(tanh) ROW(erf) ROW(erfc) ROW(sigmoid) ROW(floor) ROW(ceil) ROW(round) \
+  ROW(trunc)
+// clang-format on
 #define FUSEJIT_DECLARE(name) FUSEJIT_API Expr name(const Expr& x);
 FUSEJIT_UNARY_FUNCTIONS(FUSEJIT_DECLARE)
 #undef FUSEJIT_DECLARE

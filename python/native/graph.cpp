@@ -49,12 +49,12 @@ nb::dict expr_functions() {
 #define FUSEJIT_BIND_ACTIVATION(name, value, slope) add(#name, fusion::name);
   FUSEJIT_UNARY_FUNCTIONS(FUSEJIT_BIND)
   FUSEJIT_ACTIVATIONS(FUSEJIT_BIND_ACTIVATION)
-#define FUSEJIT_OTHER_FUNCTIONS(ROW)                                                       \
-  ROW(number)                                                                              \
-  ROW(columns)                                                                             \
-  ROW(pow) ROW(remainder) ROW(floor_divide) ROW(transpose) ROW(slice) ROW(cat) ROW(gather) \
-      ROW(sum) ROW(mean) ROW(amax) ROW(amin) ROW(argmax) ROW(var) ROW(norm) ROW(logsumexp) \
-          ROW(softmax) ROW(log_softmax) ROW(rms_norm) ROW(layer_norm) ROW(cross_entropy)
+  // clang-format off
+#define FUSEJIT_OTHER_FUNCTIONS(ROW) \
+  ROW(number) ROW(columns) ROW(pow) ROW(remainder) ROW(floor_divide) ROW(transpose) ROW(slice) \
+  ROW(cat) ROW(gather) ROW(sum) ROW(mean) ROW(amax) ROW(amin) ROW(argmax) ROW(var) ROW(norm) \
+  ROW(logsumexp) ROW(softmax) ROW(log_softmax) ROW(rms_norm) ROW(layer_norm) ROW(cross_entropy)
+  // clang-format on
   FUSEJIT_OTHER_FUNCTIONS(FUSEJIT_BIND)
   return all;
 }
