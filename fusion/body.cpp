@@ -42,9 +42,9 @@ std::string literal(const Node& node) {
 std::string code_of(const Node& node) {
   const Primitive& its = *node.primitive;
   if (node.is("cast")) {
-    const std::string value = node.operands[0]->kind() == node.kind()
-                                  ? "{0}"
-                                  : formatted("static_cast<{}>({{0}})", type_of(node.kind()));
+    std::string value = node.operands[0]->kind() == node.kind()
+                            ? "{0}"
+                            : formatted("static_cast<{}>({{0}})", type_of(node.kind()));
     if (node.dtype == widest(node.kind())) return value;
     return formatted("rounded<{}>({})", device_type(node.dtype), value);
   }
@@ -52,7 +52,7 @@ std::string code_of(const Node& node) {
     const Node& divisor = *node.operands[1];
     if (divisor.width < node.width || divisor.is(Role::repeat)) return "divide_by_shared({0}, {1})";
   }
-  const std::string code(node.is_quick ? its.quick_code : its.code);
+  std::string code(node.is_quick ? its.quick_code : its.code);
   if (its.attributes != "activation") return code;
   return replace_all(code, "{1}", activation_names[node.attributes[0]]);
 }

@@ -45,6 +45,7 @@ Expr restructure(std::string_view name, const std::vector<Expr>& operands,
 Expr reshape(const Expr& x, Dims shape) {
   std::int64_t rest = x.width();
   std::int64_t* open = nullptr;
+  // NOLINTNEXTLINE(modernize-loop-convert): a Shape's iterators are const.
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
     if (shape[dim] == -1 && open == nullptr)
       open = &shape[dim];

@@ -181,7 +181,8 @@ Expr pow(const Expr& base, const Expr& exponent) {
   const DType dtype = promoted(std::array{base, exponent});
   const double power = exponent.node()->constant().value_or(NAN);
   if (kind_of(dtype) != Kind::real) {
-    if (!(power >= 0 && power <= 64)) reject("an integer's exponent must be a constant, 0 to 64");
+    const bool is_in_range = power >= 0 && power <= 64;
+    if (!is_in_range) reject("an integer's exponent must be a constant, 0 to 64");
     return integer_power(base, static_cast<std::int64_t>(power));
   }
   const Expr x = retyped(base, dtype);

@@ -1,5 +1,6 @@
 // Reverse mode. The backward pass is another Graph, which computes the forward values again.
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -65,18 +66,18 @@ class ReversePass {
       for (const NodePtr& each : node->operands) ++uses[each.get()];
     }
     std::vector<std::pair<int, Output>> found;
-    for (auto at = nodes.rbegin(); at != nodes.rend(); ++at) {
-      const auto gradient = gradients_.find(at->get());
-      if (gradient == gradients_.end() || !matters_.contains(at->get())) continue;
-      const Node* its = at->get();
+    for (const NodePtr& each : std::views::reverse(nodes)) {
+      const auto gradient = gradients_.find(each.get());
+      if (gradient == gradients_.end() || !matters_.contains(each.get())) continue;
+      const Node* its = each.get();
       if (repeats_whole_row(*its) && uses[its->operands[0].get()] == 1 &&
           !gradients_.contains(its->operands[0].get()) && its->operands[0]->dtype <= DType::bf16)
         its = its->operands[0].get();
       if (!its->is(Role::input)) {
-        pass_back(*at, gradient->second);
+        pass_back(each, gradient->second);
         continue;
       }
-      const std::int64_t parts = (*at)->width / its->width;
+      const std::int64_t parts = each->width / its->width;
       const auto role = its->is_broadcast() || parts > 1 ? Output::Role::sum : Output::Role::row;
       found.push_back({its->place(), {gradient->second.node(), its->dtype, role, parts}});
     }

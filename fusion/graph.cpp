@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -93,8 +94,8 @@ std::unordered_set<const Node*> precise_nodes(const Graph& graph) {
     if (output.role != Output::Role::saved && !is_16_bits(output.dtype))
       precise.insert(output.value.get());
   }
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    const Node& its = **node;
+  for (const NodePtr& node : std::views::reverse(graph.nodes)) {
+    const Node& its = *node;
     const bool shows =
         its.is("cast") ? !is_16_bits(its.dtype) : its.primitive->is_step || precise.contains(&its);
     for (const NodePtr& each : its.operands) {

@@ -32,7 +32,7 @@ using Replacements = std::vector<std::pair<NodePtr, NodePtr>>;
 /// It also fixes each rounding: which products fuse with a sum, and what is approximated.
 class Graph {
  public:
-  explicit Graph(std::vector<Output> outputs, const Replacements& replacements = {});
+  explicit Graph(std::vector<Output> given, const Replacements& replacements = {});
 
   /// Of a function that was traced. Whatever else uses one of its outputs sees that rounded.
   static Graph traced(std::vector<Output> outputs);

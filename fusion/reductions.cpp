@@ -9,7 +9,7 @@ namespace {
 
 bool is_real(const Expr& x) { return kind_of(x.dtype()) == Kind::real; }
 
-const Expr& real(const Expr& x, std::string_view op) {
+Expr real(const Expr& x, std::string_view op) {
   if (!is_real(x)) reject("{} needs floats, not {}", op, name_of(x.dtype()));
   return x;
 }
@@ -48,7 +48,8 @@ Expr amin(const Expr& x, int dim) {
 Expr argmax(const Expr& x, int dim) {
   const Expr last = transpose(x, dim, -1);
   const std::int64_t size = size_along(x, dim);
-  const Expr is_greatest = (last == amax(last)) | (last != last);
+  const Expr is_nan = last != last;  // NOLINT(misc-redundant-expression)
+  const Expr is_greatest = (last == amax(last)) | is_nan;
   return transpose(amin(where(is_greatest, columns(size), size)), dim, -1);
 }
 

@@ -15,7 +15,7 @@ class FusedOp {
   /// Equal graphs get the same one, which stays for good.
   static const FusedOp& of(const fusion::Graph& graph);
 
-  explicit FusedOp(const fusion::Graph& graph, std::string text, std::string name);
+  explicit FusedOp(const fusion::Graph& its, std::string text, std::string name);
 
   /// The kernels for some architectures.
   struct Plan {

@@ -54,8 +54,8 @@ const Fused& fused() {
 Expr softmax_of(const Expr& x) { return softmax(x); }
 
 std::array<double, 7> numbers_of(const CrossEntropyOptions& its) {
-  if (!(its.label_smoothing >= 0 && its.label_smoothing <= 1))
-    reject("label_smoothing is {}; it must be 0 to 1", its.label_smoothing);
+  const bool is_fraction = its.label_smoothing >= 0 && its.label_smoothing <= 1;
+  if (!is_fraction) reject("label_smoothing is {}; it must be 0 to 1", its.label_smoothing);
   const auto flag = [](float value) { return value != 0 ? 1.0 : 0.0; };
   return {static_cast<double>(its.ignore_index),
           flag(its.label_smoothing),

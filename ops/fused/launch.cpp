@@ -200,7 +200,8 @@ class FusedCall {
     Word* end = words.data();
     const auto append = [&](const auto& value, std::size_t bytes) {
       std::memcpy(end, &value, bytes);
-      end += bytes / sizeof(Word);
+      const std::size_t count = bytes / sizeof(Word);
+      end += count;
     };
 
     bool is_aligned = true;
@@ -256,8 +257,8 @@ class FusedCall {
         sum.partials = partials[tensor];
         terms = std::max<std::int64_t>(terms, sum.terms.rows);
       }
-      const auto term_threads =
-          std::min<std::int64_t>(std::bit_ceil<std::uint64_t>(divide_up(terms, 4)), 32);
+      const auto term_threads = static_cast<std::int64_t>(
+          std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(divide_up(terms, 4), 32)));
       const std::int64_t columns = sums_threads / term_threads;
       std::int64_t blocks = 0;
       for (const FusedSum& sum : std::span(all.sums).first(count))

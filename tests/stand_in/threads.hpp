@@ -13,7 +13,7 @@ struct ThreadPlace {
 extern "C" {
 
 /// False if the threads came to wait for each other in vain, or failed an assertion.
-bool run_grid(void (*kernel)(const void*), const void* argument, char* (*shared_anchor)(),
+bool run_grid(void (*function)(const void*), const void* argument, char* (*shared_anchor)(),
               const unsigned* grid, const unsigned* block, unsigned cluster);
 
 const ThreadPlace* thread_place();
