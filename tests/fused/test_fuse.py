@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusejit
 from on_host import on_host_and_gpu
@@ -310,6 +311,27 @@ def test_the_built_in_ops(device):
         restored = values.float().unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]
         torch.testing.assert_close(restored.flatten(-2), x.detach().float(), rtol=2**-4, atol=1e-4)
         assert values.float().abs().amax(-1).eq(448).all()
+
+
+@on_host_and_gpu
+def test_opcheck(device):
+    calls = {}
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            calls[operator] = args
+            return operator(*args, **kwargs or {})
+
+    x, weight = random(device, 4, 32, trained=True), random(device, 32, trained=True)
+    norm(x, weight, 0.5)
+    with Record():
+        norm(x, weight, 0.5).sum().backward()
+    forward, backward = torch.ops.fusejit.fused.default, torch.ops.fusejit.fused_backward.default
+    for operator in forward, backward:
+        graph, inputs, *rest = calls[operator]
+        inputs = [each.detach().requires_grad_(operator is forward) for each in inputs]
+        results = torch.library.opcheck(operator, (graph, inputs, *rest))
+        assert set(results.values()) == {"SUCCESS"}
 
 
 @on_host_and_gpu

@@ -127,7 +127,8 @@ def compiled(function, device):
 def test_every_operator_has_a_case():
     registered = torch._C._dispatch_get_all_op_names()
     ours = {name.removeprefix("fusejit::") for name in registered if name.startswith("fusejit::")}
-    assert ours == {name for name, _ in OPERATORS + FUNCTIONALIZED}
+    in_test_fuse = {"fused", "fused_backward"}
+    assert ours == {name for name, _ in OPERATORS + FUNCTIONALIZED} | in_test_fuse
 
 
 @pytest.mark.parametrize(
