@@ -61,6 +61,32 @@ typedef double double_t;
 )"},
 }};
 
+constexpr std::array<std::string_view, 4> predicates{"isfinite", "isinf", "isnan", "signbit"};
+
+/// NVRTC's own give an int, and no overload can beat them. A macro also reaches the names that
+/// other macros paste together. The pack ranks the integers' overload below any of the source's.
+constexpr std::string_view predicate_text = R"(#ifndef NAME
+#pragma nv_diag_suppress 47  // The source may define it again.
+inline bool fusejit_NAME(float x) { return NAME(x); }
+inline bool fusejit_NAME(double x) { return NAME(x); }
+#pragma nv_diag_suppress 20208  // The device takes it for a double.
+inline bool fusejit_NAME(long double x) { return NAME(double(x)); }
+#pragma nv_diag_default 20208
+template <class T, class... None>
+auto fusejit_NAME(T x, None...) -> decltype(void(T(1) % 2), true) { return NAME(double(x)); }
+#define NAME fusejit_NAME
+#endif
+)";
+
+/// Whether the preprocessor could come upon `name`.
+bool may_spell(const Program& program, std::string_view name) {
+  const auto has_it = [&](std::string_view text) {
+    return contains(text, name) || contains(text, "##");
+  };
+  return std::ranges::any_of(*program.files, has_it, &SourceFile::text) ||
+         std::ranges::any_of(program.flags, has_it);
+}
+
 }  // namespace
 
 ImplicitHeaders::ImplicitHeaders(const Program& program) {
@@ -69,6 +95,12 @@ ImplicitHeaders::ImplicitHeaders(const Program& program) {
     const Directives directives = scan_directives(file.text);
     for (const auto& tested : directives.conditions) wanted_.insert(tested.text);
     for (const auto& macro : directives.macros) defined.push_back(macro.name.text);
+  }
+  for (const std::string_view name : predicates) {
+    // A source that defines one only if it is not defined must find that it is not.
+    const bool has_own = wanted_.contains(name) && std::ranges::count(defined, name) > 0;
+    if (!has_own && may_spell(program, name))
+      predicates_ += replace_all(std::string(predicate_text), "NAME", name);
   }
   for (const std::string& name : defined) wanted_.erase(name);
 }
@@ -85,7 +117,7 @@ bool ImplicitHeaders::learn_from(std::string_view log) {
 }
 
 std::string ImplicitHeaders::text() const {
-  std::string text;
+  std::string text = predicates_;
   for (const Part& part : parts) {
     const auto is_wanted = [&](const std::string& name) { return wanted_.contains(name); };
     if (std::ranges::any_of(split(part.names, " "), is_wanted)) text += part.text;

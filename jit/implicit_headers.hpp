@@ -14,7 +14,8 @@ namespace fusejit {
 
 class ImplicitHeaders {
  public:
-  /// Starts with the macros that the program's conditions test, which would be 0 without a word.
+  /// Starts with what would otherwise differ without a word: the macros that the program's
+  /// conditions test, and isnan and its kin.
   explicit ImplicitHeaders(const Program& program);
 
   /// Adds what a failed compile's log says is undefined. False if that adds nothing.
@@ -25,6 +26,7 @@ class ImplicitHeaders {
 
  private:
   std::set<std::string, std::less<>> wanted_;
+  std::string predicates_;
 };
 
 }  // namespace fusejit

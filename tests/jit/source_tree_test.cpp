@@ -202,6 +202,43 @@ TEST_CASE("a source has what nvcc gives it unasked") {
       compile, "kernel.cu(2)", "\"oops\" is undefined", "1 error");
 }
 
+TEST_CASE("isnan and its kin give bool") {
+  const Engine engine({.cache_size = 0, .nvrtc = Config::from_environment().nvrtc});
+  const auto all = [](std::string_view prefix) {
+    std::string text;
+    for (const char* name : {"isnan", "isinf", "isfinite", "signbit"}) {
+      for (const char* value : {"1.f", "1.0", "1"})
+        text += formatted("static_assert(sizeof pick({}{}({})) == 1);\n", prefix, name, value);
+    }
+    return text;
+  };
+  const std::string toolkit =
+      "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n#include <cuda/std/cmath>\n"
+      "bool f(half x, nv_bfloat16 y) { return cuda::std::isnan(x) || __hisinf(y); }\n";
+  for (const std::string& source : std::vector<std::string>{
+           all("") + all("::"),
+           all("std::") + "static_assert(sizeof pick(isnan(1.0L)) == 1);",
+           "#include <cmath>\nusing namespace std;\n" + all("") + all("std::"),
+           toolkit + "#include <math.h>\n" + all("") + all("std::") + all("cuda::std::"),
+           "#define IS(what) is##what\nstatic_assert(sizeof pick(IS(nan)(1.f)) == 1);",
+           "#ifdef _MSC_VER\n#define isnan _isnan\n#endif\n" + all(""),
+           // A source's own overloads and macros stay its own.
+           "struct Two {}; short isnan(Two); static_assert(sizeof isnan(Two()) == 2);\n" + all(""),
+           "template <class T> short isinf(T); static_assert(sizeof isinf(1) == 2);",
+           "#ifndef isnan\n#define isnan(x) 7\n#endif\nstatic_assert(isnan(0) == 7);",
+           "#define signbit(x) 7\nstatic_assert(signbit(0) == 7);",
+       }) {
+    INFO(source);
+    const std::string text =
+        formatted("char pick(bool); int pick(int);\n{}\n__global__ void k() {{}}", source);
+    CHECK_EQ(engine.kernel(text, "k").compile("90").log, "");
+  }
+  const char* named = "namespace ops { __global__ void isnan(float* p) { *p = ::isnan(*p); } }";
+  CHECK_EQ(engine.kernel(named, "ops::isnan").compile("90").log, "");
+  const char* by_flag = "static_assert(sizeof TEST(1.f) == 1); __global__ void k() {}";
+  CHECK_EQ(engine.kernel(by_flag, "k", {}, {.flags = {"-DTEST=isinf"}}).compile("90").log, "");
+}
+
 TEST_CASE("a header is not found by its file name alone") {
   const Scratch scratch;
   const KernelOptions options{.headers = {{"lib/mma.h", "#pragma once\nstruct Mine {};"}}};

@@ -120,6 +120,9 @@ TEST_CASE_FIXTURE(Toolkit, "a build that lists no headers is made again if it ma
   CHECK_EQ(compiles(source("<cuda_fp16.h>"), CompileMode::on), 1);
   CHECK_EQ(compiles(source("<cuda_fp16.h>"), CompileMode::off), 0);
   CHECK_EQ(compiles("#ifdef M_PI\n#endif\n__global__ void k() {}", CompileMode::on), 1);
+  const std::string asks = "__global__ void k(float* p) { *p = isnan(*p); }";
+  CHECK_EQ(compiles(asks, CompileMode::off), 0);
+  CHECK_EQ(compiles(asks, CompileMode::on), 1);
 }
 
 }  // namespace fusejit::test::toolkit_tests

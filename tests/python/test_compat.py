@@ -39,6 +39,22 @@ def test_signatures(name):
     assert list(inspect.signature(getattr(compat, name)).parameters) == SIGNATURES[name].split()
 
 
+@pytest.mark.parametrize("name", sorted({*SIGNATURES} - {"install", "set_communicator"}))
+@pytest.mark.parametrize("trained", [False, True])
+def test_none_for_a_tensor_is_a_clear_error(name, trained):
+    function = getattr(compat, name)
+    needed = {
+        it.name: torch.ones(2, 2, 2, requires_grad=trained) if it.annotation is torch.Tensor else 0
+        for it in inspect.signature(function).parameters.values()
+        if it.default is it.empty
+    } | ({"weights": None} if name == "rms_norm_split_rope" else {})
+    for absent in [each for each in needed if torch.is_tensor(needed[each])]:
+        if absent == "weight" and name in ("rms_norm", "fused_add_rms_norm"):
+            continue  # These go without one.
+        with pytest.raises(fusejit.InvalidArgumentError, match="is None; it must be a tensor"):
+            function(**needed | {absent: None})
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("weight_dtype", DTYPES)
 def test_fused_rmsnorm_rounds_first_and_promotes(device, dtype, weight_dtype):

@@ -13,6 +13,7 @@ from fusejit._ops import run
 from fusejit._runtime.watchers import as_flag, check_option
 from fusejit.compat._mamba import causal_conv1d_fn, write_into
 from fusejit.compat._mamba import causal_conv1d_update as public_update
+from fusejit.compat._required import check_given
 
 
 @torch.no_grad()
@@ -48,6 +49,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     check_option("causal_conv1d_bwd", "return_dinitial_states", return_dinitial_states)
     if return_dinitial_states and initial_states is None:
+        check_given("causal_conv1d_bwd", x=x, weight=weight)
         initial_states = x.new_zeros(*x.shape[:2], weight.shape[-1] - 1)
     new_dx, dweight, dbias, dinitial_states = run(
         "causal_conv1d_backward",
@@ -81,6 +83,7 @@ def update(
 def causal_conv1d_fwd(*arguments: Any) -> Any:
     if len(arguments) != 8:
         return forward(*arguments)
+    check_given("causal_conv1d_fwd", out=arguments[5])
     write_into("out", arguments[5], forward(*arguments[:5], *arguments[6:]))
     return None
 
@@ -105,6 +108,7 @@ def causal_conv1d_bwd(*arguments: Any) -> Any:
 def causal_conv1d_update(*arguments: Any) -> Any:
     if len(arguments) != 8:
         return update(*arguments)
+    check_given("causal_conv1d_update", out=arguments[4])
     write_into("out", arguments[4], update(*arguments[:4], *arguments[5:]))
     return None
 

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fusejit._ops import linear as products
 from fusejit._runtime.communicator import Communicator
+from fusejit.compat._required import check_given
 
 _communicator: Communicator | None = None
 
@@ -23,6 +24,7 @@ def linear_allreduce(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
     """Unless a communicator has been set, the first call makes one of all the world's ranks."""
     communicator = _communicator
     if communicator is None:
+        check_given("linear_allreduce", input=input, weight=weight)
         communicator = Communicator(device=input.device)
         set_communicator(communicator)
     return products.linear_allreduce(input, weight, bias, communicator=communicator)

@@ -8,6 +8,7 @@ from torch import Tensor
 from fusejit._errors import InvalidArgumentError
 from fusejit._ops import conv, scan
 from fusejit._runtime.watchers import as_flag, needs_gradient
+from fusejit.compat._required import check_given
 from fusejit.library._writes import assign_operator
 
 
@@ -104,6 +105,8 @@ def selective_state_update(
             return selective_state_update(
                 state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices
             )
+    if x is None or dt is None or B is None or C is None:
+        check_given("selective_state_update", x=x, dt=dt, B=B, C=C)
     dtype = x.dtype
     if dt.dtype != dtype or (z is not None and z.dtype != dtype):
         x, dt, z = x.float(), dt.float(), None if z is None else z.float()

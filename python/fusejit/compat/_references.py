@@ -14,6 +14,7 @@ from fusejit._definitions import conv, scan
 from fusejit._definitions.common import widened
 from fusejit._errors import InvalidArgumentError
 from fusejit.compat._mamba import _activation, write_into
+from fusejit.compat._required import check_given
 
 
 def causal_conv1d_ref(
@@ -26,6 +27,7 @@ def causal_conv1d_ref(
     activation: str | None = None,
 ) -> Any:
     """causal_conv1d_fn in plain PyTorch, without `seq_idx`."""
+    check_given("causal_conv1d_ref", x=x, weight=weight)
     batch, channels, _ = x.shape
     _check_shape("weight", weight, [channels, weight.shape[-1]])
     if initial_states is not None:
@@ -51,6 +53,7 @@ def causal_conv1d_update_ref(
     cache_seqlens: Tensor | None = None,
 ) -> Tensor:
     """causal_conv1d_update in plain PyTorch, without `conv_state_indices`."""
+    check_given("causal_conv1d_update_ref", x=x, conv_state=conv_state, weight=weight)
     size = max(conv_state.shape[-1], weight.shape[-1] - 1)
     _check_shape("conv_state", conv_state, [*x.shape[:2], size])
     _check_shape("weight", weight, [x.shape[1], weight.shape[-1]])
@@ -78,6 +81,7 @@ def selective_scan_ref(
     A may be complex, and each state then stands for itself and its conjugate. A B or C that varies
     is still real, with each step's real and imaginary parts side by side.
     """
+    check_given("selective_scan_ref", u=u, delta=delta, A=A, B=B, C=C)
     _check_shape("delta", delta, u.shape)
     for name, tensor in ("B", B), ("C", C):
         if tensor.dim() > 2:
@@ -102,6 +106,7 @@ def selective_state_update_ref(
     dt_softplus: bool = False,
 ) -> Tensor:
     """selective_state_update in plain PyTorch, without `state_batch_indices`."""
+    check_given("selective_state_update_ref", state=state, x=x, dt=dt, A=A, B=B, C=C)
     _check_shape("x", x, state.shape[:-1])
     _check_shape("dt", dt, x.shape)
     _check_shape("A", A, state.shape[1:])
