@@ -54,7 +54,7 @@ void print(const Op& op) {
 }  // namespace
 
 int ops(const std::string& name, bool json) {
-  std::vector chosen = all_ops();
+  std::vector chosen = named_ops();
   if (!name.empty()) chosen = {&find_op(name)};
   Json list = Json::array();
   for (const Op* op : chosen) {

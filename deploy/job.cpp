@@ -23,6 +23,20 @@ std::vector<Arch> archs_of_gpus() {
   return {present.begin(), present.end()};
 }
 
+/// Its items, with the graphs that any stands for in its place. Each is there once.
+auto items_to_build(const Manifest& manifest) {
+  auto items = ManifestAccess::items(manifest);
+  Manifest graphs;
+  for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
+    if (item->op == nullptr || !item->op->graphs) continue;
+    for (const std::string& text : item->op->graphs(Spec(*item->op, item->program.params)))
+      graphs.add_graph(text);
+    items.erase(identity);
+  }
+  items.insert(ManifestAccess::items(graphs).begin(), ManifestAccess::items(graphs).end());
+  return items;
+}
+
 }  // namespace
 
 Planner Job::planner() const {
@@ -43,7 +57,7 @@ std::string Job::describe() const {
 
 std::vector<Job> jobs_for(const Manifest& manifest, const std::vector<Arch>& archs) {
   std::vector<Job> jobs;
-  for (const auto& [identity, item] : ManifestAccess::items(manifest)) {
+  for (const auto& [identity, item] : items_to_build(manifest)) {
     for (const Arch arch : archs) {
       if (item->op == nullptr) {
         jobs.push_back({item, {}, arch});

@@ -47,13 +47,14 @@ std::string remedy(const Request& request, const std::optional<std::string>& bun
   if (!request.program.untracked.empty()) {
     return "It cannot be stored, because " + request.program.untracked + '.';
   }
-  const bool builtin = request.program.builtin;
+  // A fused function has no parameters, and its name means nothing to another process.
+  const bool is_named = request.program.builtin && !request.program.params.empty();
   const std::string what = formatted(
-      "{} --arch {}", builtin ? "--op " + shell_word(request.program.describe()) : "recorded.json",
+      "{} --arch {}", is_named ? "--op " + shell_word(request.program.describe()) : "recorded.json",
       request.arch.name());
   return formatted(
       "To add it{}: fusejit {}",
-      builtin ? "" : ", run once with FUSEJIT_RECORD=recorded.json, then",
+      is_named ? "" : ", run once with FUSEJIT_RECORD=recorded.json, then",
       bundle ? formatted("pack {0} {1} -o {0}", shell_word(*bundle), what) : "warm " + what);
 }
 

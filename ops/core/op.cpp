@@ -33,7 +33,7 @@ const Variable& Op::param(std::string_view wanted) const {
 }
 
 const Op& add_op(Op op) {
-  if (std::ranges::count(op.kernels, 0, &OpKernel::only_on) == 0)
+  if (!op.graphs && std::ranges::count(op.kernels, 0, &OpKernel::only_on) == 0)
     reject("{} needs a kernel that runs on every architecture", op.name);
   auto added = std::make_unique<Registered>(Registered{std::move(op), newest});
   do {
@@ -43,7 +43,7 @@ const Op& add_op(Op op) {
   return added.release()->op;
 }
 
-std::vector<const Op*> all_ops() {
+std::vector<const Op*> named_ops() {
   std::vector<const Op*> ops;
   for (const Registered* at = newest; at != nullptr; at = at->next) {
     if (at->op.graph.empty()) ops.push_back(&at->op);
@@ -52,10 +52,16 @@ std::vector<const Op*> all_ops() {
   return ops;
 }
 
+std::vector<const Op*> all_ops() {
+  std::vector ops = named_ops();
+  std::erase_if(ops, [](const Op* op) { return op->kernels.empty(); });
+  return ops;
+}
+
 const Op& find_op(std::string_view name) {
   if (const Op* found = find_among(newest, name)) return *found;
   std::vector<std::string> names;
-  for (const Op* op : all_ops()) names.push_back(op->name);
+  for (const Op* op : named_ops()) names.push_back(op->name);
   reject_unknown("op", name, names);
 }
 

@@ -72,6 +72,10 @@ struct Op {
   /// For a fused function: its graph's text, by which manifests know it.
   std::string graph = {};
 
+  /// For an op that is made of fused functions, and so has no kernels and no `run` of its own: the
+  /// graphs that its calls can need.
+  std::function<std::vector<std::string>(const Spec&)> graphs = {};
+
   /// Throws for an unknown name, with the likely intended one.
   const Variable& param(std::string_view wanted) const;
 };
@@ -79,7 +83,10 @@ struct Op {
 /// Any thread may add one at any time, under a name that is free. It stays for good.
 const Op& add_op(Op op);
 
-/// In the order of their names, and without fused functions.
+/// Those that a manifest can name, in the order of their names. Fused functions have none.
+std::vector<const Op*> named_ops();
+
+/// Those of them that have kernels of their own.
 std::vector<const Op*> all_ops();
 
 /// Throws for an unknown name, with the likely intended one.

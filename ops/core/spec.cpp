@@ -43,7 +43,7 @@ Spec::Spec(const Op& op, const Params& given) : Spec(op) {
     within(op.name, [&] {
       if (param.type == Variable::Type::dtype && !is_option)
         check_storage_type(param.name, static_cast<DType>(value));
-      const int least = std::max(param.least, is_option ? 0 : 1);
+      const int least = is_option ? param.least : std::max(param.least, 1);
       if (param.type == Variable::Type::integer && (value < least || value > param.most))
         reject_size(param, value, least);
     });

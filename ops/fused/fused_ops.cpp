@@ -1,69 +1,24 @@
 #include "fusejit/fused_ops.hpp"
 
-#include "fusejit/fuse.hpp"
+#include "ops/fused/definitions.hpp"
 #include "support/error.hpp"
 
 namespace fusejit {
 namespace {
 
-using Maybe = std::optional<Expr>;
+using definitions::numbers_of;
 
-std::vector<Expr> layer_norm_of(const Expr& x, const Maybe& weight, const Maybe& bias,
-                                const Maybe& residual, const Number& eps) {
-  const Expr sum = residual ? x + *residual : x;
-  const Expr out = cast(layer_norm(sum, eps) * weight.value_or(1) + bias.value_or(0), x.dtype());
-  return residual ? std::vector{out, sum} : std::vector{out};
-}
-
-Expr rope_of(const Expr& x, const Expr& cos, const Expr& sin, bool interleaved, bool inverse) {
-  const std::int64_t pairs = cos.width();
-  if (2 * pairs > x.width() || sin.width() != pairs)
-    reject("cos and sin must both have a column for each pair, of at most {}", x.width() / 2);
-  const Expr p = interleaved ? slice(x, 0, 2 * pairs, 2) : slice(x, 0, pairs);
-  const Expr q = interleaved ? slice(x, 1, 2 * pairs, 2) : slice(x, pairs, 2 * pairs);
-  const Expr s = inverse ? -sin : sin;
-  const Dims shape = interleaved ? Dims{pairs, 1} : Dims{pairs};
-  Expr out = reshape(
-      fusion::cat({reshape(p * cos - q * s, shape), reshape(q * cos + p * s, shape)}), {-1});
-  if (2 * pairs < x.width()) out = fusion::cat({out, slice(x, 2 * pairs, x.width())});
-  return cast(out, x.dtype());
-}
-
-Expr cross_entropy_of(const Expr& logits, const Expr& label, int ignore_index, bool smooths,
-                      const Number& smoothing, bool caps, const Number& cap, bool has_z,
-                      const Number& z_loss) {
-  Expr x = cast(logits, DType::fp32);
-  if (caps) x = cap * tanh(x * (1 / cap));
-  const Expr loss = cross_entropy(x, label, ignore_index, smooths ? Maybe(smoothing) : Maybe());
-  return has_z ? loss + where(label == ignore_index, 0.0f, z_loss * square(logsumexp(x))) : loss;
-}
-
-std::vector<Expr> quantize_fp8_of(const Expr& x, std::int64_t groups) {
-  const Expr values = reshape(cast(x, DType::fp32), {groups, -1});
-  const Expr scale = clamp(amax(abs(values)), 1e-10f, {}) / 448;
-  return {cast(values / scale, DType::fp8_e4m3), scale};
-}
-
-/// Made at its first use, and never destroyed.
-template <auto function>
-const Fused& fused() {
-  static const Fused& its = *new Fused(fuse(function));
-  return its;
-}
-
-Expr softmax_of(const Expr& x) { return softmax(x); }
-
-std::array<double, 7> numbers_of(const CrossEntropyOptions& its) {
-  const bool is_fraction = its.label_smoothing >= 0 && its.label_smoothing <= 1;
-  if (!is_fraction) reject("label_smoothing is {}; it must be 0 to 1", its.label_smoothing);
-  const auto flag = [](float value) { return value != 0 ? 1.0 : 0.0; };
-  return {static_cast<double>(its.ignore_index),
-          flag(its.label_smoothing),
-          its.label_smoothing,
-          flag(its.soft_cap),
-          its.soft_cap,
-          flag(its.z_loss),
-          its.z_loss};
+/// With each of that many equal parts of a row as a row of its own.
+template <class Void>
+BasicTensor<Void> in_groups(BasicTensor<Void> tensor, std::int64_t groups) {
+  const std::int64_t size = tensor.shape.back() / groups;
+  tensor.shape[tensor.shape.size() - 1] = groups;
+  tensor.shape.push_back(size);
+  if (Dims& strides = tensor.strides; !strides.empty()) {
+    strides.push_back(strides.back());
+    strides[strides.size() - 2] *= size;
+  }
+  return tensor;
 }
 
 /// Calls `use` with the arguments of layer_norm's backward pass.
@@ -85,8 +40,9 @@ void layer_norm(const Engine& engine, Stream stream, const Tensor& out,
                 const LayerNormInputs& inputs, const std::optional<Tensor>& sum) {
   const std::array outputs{out, sum.value_or(out)};
   within("layer_norm", [&] {
-    fused<layer_norm_of>()(engine, stream, List<Tensor>(outputs.data(), sum ? 2 : 1),
-                           {inputs.x, inputs.weight, inputs.bias, inputs.residual}, {inputs.eps});
+    definitions::layer_norm()(engine, stream, List<Tensor>(outputs.data(), sum ? 2 : 1),
+                              {inputs.x, inputs.weight, inputs.bias, inputs.residual},
+                              {inputs.eps});
   });
 }
 
@@ -94,7 +50,7 @@ std::size_t layer_norm_backward_workspace(const LayerNormGradients& gradients,
                                           const ConstTensor& dy, const LayerNormInputs& inputs,
                                           const std::optional<ConstTensor>& dsum) {
   return with_gradients(gradients, dy, inputs, dsum, [](auto... all) {
-    return fused<layer_norm_of>().backward_workspace(all...);
+    return definitions::layer_norm().backward_workspace(all...);
   });
 }
 
@@ -102,33 +58,31 @@ void layer_norm_backward(const Engine& engine, Stream stream, const LayerNormGra
                          const ConstTensor& dy, const LayerNormInputs& inputs, Workspace workspace,
                          const std::optional<ConstTensor>& dsum) {
   with_gradients(gradients, dy, inputs, dsum, [&](auto... all) {
-    fused<layer_norm_of>().backward(engine, stream, all..., workspace);
+    definitions::layer_norm().backward(engine, stream, all..., workspace);
   });
 }
 
 void rope(const Engine& engine, Stream stream, const Tensor& out, const ConstTensor& x,
           const ConstTensor& cos, const ConstTensor& sin, const RopeOptions& options) {
-  within("rope", [&] {
-    fused<rope_of>()(engine, stream, {out}, {x, cos, sin},
-                     {options.interleaved ? 1.0 : 0.0, options.inverse ? 1.0 : 0.0});
-  });
+  within("rope",
+         [&] { definitions::rope()(engine, stream, {out}, {x, cos, sin}, numbers_of(options)); });
 }
 
 void softmax(const Engine& engine, Stream stream, const Tensor& out, const ConstTensor& x) {
-  within("softmax", [&] { fused<softmax_of>()(engine, stream, {out}, {x}); });
+  within("softmax", [&] { definitions::softmax()(engine, stream, {out}, {x}); });
 }
 
 void softmax_backward(const Engine& engine, Stream stream, const Tensor& dx, const ConstTensor& dy,
                       const ConstTensor& x) {
   within("softmax_backward",
-         [&] { fused<softmax_of>().backward(engine, stream, {dx}, {dy}, {x}); });
+         [&] { definitions::softmax().backward(engine, stream, {dx}, {dy}, {x}); });
 }
 
 void cross_entropy(const Engine& engine, Stream stream, const Tensor& losses,
                    const ConstTensor& logits, const ConstTensor& labels,
                    const CrossEntropyOptions& options) {
   within("cross_entropy", [&] {
-    fused<cross_entropy_of>()(engine, stream, {losses}, {logits, labels}, numbers_of(options));
+    definitions::cross_entropy()(engine, stream, {losses}, {logits, labels}, numbers_of(options));
   });
 }
 
@@ -136,16 +90,24 @@ void cross_entropy_backward(const Engine& engine, Stream stream, const Tensor& d
                             const ConstTensor& dlosses, const ConstTensor& logits,
                             const ConstTensor& labels, const CrossEntropyOptions& options) {
   within("cross_entropy_backward", [&] {
-    fused<cross_entropy_of>().backward(engine, stream, {dlogits, std::nullopt}, {dlosses},
-                                       {logits, labels}, numbers_of(options));
+    definitions::cross_entropy().backward(engine, stream, {dlogits, std::nullopt}, {dlosses},
+                                          {logits, labels}, numbers_of(options));
   });
 }
 
 void quantize_fp8(const Engine& engine, Stream stream, const Tensor& out, const Tensor& scales,
                   const ConstTensor& x) {
-  const auto groups = static_cast<double>(scales.shape.empty() ? 1 : scales.shape.back());
-  within("quantize_fp8",
-         [&] { fused<quantize_fp8_of>()(engine, stream, {out, scales}, {x}, {groups}); });
+  const std::int64_t groups = scales.shape.empty() ? 1 : scales.shape.back();
+  const bool splits = groups > 1 && !x.shape.empty() && out.shape == x.shape &&
+                      std::max(x.shape.size(), scales.shape.size()) < Dims::capacity &&
+                      x.shape.back() % groups == 0 &&
+                      x.shape.back() / groups >= definitions::least_row_group;
+  within("quantize_fp8", [&] {
+    const Fused& quantize = definitions::quantize_fp8();
+    if (!splits) return quantize(engine, stream, {out, scales}, {x}, {static_cast<double>(groups)});
+    quantize(engine, stream, {in_groups(out, groups), in_groups(scales, groups)},
+             {in_groups(x, groups)}, {1});
+  });
 }
 
 }  // namespace fusejit

@@ -1,4 +1,5 @@
-"""The ops that are fused from these very functions."""
+"""The ops that are fused from these very functions. Those in ops/fused/definitions.cpp must give
+the same graphs."""
 
 import torch
 from torch import Tensor
@@ -44,19 +45,20 @@ def cross_entropy(
     ignore_index: int,
     reduction: str,
     label_smoothing: float,
-    soft_cap: float | None,
+    soft_cap: float,
     z_loss: float,
 ) -> Tensor:
     if reduction not in ("none", "sum", "mean") or not 0 <= label_smoothing <= 1:
         raise InvalidArgumentError(
             "cross_entropy: reduction must be 'none', 'sum' or 'mean', and label_smoothing 0 to 1"
         )
-    x, is_counted = widened(logits), labels != ignore_index
+    x, labels = widened(logits), labels.long()
+    is_counted = labels != ignore_index
     if soft_cap:
         x = soft_cap * torch.tanh(x * (1 / soft_cap))
     losses = functional.cross_entropy(
         x.reshape(-1, x.shape[-1]),
-        labels.flatten().long(),
+        labels.flatten(),
         ignore_index=ignore_index,
         reduction="none",
         label_smoothing=label_smoothing,

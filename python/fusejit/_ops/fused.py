@@ -23,7 +23,7 @@ def layer_norm(
 
     With a residual it returns (layer_norm(s), s), where s = x + residual.
     """
-    return lazy.fused_layer_norm(x, weight, bias, eps, residual)
+    return lazy.fused_layer_norm(x, weight, bias, eps + 0.0, residual)  # An int would be baked in.
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
@@ -58,8 +58,9 @@ def cross_entropy(
     z_loss * logsumexp(logits)^2. "mean" divides by the number of rows that are not ignored.
     """
     y: Tensor = lazy.fused_cross_entropy(
-        logits, labels, ignore_index, reduction, label_smoothing, soft_cap, z_loss
-    )
+        logits, labels, ignore_index, reduction,
+        label_smoothing + 0.0, (soft_cap or 0) + 0.0, z_loss + 0.0,
+    )  # fmt: skip
     return y
 
 

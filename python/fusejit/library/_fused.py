@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
 from fusejit._runtime.graphs import Program, is_unseen
-from fusejit._runtime.watchers import check_no_tangents, needs_gradient
+from fusejit._runtime.watchers import check_no_tangents
 from fusejit.library._operators import Kernel, define, library
 
 
@@ -45,10 +45,14 @@ def call(
 ) -> Sequence[Tensor]:
     check_no_tangents("a fused function", inputs)
     outputs: Sequence[Tensor]
-    if is_unseen(inputs):
+    wanted = tuple([each.requires_grad for each in inputs])
+    saves = torch.is_grad_enabled() and True in wanted and program.backward(wanted) is not None
+    if not is_unseen(inputs):
+        outputs = _forward(program.text, inputs, rows, numbers, saves)
+    elif saves:
         outputs = _Direct.apply(program, rows, numbers, *inputs)  # type: ignore[no-untyped-call]
     else:
-        outputs = _forward(program.text, inputs, rows, numbers, needs_gradient(*inputs))
+        outputs = program.launch(inputs, rows, numbers)
     return outputs
 
 
