@@ -52,6 +52,8 @@ def leaves(*dims: Iterable[Axis]) -> list[Axis]:
     for dim in dims:
         for axis in dim:
             while len(axis.parts) == 1:
+                if len(axis.parts[0].parts) == 1:  # This keeps the chains of joins short.
+                    axis.parts = axis.parts[0].parts
                 axis = axis.parts[0]
             if axis.parts:
                 found += leaves(axis.parts)
@@ -95,7 +97,7 @@ def unify(first: Dim, second: Dim) -> None:
             a.pop().join(b.pop())
         elif b[-1].size == 1:
             b.pop().flags |= UNIT
-        elif a[-1].size % b[-1].size == 0:
+        elif b[-1].size and a[-1].size % b[-1].size == 0:
             a[-1].split(b[-1].size)
         else:
             return mark(STATIC, a, b)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fusejit._fuse.axes import Dim, static_dim
+from fusejit._fuse.dimensions import cat, expand, narrow
 from fusejit._fuse.operations import OPERATIONS, add_operations, operation
 from fusejit._fuse.shaping import (
     new_dims,
@@ -17,17 +18,7 @@ from fusejit._fuse.shaping import (
     stack,
     unsqueeze,
 )
-from fusejit._fuse.values import (
-    Refusal,
-    Value,
-    as_value,
-    cast,
-    cat,
-    default_dtype,
-    expand,
-    narrow,
-    recording,
-)
+from fusejit._fuse.values import Refusal, Value, as_value, cast, default_dtype, recording
 from fusejit._native import exprs
 
 _TYPES = {

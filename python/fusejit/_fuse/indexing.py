@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fusejit._fuse.axes import LEADING, STATIC, leading, leaves, mark
+from fusejit._fuse.dimensions import FEW, along, bake, cat, expand, narrow, regrouped
 from fusejit._fuse.operations import operation, where
 from fusejit._fuse.results import Put
 from fusejit._fuse.shape import Shape
@@ -15,22 +17,38 @@ from fusejit._fuse.shaping import (
     unflatten,
     unsqueeze,
 )
-from fusejit._fuse.values import (
-    Refusal,
-    Value,
-    along,
-    apply,
-    as_value,
-    cast,
-    cat,
-    expand,
-    lookup,
-    narrow,
-    place_of,
-    regrouped,
-    table_of,
-)
-from fusejit._native import exprs
+from fusejit._fuse.values import Refusal, Source, Value, apply, as_value, cast, place_of
+from fusejit._native import Expr, exprs
+
+
+def table_of(value: Value, dim: int, index: Value) -> Source:
+    """Checks that `index` can pick rows of `value`, each of which is all that follows `dim`."""
+    if value.source is None or value.operands:
+        raise Refusal(
+            "rows can be picked only from an argument itself; make that view before the call"
+        )
+    if index.dtype.is_floating_point or index.dtype in (torch.bool, torch.uint8):
+        raise Refusal(
+            f"an index must be int32 or int64, not {index.dtype}; for a mask use torch.where"
+        )
+    mark(LEADING, *index.dims)
+    mark(STATIC, *value.dims[dim + 1 :])
+    return value.source
+
+
+def one_index(index: Value, row: Expr) -> Expr:
+    if leading(*index.dims) != leaves(*index.dims):
+        raise Refusal(
+            "each row of the result needs one index, but here several are part of one row"
+        )
+    return row
+
+
+def lookup(table: Value, index: Value, wraps: bool) -> Value:
+    source = table_of(table, 0, index)
+    value = Value([*index.dims, *table.dims[1:]], table.dtype, (index,), None)
+    value.source, value.wraps = source, wraps
+    return value
 
 
 @operation("take_along_dim")
@@ -41,6 +59,21 @@ def _take_along(x: Value, indices: Value, dim: int) -> Value:
 @operation("gather")
 def _gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
     return along(lambda its, row: exprs["gather"](row, its, 1), place_of(x, dim), index, x)
+
+
+@operation("scatter")
+def _scatter(x: Value, dim: int, index: Value, src: Any = None, *, value: Any = None) -> Value:
+    at, given = place_of(x, dim), cast(value if src is None else src, x.dtype)
+    if len(index.dims) != len(x.dims) or index.shape[at] > FEW:
+        raise Refusal(f"it takes up to {FEW} indices for each row, in as many dimensions as x has")
+    bake(x, at)
+    count, after = Shape(x.dims)[at], [()] * (len(x.dims) - at - 1)
+    columns = Value([x.dims[at], *after], torch.int64, (), lambda: exprs["columns"](count))
+    index = _gather(expand(columns, x.dims), at, index)  # This checks their range.
+    for i in range(index.shape[at]):
+        new = narrow(given, at, slice(i, i + 1)) if given.dims else given
+        x = where(columns.eq(narrow(index, at, slice(i, i + 1))), new, x)
+    return x
 
 
 def _columns_at(x: Value, dim: int, index: Value, wraps: bool) -> Value:
@@ -132,6 +165,8 @@ def assigned(x: Value, key: Any, given: Any) -> Value:
         return expand(cast(given, x.dtype), x.dims)
     (at,) = chosen
     new = expand(cast(given, x.dtype), get_item(x, key).dims)
+    if 0 in new.shape:
+        return x
     new = unsqueeze(new, at) if isinstance(items[at], int) else new
     length = x.shape[at]
     places = range(length)[

@@ -9,15 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from fusejit._fuse.values import (
-    Refusal,
-    Value,
-    apply,
-    as_value,
-    cast,
-    elementwise,
-    regrouped,
-)
+from fusejit._fuse.dimensions import regrouped
+from fusejit._fuse.values import Refusal, Value, apply, as_value, cast, elementwise
 from fusejit._native import exprs
 
 Operation = Callable[..., Any]

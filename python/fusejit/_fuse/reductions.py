@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fusejit._fuse.dimensions import along, permute, regrouped
 from fusejit._fuse.operations import (
     OPERATIONS,
     Operation,
@@ -19,17 +20,7 @@ from fusejit._fuse.operations import (
     where,
 )
 from fusejit._fuse.results import Later, total
-from fusejit._fuse.values import (
-    Refusal,
-    Value,
-    along,
-    apply,
-    as_value,
-    cast,
-    permute,
-    place_of,
-    regrouped,
-)
+from fusejit._fuse.values import Refusal, Value, apply, as_value, cast, place_of
 from fusejit._native import Expr, exprs
 
 Dims = int | Sequence[int] | None

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fusejit._fuse.axes import LEADING, OUTER, has, leaves
-from fusejit._fuse.values import Number, Source, Value, along, cast, regrouped
+from fusejit._fuse.dimensions import along, regrouped
+from fusejit._fuse.values import Number, Source, Value, cast
 from fusejit._native import exprs
 
 

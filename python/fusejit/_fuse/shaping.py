@@ -10,21 +10,10 @@ from typing import Any
 import torch
 
 from fusejit._fuse.axes import PINNED, STATIC, UNIT, Axis, Dim, mark, size, unify
+from fusejit._fuse.dimensions import FEW, cat, expand, narrow, permute, regrouped, reshape
 from fusejit._fuse.operations import add_operations, operation, sigmoid
 from fusejit._fuse.shape import Shape
-from fusejit._fuse.values import (
-    FEW,
-    Refusal,
-    Value,
-    broadcast,
-    cat,
-    expand,
-    narrow,
-    permute,
-    place_of,
-    regrouped,
-    reshape,
-)
+from fusejit._fuse.values import Refusal, Value, broadcast, place_of
 
 
 def sizes_in(given: Sequence[Any]) -> Sequence[int]:
@@ -32,7 +21,7 @@ def sizes_in(given: Sequence[Any]) -> Sequence[int]:
     return given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
 
 
-def _reshape_as(x: Value, dims: Sequence[Dim]) -> Value:
+def reshape_as(x: Value, dims: Sequence[Dim]) -> Value:
     if prod(x.shape) != prod(map(size, dims)):
         raise Refusal(f"{x.shape} cannot be reshaped to {[*map(size, dims)]}")
     unify(sum(x.dims, ()), sum(dims, ()))
@@ -43,7 +32,7 @@ def _reshape_as(x: Value, dims: Sequence[Dim]) -> Value:
 def _view(x: Value, *given: Any, **named: Any) -> Value:
     sizes = sizes_in([*given, *named.values()])
     if isinstance(sizes, Shape):
-        return _reshape_as(x, sizes.dims)
+        return reshape_as(x, sizes.dims)
     if any(isinstance(each, torch.dtype) for each in sizes):
         raise Refusal("it cannot reinterpret bits; do that before or after the call")
     return reshape(x, [*sizes])
@@ -208,7 +197,7 @@ def _roll(x: Value, shifts: Any, dims: Any) -> Value:
 add_operations(
     {
         "clone contiguous cuda": lambda x, *_, **__: regrouped(x, x.dims),
-        "view_as reshape_as": lambda x, other: _reshape_as(x, other.dims),
+        "view_as reshape_as": lambda x, other: reshape_as(x, other.dims),
         "broadcast_tensors": lambda *all: tuple(
             expand(each, broadcast(*[it.dims for it in all])) for each in all
         ),
@@ -216,7 +205,7 @@ add_operations(
         "t T": lambda x: permute(x, range(len(x.dims))[::-1]),
         "mT": lambda x: _transpose(x, -1, -2),
         "narrow": lambda x, dim, start, length: narrow(
-            x, place_of(x, dim), slice(start, start + length or None)
+            x, place_of(x, dim), slice(start, start + length or (None if length else 0))
         ),
         "unbind": lambda x, dim=0: tuple(squeeze(each, dim) for each in _split(x, 1, dim)),
         "outer": lambda x, vec2: unsqueeze(x, -1) * vec2,
@@ -231,3 +220,6 @@ VIEWS = frozenset(
     positive""".split()
 )
 """Those whose result may share its operand's memory, as may a cast to the same type."""
+
+RESHAPED_VIEWS = frozenset("view view_as unflatten squeeze unsqueeze".split())
+"""Those that only regroup dimensions, and share the memory whatever its strides."""

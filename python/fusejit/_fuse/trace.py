@@ -13,10 +13,12 @@ from torch import Tensor
 from fusejit import _native
 from fusejit._errors import FusionError, InvalidArgumentError
 from fusejit._fuse.axes import PINNED, STATIC, Axis, choose_static, has, leading, leaves, size
+from fusejit._fuse.indexing import one_index
 from fusejit._fuse.layout import Layout, SizeOf
 from fusejit._fuse.results import Output, Put, finished, values_in, with_outputs
+from fusejit._fuse.snapshot import undone_on_failure
 from fusejit._fuse.tracer import Tracer, refused
-from fusejit._fuse.values import Recording, Source, Value, one_index
+from fusejit._fuse.values import Recording, Source, Value
 from fusejit._fuse.watch import Watch
 from fusejit._runtime.graphs import Program
 from fusejit._runtime.watchers import needs_gradient
@@ -138,6 +140,22 @@ class Trace:
         self, roots: tuple[Any, ...], watch: Watch, shapes: Shapes, device: torch.device
     ) -> None:
         """Runs the function, as if the watched tensors had `shapes`."""
+        with undone_on_failure(watch) as keeps_a_proxy:
+            self.record(roots, watch, shapes, device)
+            found = self.native.gather(roots)
+            if (
+                found is None
+                or [*map(id, found[0])] != [*map(id, watch.tensors)]
+                or keeps_a_proxy()
+            ):
+                raise FusionError(
+                    "the function changes something that it captured, which later calls would not; "
+                    "return the value instead, or change it outside"
+                )
+
+    def record(
+        self, roots: tuple[Any, ...], watch: Watch, shapes: Shapes, device: torch.device
+    ) -> None:
         tracer = Tracer(watch, shapes, device)
         result = tracer.run(*roots)
         recording = tracer.recording
@@ -167,12 +185,6 @@ class Trace:
             self.describe_shapes(len(shapes)),
             *self.describe_launches(result, len(shapes)),
         )
-        found = self.native.gather(roots)
-        if found is None or any(a is not b for a, b in zip(found[0], watch.tensors, strict=True)):
-            raise FusionError(
-                "the function changes something that it captured, which later calls would not; "
-                "return the value instead, or change it outside"
-            )
 
     @cached_property
     def launches(self) -> list[Launch]:

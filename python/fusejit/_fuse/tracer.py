@@ -18,11 +18,21 @@ from fusejit._errors import FusionError, InvalidArgumentError
 from fusejit._fuse import reductions  # noqa: F401
 from fusejit._fuse.axes import BATCH, mark
 from fusejit._fuse.constants import CASTS
-from fusejit._fuse.indexing import assigned, get_item, put
+from fusejit._fuse.indexing import assigned, put
 from fusejit._fuse.operations import IN_FP32_UNDER_AUTOCAST, OPERATIONS
+from fusejit._fuse.proxy import (
+    FOLDED,
+    Memory,
+    Proxy,
+    as_constant,
+    as_proxy,
+    folded,
+    reshape_of,
+    slice_of,
+)
 from fusejit._fuse.results import Later, Put, leaves_of, mapped
 from fusejit._fuse.shape import Shape
-from fusejit._fuse.shaping import VIEWS
+from fusejit._fuse.shaping import RESHAPED_VIEWS, VIEWS
 from fusejit._fuse.values import (
     Number,
     Recording,
@@ -82,44 +92,7 @@ _ADVICE = {
 }  # fmt: skip
 
 _SETTINGS = frozenset(["_set_grad_enabled", "device", "finfo", "iinfo", "promote_types"])
-_BLANK = torch.empty((), device="cpu")
-
-
-class Memory:
-    """What a tensor shares with its views."""
-
-    def __init__(self, argument: Source | None = None) -> None:
-        self.argument, self.version = argument, 0
-
-
-class Proxy(Tensor):
-    """As a Tensor, it has all of the methods, and torch's own functions take it."""
-
-    _held: Value | Number | Later
-    _memory: Memory
-    _seen: int
-    """The version of its memory that it shows."""
-    _origin: tuple[Proxy, Any] | None
-    """What it is a slice of, and the key."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise FusionError("a tensor of a fused function was kept after the call; return it instead")
-
-    def __round__(self, digits: int | None = None) -> float:
-        return round(float(self), digits)
-
-    def __hash__(self) -> int:
-        return hash(float(self._held)) if isinstance(self._held, Number) else id(self)
-
-
-def _proxy(held: Any, memory: Memory | None = None) -> Any:
-    if not isinstance(held, (Value, Number, Later)):
-        return held
-    proxy = Tensor._make_subclass(Proxy, _BLANK)
-    proxy._held, proxy._memory, proxy._origin = held, memory or Memory(), None
-    proxy._seen = proxy._memory.version
-    return proxy
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
 def _users_line() -> str:
@@ -127,6 +100,17 @@ def _users_line() -> str:
     while frame and frame.f_globals.get("__name__", "").startswith(("torch.", "fusejit.")):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def _check_no_autograd_function() -> None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not Tracer.run.__code__:
+        if frame.f_code is _APPLY:
+            raise Refusal(
+                f"it is within {frame.f_locals['cls'].__name__}, whose own backward would be lost; "
+                "write that with detach(), as in x + (x.round() - x).detach()"
+            )
+        frame = frame.f_back
 
 
 def refused(place: str, why: object) -> FusionError:
@@ -166,7 +150,7 @@ class Tracer(TorchFunctionMode):
                 return proxies[place]
             if isinstance(given, float) and self.watch.numbers:
                 place = next(numbers)
-                return _proxy(Number(operator.itemgetter(place), place))
+                return as_proxy(Number(operator.itemgetter(place), place))
             return given
 
         active.recording = self.recording
@@ -199,7 +183,7 @@ class Tracer(TorchFunctionMode):
     def argument(self, place: int) -> Any:
         dtype, shape = self.shapes[place]
         source = self.sources[place] = Source(operator.itemgetter(place), dtype, shape, place)
-        return _proxy(source.value(), Memory(source))
+        return as_proxy(source.value(), Memory(source))
 
     def returned(self, item: Any) -> Any:
         if isinstance(item, Shape):
@@ -231,8 +215,8 @@ class Tracer(TorchFunctionMode):
             return item
         proxy = self.proxy_of(item)
         if proxy._seen != proxy._memory.version and proxy._origin:
-            base, key = proxy._origin
-            proxy._held, proxy._seen = get_item(self.unwrapped(base), key), proxy._memory.version
+            base, read, _ = proxy._origin
+            proxy._held, proxy._seen = read(self.unwrapped(base)), proxy._memory.version
         if proxy._seen != proxy._memory.version:
             raise Refusal(
                 "it reads a tensor whose memory has been changed through another; "
@@ -249,7 +233,18 @@ class Tracer(TorchFunctionMode):
             return _PROPERTIES[name](held, *args[1:], **kwargs or {})
         self.recording.place = f"{name} at {_users_line()}"
         try:
-            return self.perform(func, name, [*args], {**(kwargs or {})})
+            if not torch.is_grad_enabled():
+                _check_no_autograd_function()
+            constant = as_constant(func, args, kwargs or {})
+            if constant and name in FOLDED:
+                return folded(constant)
+            result = self.perform(func, name, [*args], {**(kwargs or {})})
+            if constant and isinstance(result, Proxy):
+                result._constant = constant
+            elif constant and name == "broadcast_tensors":
+                for i, each in enumerate(result):
+                    each._constant = Later(operator.getitem, (constant, i))
+            return result
         except (InvalidArgumentError, TypeError) as error:
             why = (
                 f"it does not take these arguments ({error})"
@@ -315,13 +310,15 @@ class Tracer(TorchFunctionMode):
         if in_place:
             return self.overwrite(self.proxy_of(args[0]), result)
         if not is_view:
-            return mapped(_proxy, result)
+            return mapped(as_proxy, result)
         base = self.proxy_of(args[0])
         if name == "__getitem__" and Value in {type(each) for each in found[1:]}:
-            return _proxy(result)
-        views = mapped(partial(_proxy, memory=base._memory), result)
+            return as_proxy(result)
+        views = mapped(partial(as_proxy, memory=base._memory), result)
         if name == "__getitem__":
-            views._origin = base, operands[1]
+            views._origin = slice_of(base, operands[1])
+        elif name in RESHAPED_VIEWS:
+            views._origin = reshape_of(base, result)
         return views
 
     def defer(
@@ -336,7 +333,7 @@ class Tracer(TorchFunctionMode):
                 "a sum over all rows can only be returned, or combined with other such sums"
             )
         if not in_place:
-            return _proxy(
+            return as_proxy(
                 Later(func, operands, options),
                 self.proxy_of(first)._memory if name in VIEWS else None,
             )
@@ -355,7 +352,9 @@ class Tracer(TorchFunctionMode):
                 *[it.compute(numbers) if isinstance(it, Number) else it for it in operands]
             )
 
-        return _proxy(Number(compute)) if name in _ON_THE_HOST else self.recording.observe(compute)
+        return (
+            as_proxy(Number(compute)) if name in _ON_THE_HOST else self.recording.observe(compute)
+        )
 
     def overwrite(self, target: Proxy, result: Value) -> Proxy:
         old = self.unwrapped(target)
@@ -373,8 +372,8 @@ class Tracer(TorchFunctionMode):
         if target._origin is None:
             target._memory.version += 1
         else:
-            base, key = target._origin
-            self.overwrite(base, assigned(self.unwrapped(base), key, result))
+            base, _, written = target._origin
+            self.overwrite(base, written(self.unwrapped(base), result))
         target._held, target._seen = result, target._memory.version
         return target
 

@@ -1,4 +1,4 @@
-"""The values of a trace, and the few operations that all of torch's are written in.
+"""The values of a trace, and the elementwise operations that torch's are written in.
 
 A Value knows its dimensions and type at once. It makes its Expr later, when the rows are known.
 """
@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
-from math import prod
 from typing import Any
 
 import torch
@@ -17,28 +16,19 @@ from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
 from fusejit._fuse.axes import (
-    BATCH,
     LEADING,
-    PINNED,
-    STATIC,
     UNIT,
     Axis,
     Dim,
-    has,
-    leading,
     leaves,
     mark,
-    regroup,
     size,
-    static_dim,
     static_size,
     unify,
 )
 from fusejit._native import Expr, exprs
 
 MAX_OPERATIONS = 20_000
-FEW = 16
-"""A leading dimension up to this size may be baked in, so that it can be sliced or summed."""
 
 _NUMBER, _NO_DIMENSIONS, _TENSOR = range(3)
 """Expr::Strength."""
@@ -222,7 +212,7 @@ def broadcast(*operands: Sequence[Dim]) -> list[Dim]:
     dims = []
     for back in range(max(map(len, operands)), 0, -1):
         all_dims = [each[-back] for each in operands if len(each) >= back]
-        longest = max(all_dims, key=lambda dim: (size(dim), len(leaves(dim))))
+        longest = max(all_dims, key=lambda dim: (size(dim) != 1, size(dim), len(leaves(dim))))
         for dim in all_dims:
             if size(dim) == size(longest) and leaves(dim):
                 unify(longest, dim)
@@ -234,7 +224,7 @@ def broadcast(*operands: Sequence[Dim]) -> list[Dim]:
     return dims
 
 
-def _aligned(value: Value, dims: Sequence[Dim]) -> list[int]:
+def aligned(value: Value, dims: Sequence[Dim]) -> list[int]:
     """Its row's shape, with a size for each of `dims` that is part of the row."""
     own = ((),) * (len(dims) - len(value.dims)) + value.dims
     return [static_size(its) for its, dim in zip(own, dims, strict=True) if static_size(dim) > 1]
@@ -247,7 +237,7 @@ def elementwise(function: Callable[..., Expr], *given: Any) -> Value:
 
     def make(*rows: Expr) -> Expr:
         pairs = zip(operands, rows, strict=True)
-        return function(*[each.shaped(row, _aligned(each, dims)) for each, row in pairs])
+        return function(*[each.shaped(row, aligned(each, dims)) for each, row in pairs])
 
     value = Value(dims, dtype, operands, make)
     if all(each.strength == _NUMBER for each in operands):
@@ -279,181 +269,3 @@ def cast(given: Any, dtype: torch.dtype, rounds: bool = True) -> Value:
     function = exprs["cast" if rounds else "retyped"]
     function(value.stand_in(), dtype)  # It refuses fp64.
     return Value(value.dims, dtype, (value,), lambda row: function(row, dtype))
-
-
-def _as_view(result: Value, value: Value, step: Callable[[Tensor], Tensor]) -> Value:
-    if (earlier := value.view) is not None:
-        result.view, result.viewed = lambda tensors: step(earlier(tensors)), value.viewed
-    return result
-
-
-def regrouped(value: Value, dims: Sequence[Dim]) -> Value:
-    """The same axes in the same order, in other dimensions."""
-    result = Value(dims, value.dtype, (value,), lambda row: row)
-    result.bound, shape = value.bound, result.shape
-    return _as_view(result, value, lambda tensor: tensor.reshape(shape))
-
-
-def reshape(value: Value, sizes: Sequence[int], begin: int = 0, end: int | None = None) -> Value:
-    """Of the dimensions from `begin` to `end`."""
-    old, known = value.dims[begin:end], prod([each for each in sizes if each != -1])
-    count = prod(map(size, old))
-    if known <= 0 or sizes.count(-1) > 1 or (count % known if -1 in sizes else count != known):
-        raise Refusal(f"{[*map(size, old)]} cannot be reshaped to {[*sizes]}")
-    return regrouped(
-        value, [*value.dims[:begin], *regroup(old, sizes), *value.dims[begin + len(old) :]]
-    )
-
-
-def permute(value: Value, order: Sequence[int]) -> Value:
-    if [*order] == [*range(len(value.dims))]:
-        return regrouped(value, value.dims)
-
-    def make(row: Expr) -> Expr:
-        now = [i for i, dim in enumerate(value.dims) if static_size(dim) > 1]
-        row = value.shaped(row, _aligned(value, value.dims))
-        for at, wanted in enumerate([i for i in order if i in now]):
-            other = now.index(wanted)
-            row = exprs["transpose"](row, at, other)
-            now[at], now[other] = wanted, now[at]
-        return row
-
-    result = Value([value.dims[i] for i in order], value.dtype, (value,), make)
-    return _as_view(result, value, lambda tensor: tensor.permute(*order))
-
-
-def expand(value: Value, dims: Sequence[Dim]) -> Value:
-    result = broadcast(dims, value.dims)
-    if [*map(size, result)] != [*map(size, dims)]:
-        raise Refusal(f"{value.shape} cannot be expanded to {[*map(size, dims)]}")
-
-    def make(row: Expr) -> Expr:
-        shape = [each for each in map(static_size, result) if each > 1]
-        return exprs["expand"](value.shaped(row, _aligned(value, result)), shape)
-
-    return Value(result, value.dtype, (value,), make)
-
-
-def around(value: Value, row: Expr, dim: int) -> Expr:
-    """As [outer, size, inner]."""
-    dims = value.dims
-    return value.shaped(
-        row, [static_size(*its) for its in (dims[:dim], dims[dim : dim + 1], dims[dim + 1 :])]
-    )
-
-
-def bake(value: Value, dim: int) -> None:
-    """Makes a dimension part of the row, unless that would bake in a batch or a length."""
-    its, is_last = value.dims[dim], not leaves(*value.dims[dim + 1 :])
-    if has(BATCH, its) or (not is_last and has(LEADING, its) and size(its) > FEW):
-        raise Refusal(
-            f"it works across dimension {dim} of {value.shape}, which is not within a row; "
-            "do that before or after the call"
-        )
-    mark(STATIC, its)
-
-
-def along(
-    function: Callable[..., Expr],
-    dim: int,
-    *operands: Value,
-    length: int | None = None,
-    extra: Value | None = None,
-) -> Value:
-    """`function` takes each operand as [outer, size, inner]. The operands differ only in that size.
-
-    The result has the first one's size there, or else `length`. `extra` is a number, which
-    `function` takes last.
-    """
-    first = operands[0]
-    if not first.dims:
-        raise Refusal("the tensor has no dimensions")
-    for each in operands:
-        if [*each.shape[:dim], *each.shape[dim + 1 :]] != [
-            *first.shape[:dim],
-            *first.shape[dim + 1 :],
-        ]:
-            raise Refusal(f"{each.shape} and {first.shape} may differ only in dimension {dim}")
-        bake(each, dim)
-    # Operands meet row by row, so what leads in one must lead in the others.
-    for others in [[each.dims[i] for each in operands] for i in range(len(first.dims)) if i != dim]:
-        for other in others[1:]:
-            unify(others[0], other)
-    dims = [*first.dims]
-    if length is not None:
-        dims[dim] = static_dim(length)
-    inputs = [*operands, extra] if extra else operands
-    dtype = function(*[each.stand_in(3) for each in inputs]).dtype
-    return Value(
-        dims,
-        dtype,
-        inputs,
-        lambda *rows: function(
-            *[around(each, row, dim) for each, row in zip(inputs, rows, strict=True)]
-        ),
-    )
-
-
-def narrow(value: Value, dim: int, chosen: slice) -> Value:
-    if chosen == slice(None):
-        return regrouped(value, value.dims)
-    mark(PINNED, value.dims[dim])
-    begin, end, step = chosen.indices(value.shape[dim])
-    length = len(range(begin, end, step))
-    if length == 0 or step < 1:
-        raise Refusal(f"the slice of dimension {dim} is empty; leave it out")
-    if length == value.shape[dim]:
-        return regrouped(value, value.dims)
-    key = (slice(None),) * dim + (slice(begin, end, step),)
-    earlier, viewed = value.view, value.viewed
-    # Integers are mostly labels or positions, whose last dimension leads in the other tensors.
-    if earlier and viewed and (has(LEADING, value.dims[dim]) or not value.dtype.is_floating_point):
-        mark(PINNED, *viewed.dims)
-        shape = [*value.shape[:dim], length, *value.shape[dim + 1 :]]
-        source = Source(lambda tensors: earlier(tensors)[key], value.dtype, shape, None)
-        mark(PINNED, *source.dims)
-        return source.value()
-    bake(value, dim)
-    dims = [*value.dims[:dim], static_dim(length), *value.dims[dim + 1 :]]
-    result = Value(
-        dims,
-        value.dtype,
-        (value,),
-        lambda row: exprs["slice"](around(value, row, dim), begin, end, step, 1),
-    )
-    return _as_view(result, value, lambda tensor: tensor[key])
-
-
-def cat(parts: Sequence[Value], dim: int) -> Value:
-    length = sum(each.shape[dim] for each in parts)
-    return along(lambda *rows: exprs["cat"](rows, 1), dim, *parts, length=length)
-
-
-def table_of(value: Value, dim: int, index: Value) -> Source:
-    """Checks that `index` can pick rows of `value`, each of which is all that follows `dim`."""
-    if value.source is None or value.operands:
-        raise Refusal(
-            "rows can be picked only from an argument itself; make that view before the call"
-        )
-    if index.dtype.is_floating_point or index.dtype in (torch.bool, torch.uint8):
-        raise Refusal(
-            f"an index must be int32 or int64, not {index.dtype}; for a mask use torch.where"
-        )
-    mark(LEADING, *index.dims)
-    mark(STATIC, *value.dims[dim + 1 :])
-    return value.source
-
-
-def one_index(index: Value, row: Expr) -> Expr:
-    if leading(*index.dims) != leaves(*index.dims):
-        raise Refusal(
-            "each row of the result needs one index, but here several are part of one row"
-        )
-    return row
-
-
-def lookup(table: Value, index: Value, wraps: bool) -> Value:
-    source = table_of(table, 0, index)
-    value = Value([*index.dims, *table.dims[1:]], table.dtype, (index,), None)
-    value.source, value.wraps = source, wraps
-    return value

@@ -206,12 +206,8 @@ class Watch:
             if value.__name__.partition(".")[0] not in _PURE_PACKAGES:
                 self.own_attributes(value, step, path)
         elif isinstance(value, type):
-            if issubclass(value, torch.autograd.Function):
-                raise FusionError(
-                    f"cannot fuse {value.__name__}, whose own backward would be lost; "
-                    "write it with detach(), as in x + (x.round() - x).detach()"
-                )
-            self.classes(value, path, *_MAKERS)
+            if not issubclass(value, torch.autograd.Function):  # The tracer refuses a call of one.
+                self.classes(value, path, *_MAKERS)
         elif isinstance(value, partial):
             for name in "func", "args", "keywords":
                 self.visit(getattr(value, name), step, ATTRIBUTE, name, path)
@@ -332,7 +328,7 @@ class Watch:
             store = next(
                 (
                     it
-                    for it in _STORES
+                    for it in MODULE_STORES
                     if isinstance(value, nn.Module) and name in getattr(value, it)
                 ),
                 None,
@@ -360,7 +356,7 @@ class Watch:
                 self.visit(getattr(value, name, _MISSING), step, ATTRIBUTE, name, its_path)
 
 
-_STORES = "_parameters", "_buffers", "_modules"
+MODULE_STORES = "_parameters", "_buffers", "_modules"
 
 
 def _owner_of(function: Any, args: tuple[Any, ...]) -> Any:
