@@ -1,6 +1,7 @@
 // The host's side of fused functions, against the stand-in driver. The pointers are made up.
 #include "tests/ops/allocations.hpp"
 #include "tests/ops/fake_tensors.hpp"
+#include "tests/servers.hpp"
 #include "tests/stand_in/driver.hpp"
 
 namespace fusejit::test::fused {
@@ -34,6 +35,7 @@ TEST_CASE_FIXTURE(Fixture,
 }
 
 TEST_CASE_FIXTURE(Fixture, "a fused function refuses tensors that do not fit") {
+  const int launches = stand_in::launches();
   const Tensor out = at(1, {3, 64}), x = at(2, {3, 64}), weight = at(3, {64});
   CHECK_ERROR(scaled(engine, nullptr, {out}, {x}, {1}), invalid_argument, "takes 2 tensor(s)");
   CHECK_ERROR(scaled(engine, nullptr, {out, out}, {x, weight}, {1}), invalid_argument,
@@ -51,7 +53,7 @@ TEST_CASE_FIXTURE(Fixture, "a fused function refuses tensors that do not fit") {
   CHECK_ERROR(
       scaled.backward(engine, nullptr, {std::nullopt, at(5, {64})}, {dy}, {many, weight}, {1}),
       invalid_argument, "workspace");
-  CHECK_EQ(stand_in::launches(), 0);
+  CHECK_EQ(stand_in::launches(), launches);
 }
 
 TEST_CASE_FIXTURE(
@@ -74,6 +76,63 @@ TEST_CASE_FIXTURE(
   train(shipped, x);
   train(shipped, odd);
   CHECK_EQ(shipped.counters().bundle_hits, 5);
+}
+
+TEST_CASE_FIXTURE(Fixture, "a fused function comes from the remote, or else says how to add it") {
+  const RedisServer server;
+  const auto call = [&](const Engine& its, std::int64_t width) {
+    scaled(its, nullptr, {at(1, {3, width})}, {at(2, {3, width}), at(3, {width})}, {1});
+  };
+  call(Engine(server.config(scratch.config())), 64);
+
+  const Scratch elsewhere;
+  Config config = server.config(elsewhere.config());
+  config.compile = CompileMode::off;
+  const Engine second(config);
+  call(second, 64);
+  CHECK_EQ(second.counters().remote_hits, 1);
+  CHECK_ERROR(call(second, 128), not_cached, "FUSEJIT_RECORD=recorded.json");
+  CHECK_EQ(second.counters().compiles, 0);
+}
+
+TEST_CASE_FIXTURE(Fixture, "the cache shows a fused function's graph and source") {
+  scaled(engine, nullptr, {at(1, {3, 64})}, {at(2, {3, 64}), at(3, {64})}, {1});
+  const std::string id = scratch.files("cache", ".fjk").at(0).parent_path().filename();
+  CHECK_HAS(run_cli(scratch, {"cache", "ls"}).out, "fused_", id.substr(0, 8));
+  CHECK_HAS(run_cli(scratch, {"cache", "show", id}).out, "fused_", "row_threads");
+  CHECK_HAS(run_cli(scratch, {"cache", "show", id, "--source"}).out, "// v0 = ", "= sum_exp ",
+            scaled.source("sm_90", {at(2, {3, 64}), at(3, {64})}, {1}));
+}
+
+TEST_CASE_FIXTURE(Fixture, "a fused backward pass compiles no more for other batches and lengths") {
+  const auto train = [&](const Dims& shape) {
+    scaled.backward(engine, nullptr, {at(4, shape), at(5, {512})}, {at(1, shape)},
+                    {at(2, shape), at(3, {512})}, {1}, {at(6, {}).data, 1 << 24});
+  };
+  train({1, 512});
+  for (const Dims& shape : {Dims{2, 512}, {9000, 512}, {0, 512}, {3, 70000, 512}, {1, 1, 512}})
+    train(shape);
+  // One kernel for the rows, and one that adds their partial sums.
+  CHECK_EQ(engine.counters().compiles, 2);
+  CHECK_EQ(traces, 1);
+}
+
+TEST_CASE_FIXTURE(Fixture, "a fused function launches nothing for no rows") {
+  const int launches = stand_in::launches();
+  scaled(engine, nullptr, {at(1, {0, 64})}, {at(2, {0, 64}), at(3, {64})}, {1});
+  CHECK_EQ(stand_in::launches(), launches);
+}
+
+TEST_CASE_FIXTURE(Fixture, "a fused function's inputs may overlap, and what it writes may not") {
+  const Tensor x = at(2, {3, 64}), dy = at(1, {3, 64}), weight = at(3, {64});
+  CHECK_NOTHROW(scaled(engine, nullptr, {dy}, {at(2, {3, 64}, {8, 1}), at(2, {64})}, {1}));
+  CHECK_ERROR(scaled(engine, nullptr, {at(2, {3, 64}, {}, 191)}, {x, weight}, {1}),
+              invalid_argument, "overlaps");
+  CHECK_ERROR(scaled(engine, nullptr, {at(1, {3, 64}, {8, 1})}, {x, weight}, {1}), invalid_argument,
+              "overlap");
+  CHECK_ERROR(scaled.backward(engine, nullptr, {at(4, {3, 64}), at(4, {64})}, {dy}, {x, weight},
+                              {1}, {at(6, {}).data, 1 << 24}),
+              invalid_argument, "overlaps");
 }
 
 }  // namespace fusejit::test::fused

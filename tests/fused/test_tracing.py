@@ -4,9 +4,11 @@ import json
 import math
 import random
 import subprocess
+import sys
 import threading
 import time
-from functools import partial
+from functools import cache, partial
+from itertools import count
 from types import SimpleNamespace
 
 import numpy
@@ -106,7 +108,7 @@ def test_a_float_is_baked_only_as_far_as_the_function_looks_at_it():
 
 def through_a_view(x):
     y = x + 1
-    y.view(-1).add_(1)
+    y.reshape(-1).add_(1)
     return y
 
 
@@ -124,6 +126,11 @@ def through_a_view(x):
         (lambda x: x.double(), "double at .*fp64"),
         (lambda x: x.cpu(), "cpu at "),
         (lambda x: x + x[..., :3], "add at .*do not broadcast"),
+        (lambda x: x[..., 64:].sum(-1), "__getitem__ at .*empty"),
+        (lambda x: x[..., 64:], "__getitem__ at .*empty"),
+        (lambda x: x.erfinv(), "erfinv at .*not among the row-wise"),
+        (lambda x: x * torch.ones(()).mul_(2).item(), "item at .*a tensor's value"),
+        (lambda x: x.scatter(-1, x.long(), 1.0), "scatter at .*up to 16"),
     ],
 )
 def test_a_refusal_names_the_operation_and_the_line(function, words):
@@ -147,6 +154,60 @@ def test_what_cannot_be_watched_or_repeated_is_refused():
     ]:
         with pytest.raises(fusejit.FusionError, match=words):
             graph_of(function)
+
+
+def test_an_autograd_function_is_refused_only_if_it_is_called():
+    class Doubled(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+    def function(x, training):
+        return Doubled.apply(x) if training else x.sin()
+
+    assert "sin" in graph_of(function, X, False)
+    with pytest.raises(fusejit.FusionError, match=r"mul at .*Doubled, whose own backward"):
+        graph_of(function, X, True)
+
+
+@pytest.mark.parametrize("ending", ["return", "refuse", "raise"])
+def test_a_refusal_leaves_what_was_captured_as_it_was(ending):
+    class Slotted:
+        __slots__ = "last", "unset"
+
+    module, slotted, seen, table, last = torch.nn.Module(), Slotted(), [1, 2], {"a": 1}, None
+    module.register_buffer("running", running := torch.ones(64))
+    module.steps = slotted.last = 0
+
+    def function(x):
+        global SCALE
+        nonlocal last
+        module.steps += 1
+        module.running = module.new = slotted.last = slotted.unset = last = SCALE = y = x * 2
+        Slotted.shared = function.kept = table["b"] = seen[0] = y
+        seen.extend([y, y])
+        del table["a"]
+        return y.cumsum(0) if ending == "refuse" else [y][ending == "raise"]
+
+    with pytest.raises(IndexError if ending == "raise" else fusejit.FusionError):
+        graph_of(function)
+    assert module.running is running
+    assert (module.steps, slotted.last, last, SCALE) == (0, 0, None, 2.0)
+    assert (seen, table, vars(function)) == ([1, 2], {"a": 1}, {})
+    assert not any(map(hasattr, (module, slotted, Slotted), ("new", "unset", "shared")))
+
+
+def test_no_proxy_outlives_its_trace():
+    def keeps(x):
+        keeps.last = x + 1
+        return x * 2
+
+    @cache
+    def positions(count):
+        return torch.arange(count)
+
+    with pytest.raises(fusejit.FusionError, match="changes something that it captured"):
+        graph_of(keeps)
+    assert "columns" in graph_of(lambda x: x * positions(64))
+    assert positions(64).sum() == 2016
 
 
 def test_a_list_that_is_given_may_not_change():
@@ -186,6 +247,30 @@ def test_a_function_past_the_limit_is_refused():
     for steps in 1100, 3000, 10**9:
         with pytest.raises(fusejit.FusionError, match=r"limit|split it"):
             graph_of(chain, X, steps)
+
+
+def test_tracing_takes_steps_in_proportion_to_the_graph():
+    def chain(x, weight, steps):
+        for _ in range(steps):  # Each value is used twice, and each step makes new dimensions.
+            x = torch.cat(x.chunk(2, -1)[::-1], -1) * weight + x.sin()
+        return x
+
+    def lines_run(steps):
+        lines, before = count(), sys.gettrace()
+
+        def note(*_):
+            next(lines)
+            return note
+
+        sys.settrace(note)
+        try:
+            graph_of(chain, X, torch.empty(64, device="meta", requires_grad=True), steps)
+        finally:
+            sys.settrace(before)
+        return next(lines)
+
+    _, few, more, most = map(lines_run, (1, 10, 40, 160))
+    assert most - more < 4.05 * (more - few)
 
 
 def test_every_operation_has_a_name_of_torchs():

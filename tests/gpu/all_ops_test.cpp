@@ -159,6 +159,23 @@ void for_each_op(const std::function<void(void (*)(const Call&))>& visit) {
     INFO(std::string(op->name));
     visit(calls.at(op->name));
   }
+  const std::map<std::string_view, std::function<void(const Call&)>> generated{
+      {"layer_norm",
+       [](const Call& c) { layer_norm(c.engine, c.stream, c.out, {c.in, c.weight, c.weight}); }},
+      {"layer_norm_backward",
+       [](const Call& c) {
+         layer_norm_backward(c.engine, c.stream, {c.out}, c.in, {c.in, c.weight}, {});
+       }},
+      {"rope",
+       [](const Call& c) {
+         const ConstTensor table{c.weight.data, DType::bf16, {width / 2}};
+         rope(c.engine, c.stream, c.out, c.in, table, table);
+       }},
+  };
+  for (const auto& [name, call] : generated) {
+    INFO(std::string(name));
+    visit(call);
+  }
 }
 
 Tensor rows_at(void* data, std::int64_t count = 1, std::int64_t stride = width) {

@@ -43,6 +43,14 @@ def _for_host(text):
     return re.sub(r"__shared__ (alignas\(\d+\) )?", r"\1static thread_local ", text)
 
 
+def pretend_cpu_is_gpu(device=1):
+    if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        del torch.Tensor.__dlpack_c_exchange_api__
+    torch.Tensor.is_cuda = property(lambda tensor: True)
+    torch.Tensor.get_device = lambda tensor: device
+    torch._C._cuda_getCurrentRawStream = lambda device: 0
+
+
 class Host:
     def __init__(self, device):
         self.folder = tempfile.TemporaryDirectory()
@@ -54,12 +62,7 @@ class Host:
         self.driver.stand_in_argument.restype = ctypes.c_void_p
         self.callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(self.launch)
         self.driver.stand_in_on_launch(self.callback)
-        self.device = device
-        if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-            del torch.Tensor.__dlpack_c_exchange_api__
-        torch.Tensor.is_cuda = property(lambda tensor: True)
-        torch.Tensor.get_device = lambda tensor: self.device
-        torch._C._cuda_getCurrentRawStream = lambda device: 0
+        pretend_cpu_is_gpu(device)
 
     def launch(self, kernel):
         try:

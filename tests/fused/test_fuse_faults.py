@@ -1,0 +1,97 @@
+"""Fused kernels at the edges: far offsets, no rows, NaNs, odd layouts and bad indices."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import fusejit
+from fused_examples import compare, norm, random
+from on_host import on_host_and_gpu
+from random_functions import assert_as_close_as_eager
+
+
+@on_host_and_gpu
+def test_infinities_and_nans_are_eagers(device):
+    for width in 8, 2048, 40000:
+        x = random(device, 6, width)
+        x[0], x[1, 3], x[2, 5], x[3, : width - 1], x[4] = (
+            -math.inf,
+            math.nan,
+            math.inf,
+            -math.inf,
+            1e30,
+        )
+        compare(lambda x: (x.softmax(-1), x.logsumexp(-1), x.amax(-1), x.argmax(-1)), x)
+    x = torch.tensor(
+        [[0.0, 0.0, 0.0, 0.0], [1.0, 1.0, -1.0, 0.0]], device=device, requires_grad=True
+    )
+    compare(
+        lambda x: (x.norm(dim=-1), x.std(-1), x.amax(-1), x.max(-1).values, x.min(-1).values), x
+    )
+    compare(lambda x: x.clamp(0, 1) + x.relu() + x.abs() + x.maximum(-x) + functional.relu6(x), x)
+
+
+@on_host_and_gpu
+def test_sums_over_many_rows_and_over_none(device):
+    def modulated(x, scale, weight, gain):
+        return functional.layer_norm(x, [64], weight) * scale[:, None] * gain[..., None]
+
+    for batch, length in (2, 700), (3, 0), (0, 2):
+        shapes = (batch, length, 64), (batch, 64), (64,), (length,)
+        arguments = [random(device, *each, trained=True) for each in shapes]
+        fused = fusejit.fuse(modulated)
+        fused(*[random(device, *each) for each in ((2, 2, 64), (2, 64), (64,), (2,))])
+        compare(modulated, *arguments, fused=fused, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_offsets_past_two_to_the_31():
+    x = torch.empty(2**19 + 4, 4096, device="cuda", dtype=torch.bfloat16)[-(2**19 + 3) :].normal_()
+    weight = random("cuda", 4096, dtype=torch.bfloat16)
+    tail = x[-3:].clone()
+    ours = norm(x, weight)[-3:]
+    assert torch.equal(ours, norm(tail, weight))
+    assert_as_close_as_eager(
+        ours, norm.__wrapped__(tail, weight), norm.__wrapped__(tail.double(), weight.double())
+    )
+    picked = fusejit.fuse(lambda table, at: table[at] + 0)(x, torch.tensor([-1], device="cuda"))
+    assert torch.equal(picked, tail[-1:])
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_is_a_device_side_assertion():
+    from processes import run_python
+
+    program = """if True:
+        import torch, fusejit
+        try:
+            fusejit.cross_entropy(torch.randn(2, 8).cuda(), torch.tensor([1, 8]).cuda()).item()
+        except RuntimeError as error:
+            print(error)"""
+    assert "device-side assert" in run_python("-c", program)
+
+
+@on_host_and_gpu
+def test_a_bad_row_spoils_only_its_own_gradient(device):
+    x = random(device, 4, 256)
+    x[0], x[1, 3], x[2, :255] = -math.inf, math.nan, -math.inf
+    compare(lambda x: x.softmax(-1), x.requires_grad_())
+
+
+@on_host_and_gpu
+def test_rows_that_are_far_apart_unaligned_or_overlapping(device):
+    weight, far = random(device, 64, dtype=torch.bfloat16, trained=True), 2**31 + 8
+    memory = torch.empty(far + 65, device=device, dtype=torch.bfloat16)  # Little of it is touched.
+    memory[:80].normal_()
+    memory[far:].normal_()
+
+    def results(x, dy):
+        y = norm(x.requires_grad_(), weight)
+        return y, torch.autograd.grad(y, (x, weight), dy)
+
+    for stride, offset in (far, 0), (far, 1), (8, 0), (1, 0), (0, 0):
+        x, dy = (memory.as_strided((2, 64), (stride, 1), offset) for _ in range(2))
+        expected = results(x.contiguous(), dy.contiguous())
+        torch.testing.assert_close(results(x, dy), expected, rtol=0, atol=0)
