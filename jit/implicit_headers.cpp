@@ -100,7 +100,7 @@ ImplicitHeaders::ImplicitHeaders(const Program& program) {
     // A source that defines one only if it is not defined must find that it is not.
     const bool has_own = wanted_.contains(name) && std::ranges::count(defined, name) > 0;
     if (!has_own && may_spell(program, name))
-      predicates_ += replace_all(std::string(predicate_text), "NAME", name);
+      predicates_ += replace_all(predicate_text, "NAME", name);
   }
   for (const std::string& name : defined) wanted_.erase(name);
 }

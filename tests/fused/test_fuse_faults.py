@@ -8,7 +8,8 @@ from torch.nn import functional
 
 import fusejit
 from fused_examples import compare, norm, random
-from on_host import on_host_and_gpu
+from on_host import Host, on_host_and_gpu
+from processes import on_stand_in_driver, run_python
 from random_functions import assert_as_close_as_eager
 
 
@@ -62,8 +63,6 @@ def test_offsets_past_two_to_the_31():
 
 @pytest.mark.gpu
 def test_an_index_out_of_range_is_a_device_side_assertion():
-    from processes import run_python
-
     program = """if True:
         import torch, fusejit
         try:
@@ -95,3 +94,14 @@ def test_rows_that_are_far_apart_unaligned_or_overlapping(device):
         x, dy = (memory.as_strided((2, 64), (stride, 1), offset) for _ in range(2))
         expected = results(x.contiguous(), dy.contiguous())
         torch.testing.assert_close(results(x, dy), expected, rtol=0, atol=0)
+
+
+@on_stand_in_driver
+def test_scatter_reports_an_index_out_of_range():
+    host = Host(1)  # On a GPU the failure would end the context.
+    one_hot = fusejit.fuse(lambda x, index: x.scatter(-1, index, 1.0))
+    assert one_hot(torch.zeros(1, 4), torch.tensor([[3]])).tolist() == [[0, 0, 0, 1]]
+    for index in 4, -1:
+        with pytest.raises(fusejit.DriverError):
+            one_hot(torch.zeros(1, 4), torch.tensor([[index]]))
+    del host

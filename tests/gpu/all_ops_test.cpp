@@ -159,7 +159,7 @@ void for_each_op(const std::function<void(void (*)(const Call&))>& visit) {
     INFO(std::string(op->name));
     visit(calls.at(op->name));
   }
-  const std::map<std::string_view, std::function<void(const Call&)>> generated{
+  const std::map<std::string_view, void (*)(const Call&)> generated{
       {"layer_norm",
        [](const Call& c) { layer_norm(c.engine, c.stream, c.out, {c.in, c.weight, c.weight}); }},
       {"layer_norm_backward",
