@@ -72,15 +72,19 @@ Resources read_resources(std::string_view log, const std::string& symbol) {
           number_before(" bytes stack frame"), number_before(" bytes spill stores")};
 }
 
+std::optional<std::string> demangle(const std::string& symbol) {
+  const std::unique_ptr<char, decltype(&std::free)> text(
+      abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), &std::free);
+  return text ? std::optional<std::string>(text.get()) : std::nullopt;
+}
+
 std::string read_signature(const std::string& probe) {
-  const std::unique_ptr<char, decltype(&std::free)> demangled(
-      abi::__cxa_demangle(probe.c_str(), nullptr, nullptr, nullptr), &std::free);
-  const std::string_view text = demangled ? demangled.get() : "";
+  const std::string text = demangle(probe).value_or("");
   constexpr std::string_view open = "fusejit_signature<void (*)(";
   const auto begin = text.find(open);
   const auto end = text.rfind(")>");
   if (begin == std::string_view::npos || end == std::string_view::npos) return "";
-  return std::string(text.substr(begin + open.size(), end - begin - open.size()));
+  return text.substr(begin + open.size(), end - begin - open.size());
 }
 
 std::vector<std::uint32_t> read_parameter_sizes(std::string_view ptx, const std::string& symbol) {

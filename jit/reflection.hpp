@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,9 @@ namespace fusejit {
 ///     ptxas         .     0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
 ///     ptxas info    : Used 8 registers, used 1 barriers, 64 bytes smem
 Resources read_resources(std::string_view log, const std::string& symbol);
+
+/// None if it is not a C++ name.
+std::optional<std::string> demangle(const std::string& symbol);
 
 /// "float*, int", from the lowered name of `fusejit_signature<void (*)(float*, int)>`.
 std::string read_signature(const std::string& probe);

@@ -6,38 +6,12 @@
 #include <mutex>
 
 #include "support/process.hpp"
-#include "support/text.hpp"
 
 namespace fusejit {
 namespace {
 
 constexpr std::size_t default_shared_limit = 48 << 10;
 constexpr std::int64_t portable_cluster_limit = 8;
-
-/// Splits "float*, pair<int, int>" at the commas that are not inside brackets.
-std::vector<std::string> parameter_types(std::string_view signature) {
-  std::vector<std::string> types(signature.empty() ? 0 : 1);
-  int depth = 0;
-  for (const char c : signature) {
-    depth += static_cast<int>(c == '<' || c == '(') - static_cast<int>(c == '>' || c == ')');
-    if (c == ',' && depth == 0) {
-      types.emplace_back();
-    } else if (c != ' ' || !types.back().empty()) {
-      types.back() += c;
-    }
-  }
-  return types;
-}
-
-Argument::Kind kind_of(std::string_view type) {
-  if (type.ends_with('*')) return Argument::Kind::pointer;
-  if (type == "float" || type == "double") return Argument::Kind::floating;
-  const auto is_integer_word = [](const std::string& word) {
-    return contains(" bool char short int long signed unsigned ", ' ' + word + ' ');
-  };
-  const bool integer = !type.empty() && std::ranges::all_of(split(type, " "), is_integer_word);
-  return integer ? Argument::Kind::integer : Argument::Kind::other;
-}
 
 bool fits(const Argument& argument, std::size_t size, Argument::Kind kind) {
   using enum Argument::Kind;
@@ -72,6 +46,7 @@ Function::Function(const DeviceScope& scope, const Entry& entry)
       syncs_grid_(entry.binary.syncs_grid),
       name_(entry.key["name"]),
       signature_(entry.binary.signature),
+      parameters_(parameters_of(entry.binary)),
       info_(info_of(entry)) {
   const Driver& driver = scope.driver();
   CUlibrary library = nullptr;
@@ -84,12 +59,6 @@ Function::Function(const DeviceScope& scope, const Entry& entry)
          entry.key["arch"], entry.binary.compiler.name(), scope.device().name,
          driver.explain(result));
   }
-
-  const std::vector<std::uint32_t>& sizes = entry.binary.parameter_sizes;
-  std::vector<std::string> types = parameter_types(signature_);
-  if (types.size() != sizes.size()) types.assign(sizes.size(), "a parameter");
-  for (std::size_t i = 0; i < sizes.size(); ++i)
-    parameters_.push_back({sizes[i], kind_of(types[i]), types[i]});
 }
 
 CUfunction Function::add_instance(const DeviceScope& scope) const {
@@ -112,7 +81,7 @@ void Function::check_count(std::size_t arguments) const {
 void Function::check(std::span<const Argument> arguments) const {
   check_count(arguments.size());
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const Parameter& parameter = parameters_[i];
+    const KernelParameter& parameter = parameters_[i];
     if (fits(arguments[i], parameter.size, parameter.kind)) continue;
     constexpr std::array kinds{"a value", "a pointer", "an integer", "a floating-point number"};
     reject("{}: argument {} is {} of {} bytes, but the kernel takes {} of {} bytes", declaration(),

@@ -10,6 +10,7 @@
 #include "cache/entry.hpp"
 #include "fusejit/kernel.hpp"
 #include "runtime/device_scope.hpp"
+#include "runtime/parameter.hpp"
 
 namespace fusejit {
 
@@ -20,12 +21,6 @@ KernelInfo info_of(const Entry& entry);
 /// It is never unloaded, since a CUDA graph may hold it for as long as the process lives.
 class Function {
  public:
-  struct Parameter {
-    std::size_t size;
-    Argument::Kind kind;
-    std::string type;  ///< As the demangler spells it: "float const*".
-  };
-
   /// Loads a cubin, unless this process has already loaded the same one.
   static const Function& load(const DeviceScope& scope, const Entry& entry);
 
@@ -82,7 +77,7 @@ class Function {
 
   bool syncs_grid() const { return syncs_grid_; }
   const KernelInfo& info() const { return info_; }
-  const std::vector<Parameter>& parameters() const { return parameters_; }
+  const std::vector<KernelParameter>& parameters() const { return parameters_; }
 
   /// "scale(float*, int)".
   std::string declaration() const { return name_ + '(' + signature_ + ')'; }
@@ -132,7 +127,7 @@ class Function {
   CUkernel kernel_ = nullptr;
   std::string name_;
   std::string signature_;
-  std::vector<Parameter> parameters_;
+  std::vector<KernelParameter> parameters_;
   KernelInfo info_;
   mutable DeviceSet large_shared_ = 0;
   mutable DeviceSet large_cluster_ = 0;

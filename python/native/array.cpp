@@ -6,7 +6,6 @@
 #include <vector>
 
 #include <dlfcn.h>
-#include <nanobind/stl/vector.h>
 
 #include "support/error.hpp"
 

@@ -8,6 +8,7 @@
 #include "extension/runtime/dlpack.hpp"
 #include "fusejit/tensor.hpp"
 #include "native/module.hpp"
+#include "ops/core/call.hpp"
 
 namespace fusejit::python {
 
@@ -101,5 +102,8 @@ class Torch {
   const dlpack::ExchangeApi* exchange_ = nullptr;  ///< From torch 2.10 on.
   mutable std::optional<const Shortcuts*> shortcuts_;
 };
+
+/// Runs a call that has all of its arguments, on torch's stream for the device of `like`.
+void launch_on_torch(const Torch& torch, Call& call, const Array& like);
 
 }  // namespace fusejit::python

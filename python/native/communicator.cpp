@@ -1,8 +1,5 @@
 #include <map>
 
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include "native/module.hpp"
 #include "support/error.hpp"
 #include "support/value.hpp"
@@ -10,11 +7,8 @@
 namespace fusejit::python {
 namespace {
 
-/// The GIL guards this.
-std::map<std::int64_t, Communicator>& communicators() {
-  static auto& open = *new std::map<std::int64_t, Communicator>;
-  return open;
-}
+/// The GIL guards this. It is never destroyed, since ending one waits for the GPU.
+auto& communicators = *new std::map<std::int64_t, Communicator>;
 
 nb::tuple open_communicator(std::int64_t number, int rank, int size, const nb::callable& all_gather,
                             int device, const std::vector<std::string>& dtypes,
@@ -24,32 +18,30 @@ nb::tuple open_communicator(std::int64_t number, int rank, int size, const nb::c
   for (const std::string& name : dtypes) options.dtypes.push_back(parse_dtype(name));
   const auto gather = [&](const std::string& mine) {
     const nb::gil_scoped_acquire gil;
-    const nb::object parts = all_gather(nb::bytes(mine.data(), mine.size()));
     std::vector<std::string> all;
-    for (const nb::handle part : parts) {
+    for (const nb::handle part : all_gather(to_bytes(mine))) {
       if (!nb::isinstance<nb::bytes>(part)) reject("all_gather must return a list of bytes");
-      const auto bytes = nb::borrow<nb::bytes>(part);
-      all.emplace_back(bytes.c_str(), bytes.size());
+      all.push_back(to_string(nb::borrow<nb::bytes>(part)));
     }
     return all;
   };
   const Communicator made = without_gil([&, &engine = current_engine()] {
     return Communicator(engine, rank, size, gather, options);
   });
-  communicators().emplace(number, made);
+  communicators.emplace(number, made);
   return nb::make_tuple(made.has_peer_memory(), made.has_nccl());
 }
 
 void close_communicator(std::int64_t number) {
-  auto last = communicators().extract(number);
+  auto last = communicators.extract(number);
   without_gil([&] { last = {}; });
 }
 
 }  // namespace
 
 Communicator communicator_of(std::int64_t number) {
-  const auto found = communicators().find(number);
-  if (found == communicators().end()) reject("the Communicator no longer exists");
+  const auto found = communicators.find(number);
+  if (found == communicators.end()) reject("the Communicator no longer exists");
   return found->second;
 }
 

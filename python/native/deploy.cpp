@@ -1,10 +1,5 @@
 #include "fusejit/deploy.hpp"
 
-#include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
 #include "deploy/pack.hpp"
 #include "native/kernel.hpp"
 #include "runtime/settings.hpp"
@@ -14,8 +9,7 @@ namespace fusejit::python {
 namespace {
 
 /// Runs `build(engine)` without the GIL, on copies that other threads cannot change.
-template <class Build>
-nb::tuple report_of(Build build) {
+nb::tuple report_of(auto build) {
   const WarmReport report = without_gil([&, &engine = current_engine()] { return build(engine); });
   nb::list failures;
   for (const auto& [kernel, message] : report.failures)

@@ -1,21 +1,12 @@
 // What fusejit.cpp_extension needs of the core: its stores, NVRTC and the driver.
 #include <algorithm>
-#include <cstdlib>
-#include <memory>
 
-#include <cxxabi.h>
 #include <fcntl.h>
-#include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 
 #include "jit/compiler.hpp"
 #include "jit/directives.hpp"
+#include "jit/reflection.hpp"
 #include "native/module.hpp"
 #include "runtime/artifact.hpp"
 #include "support/error.hpp"
@@ -24,9 +15,6 @@ namespace fusejit::python {
 namespace {
 
 using Pairs = std::vector<std::pair<std::string, nb::bytes>>;
-
-std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 std::vector<Field> to_fields(const Pairs& pairs) {
   std::vector<Field> fields;
@@ -99,12 +87,6 @@ std::vector<std::string> device_archs() {
 
 bool cubin_runs_on(int built_for, int device) {
   return std::ranges::count(Arch{device}.runnable(), Arch{built_for}) > 0;
-}
-
-std::optional<std::string> demangle(const std::string& name) {
-  const std::unique_ptr<char, void (*)(void*)> text(
-      abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr), std::free);
-  return text ? std::optional<std::string>(text.get()) : std::nullopt;
 }
 
 /// A descriptor. Conda's Python has no os.memfd_create.

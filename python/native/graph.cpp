@@ -82,17 +82,6 @@ void run_graph(const BoundGraph& self, const nb::sequence& tensors,
 
 }  // namespace
 
-void launch_on_torch(const Torch& torch, Call& call, const Array& like) {
-  if (call.op().workspace) call.check();
-  const std::size_t bytes = call.workspace_bytes();
-  // Torch reuses this memory only in stream order.
-  std::optional<Array> room;
-  if (bytes > 0) room = torch.empty(like, {bytes}, DType::uint8);
-  const Engine& engine = current_engine();
-  Stream stream = torch.current_stream(like.device);
-  without_gil([&] { call.run(engine, stream, {room ? room->data : nullptr, bytes}); });
-}
-
 void bind_graphs(nb::module_& module) {
   using fusion::Graph;
   using fusion::Output;

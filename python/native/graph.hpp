@@ -20,7 +20,4 @@ class BoundGraph {
   mutable const FusedOp* fused_ = nullptr;  // Guarded by the GIL.
 };
 
-/// Runs a call that has all of its arguments, on torch's stream for the device of `like`.
-void launch_on_torch(const Torch& torch, Call& call, const Array& like);
-
 }  // namespace fusejit::python

@@ -1,12 +1,6 @@
 #include "native/kernel.hpp"
 
-#include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
-#include "native/arguments.hpp"
+#include "support/error.hpp"
 #include "support/value.hpp"
 
 namespace fusejit::python {
@@ -30,47 +24,6 @@ Params to_params(const nb::tuple& triples) {
                       })});
   }
   return params;
-}
-
-Dim3 to_extent(const char* name, nb::handle object) {
-  std::array<std::int64_t, 3> sizes{1, 1, 1};
-  if (PyTuple_Check(object.ptr()) || PyList_Check(object.ptr())) {
-    const std::size_t count = nb::len(object);
-    bool valid = count >= 1 && count <= sizes.size();
-    for (std::size_t i = 0; valid && i < count; ++i) valid = nb::try_cast(object[i], sizes[i]);
-    if (valid) return {sizes[0], sizes[1], sizes[2]};
-  } else if (nb::try_cast(object, sizes[0])) {
-    return {sizes[0]};
-  }
-  reject("{} is {}; it must be an integer, or a tuple of one to three", name,
-         nb::repr(object).c_str());
-}
-
-/// A negative `stream` stands for the arrays' current one, and `cooperative` for the default.
-void launch(BoundKernel& kernel, const nb::tuple& given, const nb::tuple& extents,
-            std::int64_t shared_bytes, std::int64_t stream, int device, bool dependent_launch,
-            int cooperative, bool strided) {
-  if (shared_bytes < 0) reject("shared_bytes is {}; it must not be negative", shared_bytes);
-  LaunchConfig config{.grid = to_extent("grid", extents[0]),
-                      .block = to_extent("block", extents[1]),
-                      .stream = reinterpret_cast<Stream>(stream),
-                      .shared_bytes = static_cast<std::size_t>(shared_bytes),
-                      .cluster = to_extent("cluster", extents[2]),
-                      .dependent_launch = dependent_launch,
-                      .device = device,
-                      .cooperative = cooperative < 0 ? std::optional<bool>() : cooperative != 0};
-  Arguments arguments(kernel.program().name, given, config, stream >= 0);
-
-  const std::shared_ptr<Specialization> current = kernel.current();
-  const DeviceScope scope(config.stream, config.device);
-  const Function* function = current->find(scope);
-  if (function == nullptr) function = without_gil([&] { return &current->load(scope); });
-  const std::span<const Argument> converted = arguments.convert(*function, strided);
-  without_gil([&] {
-    current->launch(scope, *function, config, converted);
-    arguments.order_after(scope, config.stream);
-  });
-  arguments.mark_written(*function);
 }
 
 }  // namespace

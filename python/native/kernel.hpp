@@ -29,6 +29,11 @@ class BoundKernel {
   std::shared_ptr<Specialization> current_;
 };
 
+/// A negative `stream` stands for the arrays' current one, and `cooperative` for the default.
+void launch(BoundKernel& kernel, const nb::tuple& given, const nb::tuple& extents,
+            std::int64_t shared_bytes, std::int64_t stream, int device, bool dependent_launch,
+            int cooperative, bool strided);
+
 nb::dict to_python(const KernelInfo& info);
 
 }  // namespace fusejit::python

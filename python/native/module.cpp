@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include <nanobind/stl/string_view.h>
 #include <unistd.h>
 
 #include "fusejit/error.hpp"

@@ -4,7 +4,15 @@
 #include <string_view>
 #include <utility>
 
+// Every file must see the same casters, or a type would be converted in two ways.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "fusejit/communicator.hpp"
 #include "fusejit/engine.hpp"
@@ -19,6 +27,9 @@ const Engine& current_engine();
 
 /// An operator can take only a number for one. Throws if it has been closed.
 Communicator communicator_of(std::int64_t number);
+
+inline std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 /// A str of text that need not be UTF-8, as a log that quotes the source need not.
 nb::object decoded(std::string_view text);

@@ -2,11 +2,7 @@
 // caller gives.
 #include <memory_resource>
 
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-
 #include "native/array.hpp"
-#include "ops/core/call.hpp"
 #include "support/text.hpp"
 
 namespace fusejit::python {
@@ -84,7 +80,9 @@ class TorchCall {
         arrays_[i] = allocate(its_.tensors[i]);
       add(i);
     }
-    launch();
+    launch_on_torch(torch_, call_, arrays_[0]);
+    for (Set left = overwritten_; left != 0; left &= left - 1)
+      torch_.mark_changed(arrays_[std::countr_zero(left)].owner);
     const auto outputs = std::span(arrays_).subspan(its_.inputs);
     if (outputs.size() == 1) return outputs[0].owner;
     nb::object tuple = nb::steal(PyTuple_New(std::ssize(outputs)));
@@ -129,19 +127,6 @@ class TorchCall {
       copy.owner.attr("copy_")(arrays_[i].owner.attr("detach")());
       call_.replace(i, arrays_[i] = std::move(copy));
     }
-  }
-
-  void launch() {
-    if (call_.op().workspace) call_.check();
-    const std::size_t bytes = call_.workspace_bytes();
-    // Torch reuses this memory only in stream order.
-    std::optional<Array> room;
-    if (bytes > 0) room = torch_.empty(arrays_[0], {bytes}, DType::uint8);
-    const Engine& engine = current_engine();
-    Stream stream = torch_.current_stream(arrays_[0].device);
-    without_gil([&] { call_.run(engine, stream, {room ? room->data : nullptr, bytes}); });
-    for (Set left = overwritten_; left != 0; left &= left - 1)
-      torch_.mark_changed(arrays_[std::countr_zero(left)].owner);
   }
 
   Call call_;
@@ -230,6 +215,17 @@ nb::tuple describe(std::string_view name) {
 }
 
 }  // namespace
+
+void launch_on_torch(const Torch& torch, Call& call, const Array& like) {
+  if (call.op().workspace) call.check();
+  const std::size_t bytes = call.workspace_bytes();
+  // Torch reuses this memory only in stream order.
+  std::optional<Array> room;
+  if (bytes > 0) room = torch.empty(like, {bytes}, DType::uint8);
+  const Engine& engine = current_engine();
+  Stream stream = torch.current_stream(like.device);
+  without_gil([&] { call.run(engine, stream, {room ? room->data : nullptr, bytes}); });
+}
 
 void bind_ops(nb::module_& module) {
   nb::dict ops, activations;

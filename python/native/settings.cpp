@@ -5,11 +5,6 @@
 #include <cmath>
 #include <deque>
 
-#include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
 #include "engine/recorder.hpp"
 #include "native/module.hpp"
 #include "runtime/engine_state.hpp"
@@ -23,22 +18,15 @@ namespace {
 using Paths = std::vector<fs::path>;
 using Seconds = std::chrono::duration<double>;
 
-std::deque<Engine>& engines() {
-  static auto& all = *new std::deque<Engine>;
-  return all;
-}
-
-const Engine* in_force = nullptr;  // Guarded by the GIL, as all of these are.
-
 /// Keeps bundle files open. No Engine does, since none is ever destroyed.
 struct OpenBundles {
   std::shared_ptr<void> files;
 };
 
-OpenBundles& bundles_in_force() {
-  static auto& bundles = *new OpenBundles;
-  return bundles;
-}
+// The GIL guards all of these.
+auto& engines = *new std::deque<Engine>;
+auto& bundles_in_force = *new OpenBundles;
+const Engine* in_force = nullptr;
 
 /// These need no Engine yet, so that configure() can still supply the secret for FUSEJIT_REMOTE.
 Config& settings_in_force() {
@@ -54,7 +42,7 @@ void share_pythons_openssl(const Config& config) {
 }
 
 void put_in_force(const Engine& engine) {
-  bundles_in_force() = {state_of(engine).fetcher.stores().bundles().hand_over()};
+  bundles_in_force = {state_of(engine).fetcher.stores().bundles().hand_over()};
   settings_in_force() = engine.config();
   in_force = &engine;
 }
@@ -90,10 +78,6 @@ T read(nb::handle value, const char* wanted) {
   return result;
 }
 
-fs::path read_path(nb::handle value) {
-  return value.is_none() ? fs::path() : read<fs::path>(value, "a path");
-}
-
 std::string read_hidden(nb::handle value) {
   if (value.is_none()) return "";
   if (nb::isinstance<Hidden>(value)) return nb::cast<Hidden>(value).text;
@@ -115,7 +99,7 @@ void change(Config& config, const Setting& setting, nb::handle value) {
   const Overloaded set{
       [&](auto&) { setting.parse(config, nb::str(value).c_str()); },
       [&](std::chrono::milliseconds& time) { time = read_time(value); },
-      [&](fs::path& path) { path = read_path(value); },
+      [&](fs::path& path) { path = value.is_none() ? "" : read<fs::path>(value, "a path"); },
       [&](Paths& paths) { paths = read<Paths>(value, "a list of paths"); },
       [&](std::string& text) { text = read_hidden(value); },
   };
@@ -148,18 +132,18 @@ OpenBundles configure(const nb::dict& changes, bool going_back) {
   const nb::dict wanted = within("remote", [&] { return to_python(config); });
   share_pythons_openssl(config);
   pause_recording();
-  OpenBundles earlier = bundles_in_force();
+  OpenBundles earlier = bundles_in_force;
   if (!going_back) {
-    put_in_force(engines().emplace_back(config));
+    put_in_force(engines.emplace_back(config));
     return earlier;
   }
-  const auto latest = std::find_if(engines().rbegin(), engines().rend(), [&](const Engine& engine) {
+  const auto latest = std::find_if(engines.rbegin(), engines.rend(), [&](const Engine& engine) {
     return to_python(engine.config()).equal(wanted);
   });
-  if (latest != engines().rend()) {
+  if (latest != engines.rend()) {
     put_in_force(*latest);
   } else {
-    bundles_in_force() = {};
+    bundles_in_force = {};
     settings_in_force() = config;
     in_force = nullptr;
   }
@@ -168,31 +152,26 @@ OpenBundles configure(const nb::dict& changes, bool going_back) {
 
 [[gnu::cold, gnu::noinline]] void start_engine() {
   share_pythons_openssl(settings_in_force());  // Other threads may run during an import.
-  if (in_force == nullptr) put_in_force(engines().emplace_back(settings_in_force()));
+  if (in_force == nullptr) put_in_force(engines.emplace_back(settings_in_force()));
+}
+
+template <class Count>
+Count total(Count Counters::* field) {
+  Count sum{};
+  for (const Engine& engine : engines) sum += engine.counters().*field;
+  return sum;
 }
 
 nb::dict counters() {
-  Counters sum;
-  for (const Engine& engine : engines()) {
-    const Counters own = engine.counters();
-    sum.memory_hits += own.memory_hits;
-    sum.bundle_hits += own.bundle_hits;
-    sum.disk_hits += own.disk_hits;
-    sum.remote_hits += own.remote_hits;
-    sum.compiles += own.compiles;
-    sum.failed_compiles += own.failed_compiles;
-    sum.compile_time += own.compile_time;
-    sum.load_time += own.load_time;
-  }
   nb::dict fields;
-  fields["memory_hits"] = sum.memory_hits;
-  fields["bundle_hits"] = sum.bundle_hits;
-  fields["disk_hits"] = sum.disk_hits;
-  fields["remote_hits"] = sum.remote_hits;
-  fields["compiles"] = sum.compiles;
-  fields["failed_compiles"] = sum.failed_compiles;
-  fields["compile_seconds"] = Seconds(sum.compile_time).count();
-  fields["load_seconds"] = Seconds(sum.load_time).count();
+  fields["memory_hits"] = total(&Counters::memory_hits);
+  fields["bundle_hits"] = total(&Counters::bundle_hits);
+  fields["disk_hits"] = total(&Counters::disk_hits);
+  fields["remote_hits"] = total(&Counters::remote_hits);
+  fields["compiles"] = total(&Counters::compiles);
+  fields["failed_compiles"] = total(&Counters::failed_compiles);
+  fields["compile_seconds"] = Seconds(total(&Counters::compile_time)).count();
+  fields["load_seconds"] = Seconds(total(&Counters::load_time)).count();
   return fields;
 }
 
