@@ -115,7 +115,7 @@ std::size_t partial_bytes(const Call& call) {
 
 bool has_sums(const Call& call) { return call["dweight"].present() || call["dbias"].present(); }
 
-void run_backward(const Call& call, const Launcher& launcher) {
+[[gnu::flatten]] void run_backward(const Call& call, const Launcher& launcher) {
   const Operand &dy = call["dy"], &dx = call["dx"], &dinitial = call["dinitial_states"];
   const std::int64_t channels = call.size("channels"), width = call.size("width");
   auto* partials = static_cast<float*>(has_sums(call) ? call.workspace() : nullptr);
@@ -136,10 +136,9 @@ void run_backward(const Call& call, const Launcher& launcher) {
 
   PartialSummer summer;
   const std::int64_t spacing = (width + 1) * channels;
-  summer.add(with_channels_last(view_of(call["dweight"])), {1, 1, width, channels},
-             {partials, splits, spacing});
-  summer.add(with_channels_last(view_of(call["dbias"])), {1, 1, 1, channels},
-             {splits > 0 ? partials + width * channels : nullptr, splits, spacing});
+  summer.add_by_channel(call["dweight"], {partials, splits, spacing});
+  summer.add_by_channel(call["dbias"],
+                        {splits > 0 ? partials + width * channels : nullptr, splits, spacing});
   summer.launch(launcher);
 }
 

@@ -18,10 +18,10 @@ struct Memo {
 
 }  // namespace
 
-/// All that check_shapes() sets.
+/// All that check_shapes() sets and a real call reads.
 void Call::for_each_finding(auto visit) {
   const auto visit_all = [&](auto&... findings) { (visit(findings), ...); };
-  visit_all(values_, origins_, rows_, rows_origin_, assigned_, absent_, device_);
+  visit_all(values_, rows_, rows_origin_, assigned_, absent_, device_);
   for (Operand& tensor : std::span(tensors_).first(count_))
     std::apply(visit_all, tensor.findings());
 }

@@ -70,11 +70,13 @@ class Call : public Spec {
   bool is_wanted(const Signature::Tensor& output) const;
   DType dtype_of(const Signature::Form& form) const;
   Dims shape_of(const Signature::Form& form) const;
-  Origin origin(int variable) const { return origins_[static_cast<std::size_t>(variable)]; }
-  Origin rows_origin() const { return rows_origin_; }  ///< They end at its axis.
   std::size_t workspace_bytes() const {
     return op_->workspace && !is_idle() ? op_->workspace(*this) : 0;
   }
+
+  /// For a call of shapes alone: where a variable's size came from, and where the rows end.
+  Origin origin(int variable) const { return origins_[static_cast<std::size_t>(variable)]; }
+  Origin rows_origin() const { return rows_origin_; }
 
   /// The product of the dimensions that "..." stands for.
   std::int64_t rows() const { return rows_; }

@@ -36,6 +36,17 @@ class PartialSummer {
     sum.end_block = static_cast<unsigned>(blocks_);
   }
 
+  /// For [batch, channels, n], [channels, n] or [channels], whose partials have the channels last.
+  void add_by_channel(const Operand& out, const Partials& its) {
+    if (out.empty()) return;
+    const Dims& shape = out.shape();
+    const bool has_batch = shape.size() == 3;
+    const auto [data, stride, type] = has_batch ? view_of(out) : with_dimension(view_of(out), 0);
+    const std::int64_t batch = has_batch ? shape[0] : 1, channels = shape[has_batch ? 1 : 0];
+    const std::int64_t n = shape.size() > 1 ? shape.back() : 1;
+    add({data, {0, stride[0], stride[2], stride[1]}, type}, {1, batch, n, channels}, its);
+  }
+
   void launch(const Launcher& launcher) const {
     if (blocks_ > 0) launcher.launch(kernel, 0, {blocks_, threads}, all_);
   }
@@ -45,11 +56,5 @@ class PartialSummer {
   std::size_t count_ = 0;
   std::int64_t blocks_ = 0;
 };
-
-/// A [channels, n] or [batch, channels, n] tensor, indexed as [1, batch, n, channels].
-inline View with_channels_last(View view, bool has_batch = false) {
-  const auto* strides = view.stride + (has_batch ? 1 : 0);
-  return {view.data, {0, has_batch ? view.stride[0] : 0, strides[1], strides[0]}, view.type};
-}
 
 }  // namespace fusejit

@@ -6,9 +6,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "fusejit/kernel.hpp"
-#include "fusejit/source.hpp"
-#include "ops/core/operand.hpp"
+#include "ops/core/launcher.hpp"
 #include "templates/core/row_map.h"
 
 namespace fusejit {
@@ -81,10 +79,18 @@ class RowTiling {
   int columns_, pack_log2_, loads_log2_, row_threads_, rows_log2_ = 0, slices_ = 1;
 };
 
+/// The kernel in templates/`file`.cuh that has its op's name. Its variant is whether the rows are
+/// aligned.
+inline OpKernel row_kernel(const char* file, RowTiling (*tiling_of)(const Spec&)) {
+  const auto plan = [=](const Spec& spec, int aligned, Arch /*arch*/) {
+    return spec.program(file, spec.op().name, tiling_of(spec).constants(aligned));
+  };
+  return {plan, 2};
+}
+
 /// The kernel's `Row<T>`.
 struct RowArgument {
-  explicit RowArgument(const Operand& operand)
-      : data(operand.data()), stride(operand.last_stride()) {}
+  RowArgument(const Operand& operand) : data(operand.data()), stride(operand.last_stride()) {}
 
   const void* data;
   std::int64_t stride;

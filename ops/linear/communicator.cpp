@@ -17,8 +17,7 @@ constexpr int max_ranks = std::size(ExchangeArgs{}.inboxes);
 constexpr std::string_view protocol = "fusejit communicator 2";
 
 /// The message of what `work` threw, or nothing.
-template <class Work>
-std::string problem_with(Work work) {
+std::string problem_with(auto work) {
   try {
     work();
     return {};
@@ -28,9 +27,8 @@ std::string problem_with(Work work) {
 }
 
 /// Calls visit(rank, reader) on each rank's bytes.
-template <class Visit>
 void gather(const Communicator::AllGather& all_gather, const ExchangeArgs& group,
-            const ByteWriter& bytes, Visit visit) {
+            const ByteWriter& bytes, auto visit) {
   const auto head = [&](int rank) {
     return formatted("{}: rank {} of {}\n", protocol, rank, group.ranks);
   };
@@ -59,24 +57,21 @@ void note(std::string& first, int rank, std::string_view problem) {
 }  // namespace
 
 struct CommunicatorState::Greeting {
-  ByteWriter encode() const {
+  auto texts() {
+    return std::array{&problem,       &no_peer_memory, &no_nccl,   &nccl_id,
+                      &inbox.machine, &inbox.process,  &inbox.gpu, &inbox.ipc_handle};
+  }
+
+  ByteWriter encode() {
     ByteWriter writer;
-    for (const std::string* text : texts(*this)) writer.string(*text);
+    for (const std::string* text : texts()) writer.string(*text);
     return writer.u64(inbox.context).u64(inbox.address);
   }
 
-  static Greeting decode(ByteReader& reader) {
-    Greeting greeting;
-    for (std::string* text : texts(greeting)) *text = reader.string();
-    greeting.inbox.context = reader.u64();
-    greeting.inbox.address = reader.u64();
-    return greeting;
-  }
-
-  template <class Self>
-  static std::array<decltype(&std::declval<Self&>().problem), 8> texts(Self& self) {
-    return {&self.problem,       &self.no_peer_memory, &self.no_nccl,   &self.nccl_id,
-            &self.inbox.machine, &self.inbox.process,  &self.inbox.gpu, &self.inbox.ipc_handle};
+  void decode(ByteReader& reader) {
+    for (std::string* text : texts()) *text = reader.string();
+    inbox.context = reader.u64();
+    inbox.address = reader.u64();
   }
 
   std::string problem, no_peer_memory, no_nccl, nccl_id;
@@ -107,7 +102,8 @@ CommunicatorState::CommunicatorState(const Engine& engine, int rank, int size,
   std::vector<Greeting> greetings;
   std::string problem;
   gather(all_gather, exchange, mine.encode(), [&](int from, ByteReader& reader) {
-    const Greeting& greeting = greetings.emplace_back(Greeting::decode(reader));
+    Greeting& greeting = greetings.emplace_back();
+    greeting.decode(reader);
     note(problem, from, greeting.problem);
     note(no_peer_memory, from, greeting.no_peer_memory);
     note(no_nccl, from, greeting.no_nccl);

@@ -33,7 +33,7 @@ bool suits_wide_tiles(const ProductCall& call, std::int64_t multiprocessors) {
 /// tanh one. Otherwise it leaves fp32 sums in the workspace, and our kernel finishes.
 std::optional<MatrixProduct> whole_product(const Call& call) {
   if (call.activation() != Activation::none) return std::nullopt;
-  return ProductCall(call, call["residual"]).whole_product(call.flag("allow_tf32"));
+  return ProductCall(call, call["residual"]).whole_product();
 }
 
 std::size_t workspace(const Call& call) {
@@ -47,9 +47,8 @@ std::size_t workspace(const Call& call) {
   std::optional<MatrixProduct> product = whole_product(call);
   const bool is_whole = product.has_value();
   const void* sums = static_cast<std::byte*>(call.workspace()) + Cublas::workspace_bytes;
-  if (!is_whole)
-    product = its.bare_product({sums, DType::fp32, its.out.shape()}, call.flag("allow_tf32"));
-  if (!its.multiply_by_library(launcher, product, call.workspace())) return false;
+  if (!is_whole) product = its.bare_product({sums, DType::fp32, its.out.shape()});
+  if (!its.multiply_by_library(launcher, product)) return false;
   // An empty grid runs nothing, but it has the op recorded.
   if (is_whole && launcher.config().record.empty()) return true;
   const std::int64_t elements = is_whole ? 0 : its.rows * its.out_features;

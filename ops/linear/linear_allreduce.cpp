@@ -127,9 +127,7 @@ void run(const Call& call, const Launcher& launcher) {
     reject("{}: this call needs NCCL, which cannot take the per-thread default stream", name);
   const bool has_product =
       its.out.empty() ||
-      (its.rows > few_rows &&
-       its.multiply_by_library(launcher, its.whole_product(call.flag("allow_tf32")),
-                               call.workspace()));
+      (its.rows > few_rows && its.multiply_by_library(launcher, its.whole_product()));
   if (!has_product) {
     ExchangeArgs alone = group.exchange;
     alone.ranks = 1;

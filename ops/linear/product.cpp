@@ -73,32 +73,31 @@ LinearArgs ProductCall::arguments(std::int64_t tile_columns) const {
 }
 
 bool ProductCall::multiply_by_library(const Launcher& launcher,
-                                      const std::optional<MatrixProduct>& product,
-                                      void* workspace) const {
+                                      const std::optional<MatrixProduct>& product) const {
   if (in_features == 0) return false;
   const Cublas* cublas = Cublas::get(launcher.scope(), launcher.config().cublaslt);
   if (cublas == nullptr) return false;
-  if (product && cublas->multiply(launcher.stream(), *product, workspace)) return true;
+  if (product && cublas->multiply(launcher.stream(), *product, call.workspace())) return true;
   static constinit std::atomic_flag warned;
   if (!warned.test_and_set()) {
     log::warn(
         "{}: a product of {} rows is slow because cuBLASLt cannot take the tensors' layouts; make "
         "them contiguous, with rows that start on 16 bytes. This is said only once",
-        op, rows);
+        call.op().name, rows);
   }
   return false;
 }
 
-std::optional<MatrixProduct> ProductCall::bare_product(const ConstTensor& target,
-                                                       bool allow_tf32) const {
+std::optional<MatrixProduct> ProductCall::bare_product(const ConstTensor& target) const {
   const auto result = Matrix::of(target), left = Matrix::of(x.tensor()),
              right = Matrix::of(weight.tensor());
   if (!result || !result->by_row || !left || !right) return std::nullopt;
-  return MatrixProduct{.out = *result, .x = *left, .weight = *right, .allow_tf32 = allow_tf32};
+  return MatrixProduct{
+      .out = *result, .x = *left, .weight = *right, .allow_tf32 = call.flag("allow_tf32")};
 }
 
-std::optional<MatrixProduct> ProductCall::whole_product(bool allow_tf32) const {
-  std::optional<MatrixProduct> product = bare_product(out.tensor(), allow_tf32);
+std::optional<MatrixProduct> ProductCall::whole_product() const {
+  std::optional<MatrixProduct> product = bare_product(out.tensor());
   for (const Operand* addend : {&bias, &residual}) {
     if (!addend->present()) continue;
     const auto matrix = Matrix::of(addend->tensor());

@@ -23,15 +23,11 @@ struct ProductTiling {
   Params constants() const;
   int threads() const { return 32 * warps; }
 
-  /// How many times `blocks` at once must run, to cover this many outputs.
-  std::int64_t waves(std::int64_t outputs, std::int64_t blocks) const {
-    return divide_up(outputs, blocks * columns);
-  }
-
   /// The tiles' width that makes the last wave as full as the others. A few blocks on their own
   /// would leave most of the bandwidth idle.
   std::int64_t even_columns(std::int64_t outputs, std::int64_t blocks) const {
-    return std::max<std::int64_t>(divide_up(outputs, blocks * waves(outputs, blocks)), 4);
+    const std::int64_t waves = divide_up(outputs, blocks * columns);
+    return std::max<std::int64_t>(divide_up(outputs, blocks * waves), 4);
   }
 
   int rows, columns, warps, depth, resident_blocks;
@@ -45,10 +41,10 @@ inline const std::string product_inputs = R"(
 
 inline const Variable product_dtype{"dtype", "", "the type of all tensors: fp32, fp16 or bf16"};
 
-/// The tensors of a call.
+/// A call's tensors and sizes, by name.
 struct ProductCall {
   explicit ProductCall(const Call& call, const Operand& residual = std::nullopt)
-      : op(call.op().name),
+      : call(call),
         x(call.tensor(0)),
         weight(call.tensor(1)),
         bias(call.tensor(2)),
@@ -63,14 +59,14 @@ struct ProductCall {
 
   /// x weight^T into `target`, if cuBLASLt takes every tensor's layout. With the bias and the
   /// residual, it must also round only once.
-  std::optional<MatrixProduct> bare_product(const ConstTensor& target, bool allow_tf32) const;
-  std::optional<MatrixProduct> whole_product(bool allow_tf32) const;
+  std::optional<MatrixProduct> bare_product(const ConstTensor& target) const;
+  std::optional<MatrixProduct> whole_product() const;
 
   /// Runs the product by cuBLASLt, or else warns once and returns false.
-  bool multiply_by_library(const Launcher& launcher, const std::optional<MatrixProduct>& product,
-                           void* workspace) const;
+  bool multiply_by_library(const Launcher& launcher,
+                           const std::optional<MatrixProduct>& product) const;
 
-  const std::string& op;
+  const Call& call;
   const Operand &x, &weight, &bias, &out;
   Operand residual;
   std::int64_t rows, in_features, out_features;

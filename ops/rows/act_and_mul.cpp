@@ -1,6 +1,5 @@
 // act_and_mul and its gradients, on two tensors or on the halves of one.
 #include "fusejit/ops.hpp"
-#include "ops/core/launcher.hpp"
 #include "ops/core/rows.hpp"
 
 namespace fusejit {
@@ -10,11 +9,7 @@ RowTiling tiling_of(const Spec& spec) {
   return {spec.size("width"), spec.dtype(), {.loads = 1, .threads = 256, .sums = false}};
 }
 
-Program plan(const Spec& spec, int aligned, Arch /*arch*/) {
-  return spec.program("rows/act_and_mul", spec.op().name, tiling_of(spec).constants(aligned));
-}
-
-const OpKernel kernel{plan, 2};
+const OpKernel kernel = row_kernel("rows/act_and_mul", tiling_of);
 
 template <class... Operands>
 void launch(const Call& call, const Launcher& launcher, const Operands&... tensors) {

@@ -7,12 +7,7 @@ RowTiling tiling_of(const Spec& spec) {
   return {spec.size("hidden"), spec.dtype(), {.loads = 2, .threads = 512, .stretches = true}};
 }
 
-Program plan(const Spec& spec, int aligned, Arch /*arch*/) {
-  return spec.program("rows/fused_add_rms_norm", "fused_add_rms_norm",
-                      tiling_of(spec).constants(aligned));
-}
-
-const OpKernel kernel{plan, 2};
+const OpKernel kernel = row_kernel("rows/fused_add_rms_norm", tiling_of);
 
 [[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
   const auto [x, residual, weight, out, sum] = call.tensors<5>();

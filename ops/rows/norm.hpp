@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "fusejit/ops.hpp"
-#include "ops/core/launcher.hpp"
 #include "ops/core/rows.hpp"
 
 namespace fusejit {

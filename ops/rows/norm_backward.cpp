@@ -110,14 +110,12 @@ template <bool adds>
                                     launcher.device().multiprocessors * resident_blocks(tiling));
     const bool aligned = tiling.is_aligned(x, dy, dsum, weight, dx, dresidual, dweight);
     const bool is_lone_block = tiling.blocks_for(call.rows()) == 1;
-    SumsArgument sums{RowArgument(dweight), partials};
+    SumsArgument sums{dweight, partials};
     if (!is_lone_block) sums.dweight.data = nullptr;
     const Staging staging(call, tiling, adds, aligned, launcher.device().arch);
     launcher.launch(
         adds ? fused_kernel : plain_kernel, aligned, {blocks, tiling.block(), staging.shared_bytes},
-        RowsArgument{RowArgument(dx), RowArgument(dresidual), RowArgument(dy), RowArgument(x),
-                     RowArgument(dsum)},
-        RowArgument(weight), sums,
+        RowsArgument{dx, dresidual, dy, x, dsum}, RowArgument(weight), sums,
         map_rows(dx, dresidual.present() ? dresidual : dx, dy, x, dsum.present() ? dsum : x));
     if (is_lone_block) return;
   }

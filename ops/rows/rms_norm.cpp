@@ -11,11 +11,7 @@ RowTiling tiling_of(const Spec& spec) {
   return {spec.size("hidden"), spec.dtype(), {.loads = 2, .threads = threads, .stretches = true}};
 }
 
-Program plan(const Spec& spec, int aligned, Arch /*arch*/) {
-  return spec.program("rows/rms_norm", "rms_norm", tiling_of(spec).constants(aligned));
-}
-
-const OpKernel kernel{plan, 2};
+const OpKernel kernel = row_kernel("rows/rms_norm", tiling_of);
 
 [[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
   const auto [x, weight, out] = call.tensors<3>();

@@ -14,12 +14,7 @@ RowTiling tiling_of(const Spec& spec) {
           hidden / spec.size("heads") / 2};
 }
 
-Program plan(const Spec& spec, int aligned, Arch /*arch*/) {
-  return spec.program("rows/rms_norm_split_rope", "rms_norm_split_rope",
-                      tiling_of(spec).constants(aligned));
-}
-
-const OpKernel kernel{plan, 2};
+const OpKernel kernel = row_kernel("rows/rms_norm_split_rope", tiling_of);
 
 /// The kernel's `Table<T>`.
 struct TableArgument {

@@ -84,8 +84,8 @@ const OpKernel kernel{plan, widths};
   const Device& device = launcher.device();
   // The best is the one with which the busiest multiprocessor finishes first.
   const int width = std::ranges::min(std::views::iota(0, widths), {}, [&](int each) {
-    constexpr int overhead =
-        200;  // A block's step takes as long as its states do, and as this many more.
+    // A block's step takes as long as its states do, and as this many more.
+    constexpr int overhead = 200;
     const ScanTiling tiling(call, each, device.arch);
     return divide_up(sizes.blocks(tiling.channels), device.multiprocessors) *
            (tiling.channels * tiling.states + overhead);

@@ -103,25 +103,19 @@ void add_partial_sums(const Call& call, const Launcher& launcher, const WorkPlan
   const auto [batch, channels, length, state, groups, chunks] = work.sizes;
   const std::int64_t sequences = batch * work.segments;
   PartialSummer summer;
-  const auto add_over_time = [&](const Operand& out, const float* sums, std::int64_t count,
-                                 std::int64_t rows) {
-    summer.add(with_channels_last(view_of(out)), {1, 1, rows, channels},
-               {sums, count, rows * channels});
-  };
-  add_over_time(call["dA"], args.dA, sequences, state);
-  add_over_time(call["dD"], args.dD, sequences * block_warps, 1);
-  add_over_time(call["ddelta_bias"], args.ddelta_bias, sequences * block_warps, 1);
+  summer.add_by_channel(call["dA"], {args.dA, sequences, state * channels});
+  summer.add_by_channel(call["dD"], {args.dD, sequences * block_warps, channels});
+  summer.add_by_channel(call["ddelta_bias"], {args.ddelta_bias, sequences * block_warps, channels});
   for (const auto& [out, sums] : {std::pair{&call["dB"], args.dB}, {&call["dC"], args.dC}}) {
     if (out->present() && out->shape().size() == 2) {
-      add_over_time(*out, sums, sequences, state);
+      summer.add_by_channel(*out, {sums, sequences, state * channels});
     } else {
       summer.add(grouped_view(*out), {batch, groups, state, length},
                  {sums, work.splits, work.split_spacing, chunks * scan_chunk});
     }
   }
   // What each row's first segment carries out is the initial state's gradient.
-  summer.add(with_channels_last(view_of(call["dinitial_state"]), true), {1, batch, state, channels},
-             {args.carries, 1, 0});
+  summer.add_by_channel(call["dinitial_state"], {args.carries, 1, 0});
   summer.launch(launcher);
 }
 

@@ -54,9 +54,7 @@ class Op:
             schema = f"({', '.join(declared)}) -> ()"
             self.define(f"{name}_out", schema, range(self.count, len(declared)))
             _writes.functionalize_by(f"{name}_out", self.compute_and_assign)
-        if (
-            is_collective
-        ):  # Or a rank that does not use the result would have its call compiled away.
+        if is_collective:  # Or a rank that ignores the result would have its call compiled away.
             effects._register_effectful_op(self.operator, effects._EffectType.ORDERED)
 
     def define(self, name: str, schema: str, written: Sequence[int]) -> Any:
