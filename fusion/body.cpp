@@ -161,7 +161,7 @@ class Lowering {
       const int stage = std::max(terms()[value].stage, adds ? 0 : terms()[row].stage);
       body_.sinks.push_back({adds ? SinkKind::sum_over_rows : SinkKind::store, place.loop, stage,
                              value, row, terms().term_of(place.first), output.dtype,
-                             output.value->width});
+                             output.pitch()});
       align(tensor, body_.loops[place.loop].pack);
     }
   }
@@ -373,6 +373,30 @@ std::vector<int> Body::loads_for(const std::function<bool(const Sink&)>& chosen)
     for (const int operand : terms[id].operands) is_needed[operand] = true;
   }
   return {found.begin(), found.end()};
+}
+
+bool Body::can_overwrite(Slot input, Slot output) const {
+  const auto row_of = [&](Slot slot) {
+    return formatted("row{}", std::ranges::find(tensors, slot, &Tensor::slot) - tensors.begin());
+  };
+  const std::string read = row_of(input), written = row_of(output);
+  for (int id = 0; id < std::ssize(terms); ++id) {
+    const auto& operands = terms[id].operands;
+    if (!operands.empty() && terms[operands[0]].code == read) return false;  // Not in a pack.
+  }
+  for (int id = 0; id < std::ssize(loads); ++id) {
+    const Load& load = loads[id];
+    if (terms[load.row].code != read) continue;
+    const auto store = std::ranges::find_if(sinks, [&](const Sink& it) {
+      return it.kind == Sink::Kind::store && terms[it.target].code == written &&
+             it.loop == load.loop && it.column == load.column &&
+             load.count == loops[load.loop].pack;
+    });
+    if (store == sinks.end()) return false;
+    const auto later = loads_for([&](const Sink& it) { return it.stage > store->stage; });
+    if (std::ranges::binary_search(later, id)) return false;
+  }
+  return true;
 }
 
 std::variant<Body, NodePtr> lower(const std::vector<Target>& targets, std::int64_t groups,

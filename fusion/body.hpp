@@ -48,7 +48,7 @@ struct Body {
     int target;       ///< The term of a row to store to, or a number among tensors or reductions.
     int column = -1;  ///< The term of the pack's first.
     DType dtype = {};
-    std::int64_t width = 0;  ///< Of the whole row.
+    std::int64_t pitch = 0;  ///< Of a row of partial sums.
   };
 
   bool has(Sink::Kind kind) const;
@@ -56,6 +56,9 @@ struct Body {
 
   /// The loads that the sinks which are `chosen` need.
   std::vector<int> loads_for(const std::function<bool(const Sink&)>& chosen) const;
+
+  /// Whether each thread reads only what it will itself overwrite, and before it does.
+  bool can_overwrite(Slot input, Slot output) const;
 
   /// The kernel works on each of this many equal parts of a row by itself.
   std::int64_t groups = 1;

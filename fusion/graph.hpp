@@ -17,6 +17,9 @@ struct Output {
 
   std::int64_t width() const { return value->width / parts; }
 
+  /// The floats in a row of its partial sums, which are read four at a time.
+  std::int64_t pitch() const { return parts > 1 ? value->width : (value->width + 3) / 4 * 4; }
+
   NodePtr value;
   DType dtype;
   Role role = Role::row;

@@ -88,4 +88,13 @@ Schedule::Schedule(const Graph& graph, bool has_clusters) {
   Scheduler(*this, slot, has_clusters).write(std::move(targets));
 }
 
+bool Schedule::can_overwrite(Slot input, Slot output) const {
+  bool is_written = false;
+  for (const auto& [body, tiling] : kernels) {
+    is_written |= std::ranges::count(body.tensors, output, &Body::Tensor::slot) > 0;
+    if (is_written && !body.can_overwrite(input, output)) return false;
+  }
+  return true;
+}
+
 }  // namespace fusejit::fusion

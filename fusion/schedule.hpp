@@ -13,11 +13,21 @@ struct Tiling {
   /// The threads that share a row, or a tile of one.
   std::int64_t team() const { return std::int64_t{row_threads} * cluster; }
 
+  /// For a GPU without clusters, the compiler keeps floats across a reduction and needs more room.
+  int resident_blocks_for(bool has_clusters) const {
+    return has_clusters || stages == 1 ? resident_blocks : resident_blocks - resident_blocks / 3;
+  }
+
+  /// Whether a call with few rows may cut its pieces into narrower ones.
+  bool can_split() const { return sums && stages == 1 && block_rows > 1; }
+
   int row_threads = 1, block_rows = 1;
   int steps = 1;             ///< The packs that a thread has at once.
+  int stages = 1;            ///< Reductions come between them.
   int cluster = 1;           ///< The blocks that share a row.
   std::int64_t tiles = 1;    ///< Without reductions, a wide row is cut into this many.
   bool is_streamed = false;  ///< The row is too wide to hold, so each stage reads it again.
+  bool holds_all = true;     ///< Or only what is reduced, and the rest is read where it is used.
 
   /// How many of its blocks a multiprocessor should hold, which limits their registers.
   int resident_blocks = 1;
@@ -34,12 +44,20 @@ struct TiledBody {
 struct Schedule {
   Schedule(const Graph& graph, bool has_clusters);
 
+  /// Whether an output of rows may be an input of the same type and width, to work in place.
+  bool can_overwrite(Slot input, Slot output) const;
+
   std::vector<TiledBody> kernels;  ///< In the order of their launches.
   std::vector<NodePtr> stored;     ///< The reductions in the workspace, by their slots.
 };
 
 /// None if the kernel sums over rows, and a row is too wide to hold.
 std::optional<Tiling> choose_tiling(const Body& body, bool has_clusters);
+
+/// The one that its source includes.
+inline std::string_view template_of(const Tiling& tiling) {
+  return tiling.sums ? "fused/row_walk" : "fused/kernel";
+}
 
 /// The CUDA of a template `name<Spec>`, which takes one FusedArguments.
 std::string source_of(const TiledBody& kernel, std::string_view name, std::size_t numbers);

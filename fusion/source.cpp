@@ -95,9 +95,10 @@ class Printer {
       : body_(kernel.body), tiling_(kernel.tiling), code_(body_.terms), last_(body_.last_stage()) {}
 
   std::string print(std::string_view name, std::size_t numbers) {
-    code_.line("#include \"templates/fused/kernel.cuh\"\n\nnamespace fusejit {{\n");
-    code_.line("template <class Spec>\n__global__ void __launch_bounds__({}, {})",
-               tiling_.block_threads(), tiling_.resident_blocks);
+    code_.line("#include \"templates/{}.cuh\"\n\nnamespace fusejit {{\n", template_of(tiling_));
+    code_.line(
+        "template <class Spec>\n__global__ void __launch_bounds__({}, Spec::resident_blocks)",
+        tiling_.block_threads());
     code_.block(formatted("    {}(const __grid_constant__ FusedArguments<{}, {}> arguments)", name,
                           body_.tensors.size(), numbers),
                 [&] { sums() ? print_many_rows() : print_one_row(); });
@@ -110,7 +111,7 @@ class Printer {
 
   void print_one_row() {
     code_.line("const auto [row, g, lane] = own_row<Spec>();");
-    print_rows("row", "row");
+    print_rows("row");
     code_.line("wait_for_previous_kernel();");
     if (tiling_.block_rows > 1) code_.line("if (row >= arguments.map.rows) return;");
     for (int stage = 0; stage <= last_; ++stage) print_stage(stage);
@@ -118,37 +119,42 @@ class Printer {
 
   void print_many_rows() {
     code_.line("RowWalk<Spec> walk(arguments.walk);");
-    code_.line("const int g = walk.group, lane = walk.lane;");
+    code_.line("const int g = walk.group(), lane = walk.lane();");
     for (const Sink& sink : body_.sinks) {
       if (sink.kind != Sink::Kind::sum_over_rows) continue;
       code_.line("float {}[{}][{}] = {{}};", name_of(sink), steps(sink.loop), pack(sink.loop));
     }
     if (tiling_.cluster > 1) code_.line("open_mailboxes<Spec>();");
-    code_.line("wait_for_previous_kernel();");
-    code_.line("release_next_kernel();\n");
-    code_.block("for (; walk.goes_on(); walk.advance())", [&] {
-      print_rows("row", "walk.row()");
-      for (int stage = 0; stage <= last_; ++stage) print_stage(stage);
+    code_.block("for (; walk.has_lap(); walk.next_lap())", [&] {
+      print_rows("walk.start_lap()");
+      code_.line("wait_for_previous_kernel();");
+      code_.line("release_next_kernel();");
+      code_.block("for (; walk.goes_on(); walk.advance())", [&] {
+        for (int stage = 0; stage <= last_; ++stage) print_stage(stage);
+        code_.line("if (!walk.has_next_row()) continue;");
+        for (int tensor = 0; tensor < std::ssize(body_.tensors); ++tensor)
+          code_.line("row{0} = next_row(row{0}, arguments.tensors[{0}]);", tensor);
+      });
     });
     code_.line("");
-    print_rows("row", "walk.first_row");
+    print_rows("walk.run_start()");
     for (const Sink& sink : body_.sinks) {
       if (sink.kind != Sink::Kind::sum_over_rows) continue;
-      code_.line("#pragma unroll");
-      code_.block(steps_head(sink.loop, "lane"), [&] {
+      each_step(sink.loop, [&] {
         code_.line(
-            "write_sums<Spec>({0}[s], t < {1}, {2}, row{3}, walk.partials(arguments.tensors[{3}], "
+            "write_sums<Spec>({0}[s], t < {1} ? {2} : -1, row{3}, "
+            "walk.partials(arguments.tensors[{3}], "
             "{4}), walk.busy_rows());",
             name_of(sink), body_.loops[sink.loop].packs, code_.of(sink.column), sink.target,
-            sink.width);
+            sink.pitch);
       });
     }
   }
 
-  void print_rows(std::string_view prefix, std::string_view row) {
+  void print_rows(std::string_view row) {
     std::vector<std::string> names;
     for (const Body::Tensor& each : body_.tensors) {
-      names.push_back(formatted("{}{}", prefix, names.size()));
+      names.push_back(formatted("row{}", names.size()));
       code_.line("auto {} = first_row<{}{}>(arguments.tensors[{}]);", names.back(),
                  each.is_written ? "" : "const ", device_type(each.dtype), names.size() - 1);
     }
@@ -168,9 +174,13 @@ class Printer {
     }
     code_.line("");
     code_.declare(rows, true);
+    if (stage == 0 && sums()) {
+      // The compiler would put these off until the loads have arrived, if they came after them.
+      code_.declare(lone_reads(), true);
+      code_.block("if (walk.has_next_row())", [&] { print_prefetches(loads); });
+    }
     if (!tiling_.is_streamed) print_loads(loads);
     if (stage == 0) code_.declare(lone_reads(), true);
-    if (stage == 0 && sums()) print_prefetches(loads);
     if (stage == 0 && tiling_.cluster > 1 && !sums()) code_.line("open_mailboxes<Spec>();");
     if (body_.reductions.empty() && !sums()) code_.line("release_next_kernel();");
     code_.declare(values, true);
@@ -192,8 +202,12 @@ class Printer {
     code_.line("reduce_row<Spec, {}>({}, {});", stage, sums() ? "walk.turn" : "0",
                join(reductions, ", "));
     if (stage + 1 == last_ && !sums()) code_.line("release_next_kernel();");
-    keep_packed();
+    if (!carries_into(stage + 1)) keep_packed();
   }
+
+  /// After two reductions, a backward pass has fewer registers in its latest values than in the
+  /// loads that made them. So its last stage lets the compiler keep those.
+  bool carries_into(int stage) const { return sums() && stage == last_ && last_ > 1; }
 
   /// Otherwise the compiler keeps the floats that it has made of the loads.
   void keep_packed() {
@@ -205,13 +219,16 @@ class Printer {
   /// has no room, is made in each stage that uses it.
   std::vector<int> loads_at(int stage) {
     std::vector<int> loads;
-    const auto used = body_.loads_for([&](const Sink& it) { return it.stage == stage; });
+    auto used = body_.loads_for([&](const Sink& it) { return it.stage == stage; });
+    if (carries_into(stage)) {
+      for (const int id : body_.loads_for([&](const Sink& it) { return it.stage == stage - 1; }))
+        std::erase(used, id);
+    }
     const auto reduced =
         body_.loads_for([](const Sink& it) { return it.kind == Sink::Kind::reduce; });
     for (int id = 0; id < std::ssize(body_.loads); ++id) {
       const Body::Load& load = body_.loads[id];
-      const bool has_room =
-          tiling_.steps * pack(load.loop) <= 32 || std::ranges::binary_search(reduced, id);
+      const bool has_room = tiling_.holds_all || std::ranges::binary_search(reduced, id);
       const bool is_held = !tiling_.is_streamed && (sums() ? !load.is_broadcast : has_room);
       if (is_held ? body_.terms[load.row].stage == stage : std::ranges::binary_search(used, id)) {
         loads.push_back(id);
@@ -257,25 +274,26 @@ class Printer {
 
   /// A block that sums takes one row after another, and would otherwise wait for memory at each.
   void print_prefetches(const std::vector<int>& loads) {
-    print_rows("next", "walk.next_row()");
-    const auto prefetch = [&](int row, int column) {
-      if (const Term& its = body_.terms[row];
-          its.operands.empty() && !body_.terms[column].uses_data)
-        code_.line("prefetch<Spec>({}, {});", replace_all(its.code, "row", "next"),
-                   code_.of(column));
-    };
-    for (const int id : lone_reads())
-      prefetch(body_.terms[id].operands[0], body_.terms[id].operands[1]);
-    for (int loop = 0; loop < std::ssize(body_.loops); ++loop) {
-      const auto is_wanted = [&](int id) {
-        return body_.loads[id].loop == loop && !body_.loads[id].is_broadcast;
+    for (int tensor = 0; tensor < std::ssize(body_.tensors); ++tensor) {
+      const auto is_known = [&](int row, int column) {
+        return body_.terms[row].code == formatted("row{}", tensor) &&
+               !body_.terms[column].uses_data;
       };
-      if (std::ranges::none_of(loads, is_wanted)) continue;
-      each_pack(loop, [&] {
-        for (const int id : loads) {
-          if (is_wanted(id)) prefetch(body_.loads[id].row, body_.loads[id].column);
-        }
-      });
+      const auto prefetch = [&](int column) {
+        code_.line("prefetch<Spec>(next_row(row{0}, arguments.tensors[{0}]), {1});", tensor,
+                   code_.of(column));
+      };
+      for (const int id : lone_reads()) {
+        if (const auto& its = body_.terms[id].operands; is_known(its[0], its[1])) prefetch(its[1]);
+      }
+      for (const int id : loads) {
+        const Body::Load& load = body_.loads[id];
+        if (!is_known(load.row, load.column)) continue;
+        each_pack(load.loop, [&] {
+          if (load.is_broadcast) code_.line("if (arguments.tensors[{}].step == 0) break;", tensor);
+          prefetch(load.column);
+        });
+      }
     }
   }
 
@@ -312,7 +330,11 @@ class Printer {
       values.insert(values.end(), its.begin(), its.end());
       if (its.size() == 1 && is_dot(*sink)) values.push_back(its[0]);
     }
+    const auto is_reduction = [](const Sink* it) { return it->kind == Sink::Kind::reduce; };
     each_pack(loop, [&] {
+      if (sums() && tiling_.block_rows > 1 && last_ > 0 &&
+          !std::ranges::all_of(sinks, is_reduction))
+        code_.line("if (!walk.has_row()) continue;");
       for (const Sink* sink : sinks) {
         if (sink->kind == Sink::Kind::store)
           code_.line("{} {}[{}];", body_.terms[sink->value].type, name_of(*sink), pack(loop));
@@ -366,17 +388,22 @@ class Printer {
     const bool is_full = tiling_.is_streamed
                              ? packs == longest() && packs % span == 0
                              : packs == tiling_.team() * tiling_.steps * tiling_.tiles;
-    code_.line("#pragma unroll");
-    code_.block(steps_head(loop, tiling_.is_streamed ? "first" : "lane"), [&] {
+    each_step(loop, [&] {
       if (!is_full) code_.line("if (t >= {}) continue;", packs);
-      if (sums() && tiling_.block_rows > 1) code_.line("if (!walk.has_row()) continue;");
       inside();
     });
   }
 
-  std::string steps_head(int loop, std::string_view first) const {
-    return formatted("for (int s = 0, t = {}; s < {}; ++s, t += {})", first, steps(loop),
-                     tiling_.team());
+  template <class Inside>
+  void each_step(int loop, Inside inside) {
+    code_.line("#pragma unroll");
+    code_.block(formatted("for (int s = 0, t = {}; s < {}; ++s, t += {})",
+                          tiling_.is_streamed ? "first" : "lane", steps(loop), tiling_.team()),
+                [&] {
+                  if (tiling_.can_split() && steps(loop) > 1)
+                    code_.line("if (!walk.has_step(s)) continue;");
+                  inside();
+                });
   }
 
   std::int64_t longest() const {

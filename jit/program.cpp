@@ -141,12 +141,10 @@ Program builtin_program(std::string_view op, std::string_view file, std::string_
   return program;
 }
 
-Program generated_program(std::string_view op, std::string source, std::string_view header,
-                          std::string_view kernel, Params variant) {
-  Program program = builtin_program(op, header, kernel, {}, std::move(variant));
+Program with_generated_source(Program program, std::string source) {
   std::vector files = *program.files;
   std::string digest = hex(sha256(source));
-  files.insert(files.begin(), {formatted("{}.cu", kernel), std::move(source), std::move(digest)});
+  files.insert(files.begin(), {program.name + ".cu", std::move(source), std::move(digest)});
   program.files = std::make_shared<const std::vector<SourceFile>>(std::move(files));
   program.flags.emplace_back("--fmad=false");
   return program;

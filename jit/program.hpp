@@ -56,10 +56,9 @@ struct Program {
 Program builtin_program(std::string_view op, std::string_view file, std::string_view kernel,
                         Params params, Params variant);
 
-/// The same for the kernel of that name in a source that fusejit wrote, which includes
-/// templates/`header`.cuh. No product in it fuses with a sum unless it says so.
-Program generated_program(std::string_view op, std::string source, std::string_view header,
-                          std::string_view kernel, Params variant);
+/// Makes a built-in's kernel the one in a source that fusejit wrote, which includes its template.
+/// No product in it fuses with a sum unless it says so.
+Program with_generated_source(Program program, std::string source);
 
 /// A user's kernel that has been checked and whose headers have been read.
 class UserKernel {

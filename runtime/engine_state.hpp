@@ -5,9 +5,9 @@
 #include <mutex>
 
 #include "fusejit/engine.hpp"
+#include "runtime/concurrent_table.hpp"
 #include "runtime/fetcher.hpp"
 #include "runtime/function.hpp"
-#include "runtime/function_table.hpp"
 
 namespace fusejit {
 
@@ -19,9 +19,10 @@ class EngineState {
   /// The hot path of an op: one hash and one lookup. `family` has its top byte free, for the
   /// device. Null on a miss.
   const Function* find(const DeviceScope& scope, std::uint64_t family, std::string_view key) {
-    const Function* found = table_.find(on_device(scope, family), key);
-    if (found != nullptr) tally.memory_hits.increment();
-    return found;
+    const Function* const* found = table_.find(on_device(scope, family), key);
+    if (found == nullptr) return nullptr;
+    tally.memory_hits.increment();
+    return *found;
   }
 
   /// Loads what find() missed, and checks the op's arguments against it.
@@ -29,7 +30,7 @@ class EngineState {
                       std::span<const Argument> arguments, const Planner& plan) {
     const Function& loaded = load(scope, plan);
     loaded.check(arguments);
-    table_.insert(on_device(scope, family), key, loaded);
+    table_.insert(on_device(scope, family), key, &loaded);
     return loaded;
   }
 
@@ -53,7 +54,7 @@ class EngineState {
 
   Loaded fetch_and_load(const DeviceScope& scope, const Request& request, const Planner& plan);
 
-  FunctionTable table_;
+  ConcurrentTable<const Function*> table_;
   std::mutex mutex_;
   std::map<Digest, std::shared_future<Loaded>> attempts_;  ///< Running or successful.
 };

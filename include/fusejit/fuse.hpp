@@ -29,7 +29,8 @@ struct List : std::span<const T> {
 /// A fused function. Any thread may call it, and copies share what they have traced.
 ///
 /// A tensor's last dimension is its row, and its leading dimensions broadcast as in PyTorch. An
-/// output has all of those and then its Expr's width, and may overlap nothing.
+/// output has all of those and then its Expr's width, and may overlap nothing. But it may be an
+/// input of its type and shape, if each thread reads only the columns of that which it writes.
 class FUSEJIT_API Fused {
  public:
   /// The function's tensors, and then its other parameters, each in order.

@@ -53,6 +53,13 @@ class Launcher {
                      std::array{args.address...}.data());
   }
 
+  /// Loads a kernel that only other batches need, so that they will not compile.
+  template <class Args>
+  void prepare(const OpKernel& kernel, const Args& args) const {
+    if (state_.find(scope_, family_of({&kernel, 0}), spec_.key()) == nullptr) [[unlikely]]
+      load({&kernel, 0}, std::array{Argument::of(args)});
+  }
+
  private:
   using Variant = Spec::Variant;
 

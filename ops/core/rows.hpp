@@ -56,17 +56,14 @@ class RowTiling {
   }
 
   Params constants(int aligned) const {
-    return {{"columns", columns_},           {"pack", pack()},
-            {"slice_packs", slice_packs()},  {"row_threads", row_threads_},
+    const int slice_packs =
+        std::min(divide_up(columns_ >> pack_log2_, row_threads_), 1 << loads_log2_);
+    return {{"columns", columns_},           {"pack", 1 << pack_log2_},
+            {"slice_packs", slice_packs},    {"row_threads", row_threads_},
             {"block_rows", 1 << rows_log2_}, {"aligned", aligned != 0}};
   }
 
   Dim3 block() const { return {row_threads_, 1 << rows_log2_}; }
-  int block_threads() const { return row_threads_ << rows_log2_; }
-  int pack() const { return 1 << pack_log2_; }
-  int slice_packs() const {
-    return std::min(divide_up(columns_ >> pack_log2_, row_threads_), 1 << loads_log2_);
-  }
   int slices() const { return slices_; }
   std::int64_t blocks_for(std::int64_t rows) const { return ((rows - 1) >> rows_log2_) + 1; }
 

@@ -1,14 +1,56 @@
 #include "ops/fused/fused_op.hpp"
 
 #include <mutex>
+#include <numeric>
 
 #include "support/hash.hpp"
 #include "support/process.hpp"
 #include "support/text.hpp"
 
 namespace fusejit {
+namespace {
 
-using fusion::TiledBody;
+ScheduledGraph in_its_own_order(const fusion::Graph& graph) {
+  if (graph.inputs.size() + graph.outputs.size() > Signature::capacity ||
+      graph.number_places.size() > 16) {
+    reject("a fused function, with what its gradient saves, has at most {} tensors and 16 floats",
+           Signature::capacity);
+  }
+  std::vector<int> inputs(graph.inputs.size()), outputs(graph.outputs.size());
+  std::iota(inputs.begin(), inputs.end(), 0);
+  std::iota(outputs.begin(), outputs.end(), inputs.size());
+  return {graph, inputs, outputs};
+}
+
+std::size_t most_kernels(const ScheduledGraph& its) {
+  return std::max(its.schedules.front().kernels.size(), its.schedules.back().kernels.size());
+}
+
+std::string signature_of(const ScheduledGraph& its) {
+  const fusion::Graph& graph = its.graph;
+  std::string text;
+  for (const fusion::NodePtr& each : graph.inputs)
+    text += formatted("input{}: {}[*, {}]\n", each->place(), name_of(each->dtype), each->width);
+  for (std::size_t i = 0; i < graph.number_places.size(); ++i)
+    text += formatted("number{}: float\n", i);
+  for (std::size_t i = 0; i < graph.outputs.size(); ++i) {
+    const fusion::Output& output = graph.outputs[i];
+    text += formatted("-> output{}: {}[*, {}]", i, name_of(output.dtype), output.width());
+    const char* before = "; over";
+    for (const fusion::NodePtr& input : graph.inputs) {
+      const auto allows = [&](const fusion::Schedule& it) {
+        return it.can_overwrite(input->place(), static_cast<int>(graph.inputs.size() + i));
+      };
+      if (output.role == fusion::Output::Role::row && output.dtype == input->dtype &&
+          output.width() == input->width && std::ranges::all_of(its.schedules, allows))
+        text += formatted("{} input{}", std::exchange(before, ","), input->place());
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+}  // namespace
 
 const FusedOp& FusedOp::of(const fusion::Graph& graph) {
   std::string text = graph.text();
@@ -20,77 +62,27 @@ const FusedOp& FusedOp::of(const fusion::Graph& graph) {
       .first->second;
 }
 
-FusedOp::FusedOp(const fusion::Graph& its, std::string text, std::string name) : graph(its) {
-  if (graph.inputs.size() + graph.outputs.size() > Signature::capacity ||
-      graph.number_places.size() > 16) {
-    reject("a fused function, with what its gradient saves, has at most {} tensors and 16 floats",
-           Signature::capacity);
-  }
-  const auto uses_cluster = [](const TiledBody& kernel) { return kernel.tiling.cluster > 1; };
-  if (std::ranges::any_of(plans_.emplace_back(graph, true).schedule.kernels, uses_cluster))
-    plans_.emplace_back(graph, false);
-
+FusedOp::FusedOp(const fusion::Graph& graph, std::string text, std::string name)
+    : scheduled(in_its_own_order(graph)),
+      kernels_([this](const Spec&, int) -> const ScheduledGraph& { return scheduled; }, 1,
+               most_kernels(scheduled)) {
   Op op{.name = std::move(name),
         .summary = "a fused function",
-        .signature = {signature_text(), {}},
-        .kernels = {},
+        .signature = {signature_of(scheduled), {}},
+        .kernels = kernels_.all(),
         .run = [this](const Call& call,
-                      const Launcher& launcher) { launch_fused(*this, call, launcher); },
+                      const Launcher& launcher) { kernels_.launch(call, launcher); },
         .samples = {},
         .graph = std::move(text)};
-  bool sums = false, stores = false;
-  for (Plan& plan : plans_) {
-    for (const TiledBody& kernel : plan.schedule.kernels) {
-      if (kernel.body.tensors.size() > Signature::capacity)
+  for (const fusion::Schedule& schedule : scheduled.schedules) {
+    for (const auto& [body, tiling] : schedule.kernels) {
+      if (body.tensors.size() > Signature::capacity)
         reject("a kernel has at most {} tensors; split the function in two", Signature::capacity);
-      op.kernels.push_back(&plan.kernels.emplace_back(
-          OpKernel{[this, &kernel](const Spec&, int aligned, Arch) {
-                     return program_of(kernel, aligned != 0);
-                   },
-                   2, [this, &plan](const Spec&, Arch arch) { return &plan_for(arch) == &plan; }}));
-      sums |= kernel.tiling.sums;
+      if (tiling.sums || !schedule.stored.empty())
+        op.workspace = [this](const Call& call) { return scheduled.workspace(call); };
     }
-    stores |= !plan.schedule.stored.empty();
   }
-  sums_kernel.plan = [](const Spec& spec, int /*variant*/, Arch /*arch*/) {
-    return spec.program("fused/sums", "add_fused_sums", {{"threads", sums_threads}});
-  };
-  if (sums) op.kernels.push_back(&sums_kernel);
-  if (sums || stores)
-    op.workspace = [this](const Call& call) { return fused_workspace(*this, call); };
   op_ = &add_op(std::move(op));
-}
-
-std::string FusedOp::signature_text() {
-  std::string text;
-  fusion::Slot slot = 0;
-  const auto add = [&](const std::string& name, DType dtype, bool is_table, std::int64_t width) {
-    text += formatted("{}: {}[*, {}]\n", name, name_of(dtype), width);
-    if (is_table) tables_ |= set_of(slot);
-    ++slot;
-  };
-  for (const fusion::NodePtr& each : graph.inputs)
-    add(formatted("input{}", each->place()), each->dtype, !each->operands.empty(), each->width);
-  for (std::size_t i = 0; i < graph.number_places.size(); ++i)
-    text += formatted("number{}: float\n", i);
-  for (int i = 0; const fusion::Output& each : graph.outputs)
-    add(formatted("-> output{}", i++), each.dtype, each.index != nullptr, each.width());
-  return text;
-}
-
-Program FusedOp::program_of(const TiledBody& kernel, bool is_aligned) const {
-  const fusion::Tiling& tiling = kernel.tiling;
-  const std::string comment = "// " + replace_all(trim(op_->graph), "\n", "\n// ") + "\n\n";
-  return generated_program(
-      op_->name, comment + source_of(kernel, op_->name, graph.number_places.size()), "fused/kernel",
-      op_->name,
-      {{"row_threads", tiling.row_threads},
-       {"block_rows", tiling.block_rows},
-       {"cluster", tiling.cluster},
-       {"stages", kernel.body.last_stage() + 1},
-       {"pieces", kernel.body.groups * tiling.tiles},
-       {"tile_packs", tiling.tiles > 1 ? tiling.row_threads * tiling.steps : 0},
-       {"aligned", is_aligned}});
 }
 
 std::vector<Program> FusedOp::programs(Arch arch) const {

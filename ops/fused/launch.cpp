@@ -1,162 +1,14 @@
-// The host's side of templates/fused: where a call's rows are, and the launches that cover them.
+// The host's side of templates/fused: the arguments and the launches that cover a call.
 #include <cstring>
 
-#include "ops/fused/fused_op.hpp"
-#include "templates/fused/arguments.h"
+#include "ops/fused/summing.hpp"
 
 namespace fusejit {
 namespace {
 
-using fusion::Body;
 using fusion::Output;
 using fusion::Slot;
 using fusion::TiledBody;
-using Word = long long;  // NOLINT(google-runtime-int): as in the kernels' structs.
-
-/// More multiprocessors never need less room, so a workspace is sized for this many.
-constexpr int most_multiprocessors = 256;
-
-/// Writes a RowMap of any number of tensors, from its innermost axis out.
-class RowMapWriter {
- public:
-  static constexpr std::size_t words(std::size_t tensors) {
-    return 2 + (Dims::capacity - 1) * (2 + tensors);
-  }
-
-  RowMapWriter(Word* map, std::size_t tensors) : map_(map), axis_(map + 2), tensors_(tensors) {
-    map_[0] = map_[1] = axis_[0] = 1;
-    std::fill_n(axis_ + 2, tensors, 0);
-  }
-
-  template <class StrideOf>
-  void add(std::int64_t size, StrideOf stride_of) {
-    if (size == 1) return;
-    std::array<Word, Signature::capacity> strides;
-    bool continues = true;
-    for (std::size_t i = 0; i < tensors_; ++i) {
-      strides[i] = stride_of(i);
-      continues &= strides[i] == axis_[0] * axis_[2 + i];
-    }
-    if (!continues && axis_[0] != 1) {
-      axis_ += 2 + tensors_;
-      axis_[0] = 1;
-      ++map_[1];
-    }
-    if (axis_[0] == 1) std::copy_n(strides.begin(), tensors_, axis_ + 2);
-    axis_[0] *= size;
-    map_[0] *= size;
-  }
-
-  /// Gives the number of rows.
-  std::int64_t finish() const {
-    for (Word* axis = map_ + 2; map_[1] > 1 && axis <= axis_; axis += 2 + tensors_)
-      axis[1] = static_cast<Word>(UINT64_MAX / std::max<std::uint64_t>(axis[0], 1));
-    return map_[0];
-  }
-
- private:
-  Word *map_, *axis_;
-  std::size_t tensors_;
-};
-
-/// A call's leading dimensions, counted from the innermost.
-class Rows {
- public:
-  Rows(const FusedOp& fused, const Call& call) : fused_(fused), call_(call) {
-    const auto tensors = static_cast<Slot>(call.op().signature.tensors.size());
-    for (Slot slot = 0; slot < tensors; ++slot) {
-      if (call.tensor(slot).shape().size() < fused.row_rank(slot)) reject_shape(slot);
-      while (sizes.size() < rank(slot)) sizes.push_back(1);
-      for (std::size_t dim = 0; dim < rank(slot); ++dim) {
-        if (sizes[dim] == 1) sizes[dim] = size(slot, dim);
-        if (size(slot, dim) != 1 && size(slot, dim) != sizes[dim]) reject_shape(slot);
-      }
-    }
-    for (const std::int64_t size : sizes) {
-      if (size < 0 || __builtin_mul_overflow(count, size, &count) || count >> 48 != 0)
-        reject_shape(0);
-    }
-    for (Slot slot = tensors; slot-- > std::ssize(fused.graph.inputs);) {
-      const bool has_all_rows = output(slot).role <= Output::Role::saved;
-      for (std::size_t dim = 0; has_all_rows && dim < sizes.size(); ++dim) {
-        if (size(slot, dim) != sizes[dim]) reject_shape(slot);
-      }
-    }
-  }
-
-  const Output& output(Slot slot) const {
-    return fused_.graph.outputs[slot - fused_.graph.inputs.size()];
-  }
-
-  std::int64_t size(Slot slot, std::size_t dim) const {
-    return dim < rank(slot) ? call_.tensor(slot).shape()[rank(slot) - 1 - dim] : 1;
-  }
-  std::int64_t stride(Slot slot, std::size_t dim) const {
-    return dim < rank(slot) ? call_.tensor(slot).stride(rank(slot) - 1 - dim) : 0;
-  }
-
-  Dims sizes;
-  std::int64_t count = 1;
-
- private:
-  std::size_t rank(Slot slot) const {
-    return call_.tensor(slot).shape().size() - fused_.row_rank(slot);
-  }
-
-  [[noreturn]] void reject_shape(Slot slot) const {
-    Dims outer_first;
-    for (std::size_t dim = sizes.size(); dim-- > 0;) outer_first.push_back(sizes[dim]);
-    reject("{}: {} has shape {}, which does not fit the others' leading dimensions, {}",
-           call_.op().name, call_.op().signature.tensors[slot].name,
-           to_text(call_.tensor(slot).shape()), to_text(outer_first));
-  }
-
-  const FusedOp& fused_;
-  const Call& call_;
-};
-
-/// How a kernel's blocks share the sums over rows. It sums along the dimensions that none of its
-/// sums has. Any that only some have are left to add_fused_sums.
-struct Summing {
-  Summing(const TiledBody& kernel, const Rows& rows, int multiprocessors) {
-    const fusion::Tiling& tiling = kernel.tiling;
-    if (!tiling.sums) return;
-    Set in_all = ~Set{0};
-    for (const Body::Sink& sink : kernel.body.sinks) {
-      if (sink.kind != Body::Sink::Kind::sum_over_rows) continue;
-      const Slot slot = kernel.body.tensors[sink.target].slot;
-      Set own = 0;
-      for (std::size_t dim = 0; dim < rows.sizes.size(); ++dim)
-        own |= rows.size(slot, dim) != 1 ? set_of(dim) : 0;
-      tensors |= set_of(sink.target);
-      kept |= own;
-      in_all &= own;
-      is_direct &= rows.output(slot).parts == 1;
-    }
-    for (std::size_t dim = 0; dim < rows.sizes.size(); ++dim)
-      ((kept & set_of(dim)) != 0 ? runs : walk.length) *= rows.sizes[dim];
-
-    // The multiprocessors of a GPU do not all divide into large clusters.
-    const std::int64_t room = std::min(multiprocessors, most_multiprocessors) *
-                              tiling.resident_blocks * (tiling.cluster > 2 ? 7 : 8) / 8 /
-                              tiling.cluster;
-    const std::int64_t turns = divide_up(walk.length, tiling.block_rows);
-    const std::int64_t pieces = std::max<std::int64_t>(runs, 1) * kernel.body.groups * tiling.tiles;
-    // Two turns take less time than a second launch.
-    walk.blocks = turns <= 2 ? 1 : std::clamp<std::int64_t>(room / pieces, 1, turns);
-    is_direct &= walk.blocks == 1 && in_all == kept && rows.count > 0;
-  }
-
-  std::int64_t partial_bytes(const Output& output) const {
-    return runs * walk.blocks * output.value->width * std::int64_t{sizeof(float)};
-  }
-
-  Set tensors = 0;  ///< The kernel's that are sums.
-  Set kept = 0;     ///< Dimensions.
-  Word runs = 1;
-  FusedWalk walk{1, 1};
-  bool is_direct = true;  ///< The kernel writes the sums themselves.
-};
 
 /// Hands out a workspace from its start.
 struct Room {
@@ -167,82 +19,98 @@ struct Room {
   std::size_t used = 0;
 };
 
-std::int64_t stored_bytes(const fusion::Node& node, const Rows& rows) {
+std::int64_t stored_bytes(const fusion::Node& node, const CallRows& rows) {
   return rows.count * node.width << size_shift(node.dtype);
 }
 
-class FusedCall {
+class GeneratedCall {
  public:
-  FusedCall(const FusedOp& fused, const Call& call, const Launcher& launcher)
-      : fused_(fused),
+  GeneratedCall(const ScheduledGraph& scheduled, const Call& call, const Launcher& launcher,
+                const OpKernel& sums_kernel, std::size_t workspace_bytes)
+      : scheduled_(scheduled),
         call_(call),
         launcher_(launcher),
-        rows_(fused, call),
-        plan_(fused.plan_for(launcher.device().arch)),
-        first_stored_(static_cast<Slot>(call.op().signature.tensors.size())) {}
+        sums_kernel_(sums_kernel),
+        rows_(scheduled, call),
+        schedule_(scheduled.schedule_for(launcher.device().arch)),
+        workspace_bytes_(workspace_bytes) {}
 
-  void run() {
-    for (const fusion::NodePtr& node : plan_.schedule.stored)
-      room_.take(stored_bytes(*node, rows_));
-    for (std::size_t i = 0; i < plan_.kernels.size(); ++i)
-      launch(plan_.schedule.kernels[i], plan_.kernels[i]);
+  void run(const std::vector<OpKernel>& kernels) {
+    for (const fusion::NodePtr& node : schedule_.stored) take(stored_bytes(*node, rows_));
+    for (std::size_t i = 0; i < schedule_.kernels.size(); ++i)
+      launch(schedule_.kernels[i], kernels.at(i));
   }
 
  private:
+  void* take(std::int64_t bytes) {
+    if (room_.used + bytes > workspace_bytes_)
+      reject("{} has given itself too small a workspace", call_.op().name);
+    return at(room_.take(bytes));
+  }
+
   void launch(const TiledBody& kernel, const OpKernel& op_kernel) {
-    const Summing summing(kernel, rows_, launcher_.device().multiprocessors);
+    const fusion::Tiling& tiling = kernel.tiling;
     const auto& all = kernel.body.tensors;
     // A FusedArguments.
-    constexpr std::size_t tensor_words = sizeof(FusedTensor) / sizeof(Word);
+    constexpr std::size_t tensor_words = sizeof(FusedTensor) / sizeof(Word),
+                          walk_words = sizeof(FusedWalk) / sizeof(Word);
     std::array<Word,
                Signature::capacity*(tensor_words + 1) + RowMapWriter::words(Signature::capacity)>
         words;
-    Word* end = words.data();
-    const auto append = [&](const auto& value, std::size_t bytes) {
-      std::memcpy(end, &value, bytes);
-      const std::size_t count = bytes / sizeof(Word);
-      end += count;
+    const std::size_t numbers = scheduled_.graph.number_places.size();
+    Word* const walk_at = &words[all.size() * tensor_words];
+    Word* const map_at = walk_at + walk_words + numbers / 2 + 1;
+
+    const auto& device = launcher_.device();
+    Summing summing(kernel, rows_, device.multiprocessors, has_large_shared_memory(device.arch),
+                    workspace_bytes_ - room_.used);
+    RowMapWriter map(map_at, all.size());
+    const auto add_axes = [&](Set chosen) {
+      for (std::size_t dim = 0; dim < rows_.sizes.size(); ++dim) {
+        if ((chosen & set_of(dim)) != 0)
+          map.add(rows_.sizes[dim], [&](std::size_t i) { return stride(all[i].slot, dim); });
+      }
     };
+    add_axes(~summing.kept);
+    const Word* walked = tiling.sums ? map.turn_longest_outward() : nullptr;
+    const std::int64_t walk_stride = tiling.sums ? summing.walk_along(walked[0]) : 0;
 
     bool is_aligned = true;
     std::array<float*, Signature::capacity> partials;
     for (std::size_t i = 0; i < all.size(); ++i) {
       FusedTensor tensor = describe(all[i].slot);
-      if ((summing.tensors & set_of(i)) != 0 && !summing.is_direct) {
+      if (tiling.sums) tensor.step = walked[2 + i] * walk_stride << size_shift(all[i].dtype);
+      if ((summing.tensors & set_of(i)) != 0 && !summing.is_direct()) {
         partials[i] = tensor.partials =
-            static_cast<float*>(at(room_.take(summing.partial_bytes(rows_.output(all[i].slot)))));
-      } else if (all[i].slot < first_stored_) {
-        is_aligned &= call_.tensor(all[i].slot).has_aligned_rows(all[i].alignment);
+            static_cast<float*>(take(summing.partial_bytes(rows_.output(all[i].slot))));
+      } else if (all[i].slot < rows_.tensors()) {
+        is_aligned &= rows_.tensor(all[i].slot).has_aligned_rows(all[i].alignment);
       }
-      append(tensor, sizeof tensor);
+      std::memcpy(&words[i * tensor_words], &tensor, sizeof tensor);
     }
-    append(summing.walk, sizeof summing.walk);
-    const std::size_t numbers = fused_.graph.number_places.size();
+    std::memcpy(walk_at, &summing.walk, sizeof summing.walk);
     std::array<float, 18> values{};
     for (std::size_t i = 0; i < numbers; ++i) values[i] = call_.real_option(i);
-    append(values, (numbers / 2 + 1) * sizeof(Word));
+    std::memcpy(walk_at + walk_words, &values, (numbers / 2 + 1) * sizeof(Word));
+    add_axes(summing.kept);
+    const Word* end = map_at + RowMapWriter::words(all.size());
 
-    RowMapWriter map(end, all.size());
-    for (const Set chosen : {~summing.kept, summing.kept}) {
-      for (std::size_t dim = 0; dim < rows_.sizes.size(); ++dim) {
-        if ((chosen & set_of(dim)) != 0)
-          map.add(rows_.sizes[dim], [&](std::size_t i) { return stride(all[i].slot, dim); });
-      }
-    }
-    end += RowMapWriter::words(all.size());
-
-    const fusion::Tiling& tiling = kernel.tiling;
-    const std::int64_t pieces = kernel.body.groups * tiling.tiles;
-    const std::int64_t teams = summing.tensors != 0
-                                   ? summing.runs * summing.walk.blocks * pieces
-                                   : divide_up(rows_.count * pieces, tiling.block_rows);
+    const std::int64_t teams =
+        divide_up(rows_.count * kernel.body.groups * tiling.tiles, tiling.block_rows);
     if (map.finish() > 0) {
       launcher_.launch_with(
           {&op_kernel, is_aligned},
-          {teams * tiling.cluster, {tiling.row_threads, tiling.block_rows}, 0, tiling.cluster},
+          tiling.sums ? summing.geometry()
+                      : Geometry{teams * tiling.cluster,
+                                 {tiling.row_threads, tiling.block_rows},
+                                 0,
+                                 tiling.cluster},
           Argument{words.data(), static_cast<std::size_t>(end - words.data()) * sizeof(Word)});
     }
-    if (summing.tensors != 0 && !summing.is_direct) add_sums(kernel, summing, partials.data());
+    if (!tiling.sums) return;
+    if (!summing.is_direct()) return add_sums(kernel, summing, partials.data());
+    static constexpr FusedSums none{};
+    launcher_.prepare(sums_kernel_, none);
   }
 
   [[gnu::noinline]] void add_sums(const TiledBody& kernel, const Summing& summing,
@@ -258,12 +126,12 @@ class FusedCall {
         terms = std::max<std::int64_t>(terms, sum.terms.rows);
       }
       const auto term_threads = static_cast<std::int64_t>(
-          std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(divide_up(terms, 4), 32)));
-      const std::int64_t columns = sums_threads / term_threads;
+          std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(divide_up(terms, 4), 64)));
+      const std::int64_t lanes = GeneratedKernels::sums_threads / term_threads;
       std::int64_t blocks = 0;
       for (const FusedSum& sum : std::span(all.sums).first(count))
-        blocks = std::max<std::int64_t>(blocks, sum.rows.rows * divide_up(sum.width, columns));
-      launcher_.launch(fused_.sums_kernel, 0, {{blocks, count}, {columns, term_threads}}, all);
+        blocks = std::max<std::int64_t>(blocks, sum.rows.rows * divide_up(sum.width, 4 * lanes));
+      launcher_.launch(sums_kernel_, 0, {{blocks, count}, {lanes, term_threads}}, all);
     }
   }
 
@@ -276,8 +144,8 @@ class FusedCall {
     sum.type = static_cast<FusedSum::Type>(output.dtype);
     RowMapWriter own(&sum.rows.rows, 2), terms(&sum.terms.rows, 1);
     terms.add(rows_.count > 0 ? summing.walk.blocks * output.parts : 0,
-              [&](auto) { return sum.width; });
-    std::int64_t spacing = summing.walk.blocks * output.value->width;
+              [&](auto) { return output.pitch() / output.parts; });
+    std::int64_t spacing = summing.walk.blocks * output.pitch();
     for (std::size_t dim = 0; dim < rows_.sizes.size(); ++dim) {
       if ((summing.kept & set_of(dim)) == 0) continue;
       (rows_.size(slot, dim) == 1 ? terms : own).add(rows_.sizes[dim], [&](std::size_t i) {
@@ -290,15 +158,15 @@ class FusedCall {
   }
 
   FusedTensor describe(Slot slot) const {
-    if (slot >= first_stored_) {
+    if (slot >= rows_.tensors()) {
       Room before;
-      for (Slot each = first_stored_; each < slot; ++each)
+      for (Slot each = rows_.tensors(); each < slot; ++each)
         before.take(stored_bytes(stored(each), rows_));
-      return {at(before.used), 1, 0, 0, nullptr};
+      return {at(before.used), 1, 0, 0, 0, nullptr};
     }
-    const Operand& its = call_.tensor(slot);
-    FusedTensor tensor{const_cast<void*>(its.data()), its.last_stride(), 0, 0, nullptr};
-    if (fused_.row_rank(slot) == 2) {
+    const Operand& its = rows_.tensor(slot);
+    FusedTensor tensor{const_cast<void*>(its.data()), its.last_stride(), 0, 0, 0, nullptr};
+    if (scheduled_.row_rank(slot) == 2) {
       tensor.table_rows = its.shape()[its.shape().size() - 2];
       tensor.table_stride = its.stride(its.shape().size() - 2);
     }
@@ -306,42 +174,42 @@ class FusedCall {
   }
 
   std::int64_t stride(Slot slot, std::size_t dim) const {
-    if (slot < first_stored_) return rows_.stride(slot, dim);
+    if (slot < rows_.tensors()) return rows_.stride(slot, dim);
     std::int64_t inner = stored(slot).width;
     while (dim-- > 0) inner *= rows_.sizes[dim];
     return inner;
   }
 
-  const fusion::Node& stored(Slot slot) const {
-    return *plan_.schedule.stored[slot - first_stored_];
-  }
+  const fusion::Node& stored(Slot slot) const { return *schedule_.stored[slot - rows_.tensors()]; }
   void* at(std::size_t offset) const { return static_cast<std::byte*>(call_.workspace()) + offset; }
 
-  const FusedOp& fused_;
+  const ScheduledGraph& scheduled_;
   const Call& call_;
   const Launcher& launcher_;
-  const Rows rows_;
-  const FusedOp::Plan& plan_;
-  Slot first_stored_;
+  const OpKernel& sums_kernel_;
+  const CallRows rows_;
+  const fusion::Schedule& schedule_;
+  std::size_t workspace_bytes_;
   Room room_;
 };
 
 }  // namespace
 
-[[gnu::flatten]] void launch_fused(const FusedOp& fused, const Call& call,
-                                   const Launcher& launcher) {
-  FusedCall(fused, call, launcher).run();
+[[gnu::flatten]] void GeneratedKernels::launch(const Call& call, const Launcher& launcher, int form,
+                                               std::size_t workspace_bytes) const {
+  GeneratedCall(definition_(call, form), call, launcher, sums_kernel_, workspace_bytes)
+      .run(kernels_[form]);
 }
 
-std::size_t fused_workspace(const FusedOp& fused, const Call& call) {
-  const Rows rows(fused, call);
+std::size_t ScheduledGraph::workspace(const Call& call) const {
+  const CallRows rows(*this, call);
   std::size_t most = 0;
-  for (const FusedOp::Plan& plan : fused.plans()) {
+  for (const fusion::Schedule& schedule : schedules) {
     Room room;
-    for (const fusion::NodePtr& node : plan.schedule.stored) room.take(stored_bytes(*node, rows));
-    for (const TiledBody& kernel : plan.schedule.kernels) {
-      const Summing summing(kernel, rows, most_multiprocessors);
-      for (Set left = summing.is_direct ? 0 : summing.tensors; left != 0; left &= left - 1)
+    for (const fusion::NodePtr& node : schedule.stored) room.take(stored_bytes(*node, rows));
+    for (const TiledBody& kernel : schedule.kernels) {
+      const Summing summing(kernel, rows, Summing::most_multiprocessors);
+      for (Set left = summing.is_direct() ? 0 : summing.tensors; left != 0; left &= left - 1)
         room.take(
             summing.partial_bytes(rows.output(kernel.body.tensors[std::countr_zero(left)].slot)));
     }

@@ -1,128 +1,80 @@
-// rms_norm_backward and fused_add_rms_norm_backward, which share their kernels.
+// rms_norm_backward and fused_add_rms_norm_backward, whose kernels are generated.
+#include "ops/fused/generated.hpp"
 #include "ops/rows/norm.hpp"
 
 namespace fusejit {
 namespace {
 
-/// The threads that share a multiprocessor, which leaves each of them 128 registers: more would
-/// spill.
-constexpr int resident_threads = 512;
+/// The flags of a form of fused_add_rms_norm_backward.
+constexpr int with_dsum = 1, with_dresidual = 2;
 
-RowTiling tiling_of(const Spec& spec) {
-  return {spec.size("hidden"), spec.dtype(), {.loads = 2, .threads = resident_threads}};
-}
+/// It computes r again, behind the same barrier as mean(g x), so the forward pass saves nothing.
+template <bool adds>
+ScheduledGraph define(const Spec& spec, int form) {
+  const auto place_of = [&](std::string_view name) {
+    const auto& all = spec.op().signature.tensors;
+    return static_cast<int>(std::ranges::find(all, name, &Signature::Tensor::name) - all.begin());
+  };
+  const auto read = [&](std::string_view name, DType dtype, bool is_broadcast = false) {
+    return cast(fusion::input({place_of(name), dtype, spec.size("hidden"), is_broadcast}),
+                DType::fp32);
+  };
+  const DType sum_dtype = adds ? spec.dtype("residual_dtype") : spec.dtype();
+  const Expr dy = read("dy", spec.dtype()), x = read(adds ? "residual_out" : "x", sum_dtype);
+  const Expr r = rsqrt(mean(x * x) + spec.real("eps")), n = x * r;
+  Expr g = dy;
+  if (spec.flag("weight"))
+    g = g * (read("weight", spec.dtype("weight_dtype"), true) + spec.real("weight_offset"));
+  Expr dx = r * (g - n * (mean(g * x) * r));
+  if ((form & with_dsum) != 0) dx = dx + read("dresidual_out", sum_dtype);
 
-int resident_blocks(const RowTiling& tiling) { return resident_threads / tiling.block_threads(); }
-
-/// The most blocks, and so rows of partial sums, on any GPU: enough for 256 multiprocessors.
-std::int64_t most_blocks(const RowTiling& tiling, std::int64_t rows) {
-  return std::min<std::int64_t>(tiling.blocks_for(rows), 256 * resident_blocks(tiling));
-}
-
-/// How sum_partials maps columns to threads. Narrow rows leave many partial sums of few columns, so
-/// there a block takes fewer columns and more rows at a time.
-struct SumTiling {
-  explicit SumTiling(std::int64_t hidden)
-      : pack(hidden % 4 == 0 ? 4 : 1), lanes(hidden <= 8192 ? 8 : 32), groups(256 / lanes) {}
-
-  int pack, lanes, groups;
-};
-
-/// The kernel's InputQueue.
-struct Staging {
-  Staging(const Spec& spec, const RowTiling& tiling, bool adds, bool aligned, Arch arch) {
-    const int shift = size_shift(spec.dtype());
-    if (!aligned || tiling.pack() << shift != 16) return;
-    const int column_bytes =
-        (1 << shift) + (adds ? 2 << size_shift(spec.dtype("residual_dtype")) : 1 << shift);
-    const int stage_bytes =
-        tiling.block_threads() * tiling.slice_packs() * tiling.pack() * column_bytes;
-    const int blocks = resident_blocks(tiling);
-    const int room = (has_large_shared_memory(arch) ? 196 << 10 : 96 << 10) / blocks;
-    // Fetching past the row in hand helps only where neither other blocks nor the row's own size
-    // keep memory busy. Elsewhere it is slower.
-    const bool starved = blocks <= 3 && blocks * tiling.slices() * stage_bytes < 56 << 10;
-    stages = std::min(tiling.slices() + (starved ? 1 : 0), room / stage_bytes);
-    if (stages < tiling.slices()) stages = 0;
-    shared_bytes = stages * stage_bytes;
+  std::vector<fusion::Output> outputs{{dx.node(), spec.dtype()}};
+  std::vector places{place_of("dx")};
+  if ((form & with_dresidual) != 0) {
+    outputs.push_back({(dx * spec.real("alpha")).node(), sum_dtype});
+    places.push_back(place_of("dresidual"));
   }
-
-  int stages = 0, shared_bytes = 0;
-};
+  if (spec.flag("weight_grad")) {
+    outputs.push_back({(dy * n).node(), spec.dtype("weight_dtype"), fusion::Output::Role::sum});
+    places.push_back(place_of("dweight"));
+  }
+  const fusion::Graph graph(std::move(outputs));
+  return {graph, graph.input_places, places};
+}
 
 template <bool adds>
-Program plan(const Spec& spec, int aligned, Arch arch) {
-  const RowTiling tiling = tiling_of(spec);
-  Params constants = tiling.constants(aligned);
-  const Staging staging(spec, tiling, adds, aligned != 0, arch);
-  constants.insert(constants.end(), {{"resident_blocks", resident_blocks(tiling)},
-                                     {"stages", staging.stages},
-                                     {"shared_bytes", staging.shared_bytes},
-                                     {"adds", adds}});
-  if (!adds) constants.insert(constants.end(), {{"residual_dtype", spec.dtype()}, {"alpha", 1.0f}});
-  return spec.program("rows/norm_backward", "norm_backward", std::move(constants));
+const ScheduledGraph& definition(const Spec& spec, int form) {
+  static auto& known = *new ConcurrentTable<ScheduledGraph>;
+  const ScheduledGraph* found = known.find(form, spec.key());
+  return found ? *found : known.insert(form, spec.key(), define<adds>(spec.settled(), form));
 }
 
-Program plan_sum(const Spec& spec, int /*variant*/, Arch /*arch*/) {
-  const auto [pack, lanes, groups] = SumTiling(spec.size("hidden"));
-  return spec.program("rows/norm_backward", "sum_partials",
-                      {{"pack", pack}, {"lanes", lanes}, {"groups", groups}});
-}
+/// A row that is too wide to hold takes one kernel for its sums, and one for the gradients.
+const GeneratedKernels plain_kernels(definition<false>, 1, 2),
+    fused_kernels(definition<true>, 4, 2);
 
-const OpKernel plain_kernel{plan<false>, 2}, fused_kernel{plan<true>, 2};
-const OpKernel sum_kernel{plan_sum, 1,
-                          [](const Spec& spec, Arch) { return spec.flag("weight_grad"); }};
-
+/// A row of partial sums for each block, and two sums for each row that is too wide. It follows
+/// from x alone, and lets a GPU have as many blocks as it can hold.
 std::size_t partial_bytes(const Call& call) {
-  const int hidden = call.size("hidden");
-  if (call.rows() == 0 || hidden == 0) return 0;
-  return most_blocks(tiling_of(call), call.rows()) * hidden * sizeof(float);
+  const std::int64_t hidden = call.size("hidden"), rows = call.rows();
+  if (rows == 0 || hidden == 0) return 0;
+  const std::int64_t most = hidden <= 8192 ? std::min<std::int64_t>(hidden, 512) << 14
+                                           : std::max(hidden << 10, 16 * rows);
+  return std::min(rows * (4 * hidden + 20) + 32, most);
 }
 
 std::size_t workspace(const Call& call) {
   return call.flag("weight_grad") ? partial_bytes(call) : 0;
 }
 
-/// The kernel's `NormRows`.
-struct RowsArgument {
-  RowArgument dx, dresidual, dy, x, dsum;
-};
+void run_plain(const Call& call, const Launcher& launcher) {
+  plain_kernels.launch(call, launcher, 0, workspace(call));
+}
 
-/// The kernel's `SumsTarget`.
-struct SumsArgument {
-  RowArgument dweight;
-  const void* partials;
-};
-
-template <bool adds>
-[[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
-  const Operand absent = std::nullopt;
-  const Operand &dy = call["dy"], &weight = call["weight"], &dx = call["dx"],
-                &dweight = call["dweight"];
-  const Operand& x = adds ? call["residual_out"] : call["x"];
-  const Operand& dsum = adds ? call["dresidual_out"] : absent;
-  const Operand& dresidual = adds ? call["dresidual"] : absent;
-  const void* partials = dweight.present() ? call.workspace() : nullptr;
-  std::int64_t blocks = 0;
-  if (call.rows() > 0) {
-    const RowTiling tiling = tiling_of(call);
-    blocks = std::min<std::int64_t>(most_blocks(tiling, call.rows()),
-                                    launcher.device().multiprocessors * resident_blocks(tiling));
-    const bool aligned = tiling.is_aligned(x, dy, dsum, weight, dx, dresidual, dweight);
-    const bool is_lone_block = tiling.blocks_for(call.rows()) == 1;
-    SumsArgument sums{dweight, partials};
-    if (!is_lone_block) sums.dweight.data = nullptr;
-    const Staging staging(call, tiling, adds, aligned, launcher.device().arch);
-    launcher.launch(
-        adds ? fused_kernel : plain_kernel, aligned, {blocks, tiling.block(), staging.shared_bytes},
-        RowsArgument{dx, dresidual, dy, x, dsum}, RowArgument(weight), sums,
-        map_rows(dx, dresidual.present() ? dresidual : dx, dy, x, dsum.present() ? dsum : x));
-    if (is_lone_block) return;
-  }
-  if (!dweight.present()) return;
-  const auto [pack, lanes, groups] = SumTiling(call.size("hidden"));
-  launcher.launch(sum_kernel, 0, {divide_up(call.size("hidden"), pack * lanes), {lanes, groups}},
-                  RowArgument(dweight), partials, static_cast<int>(blocks));
+void run_fused(const Call& call, const Launcher& launcher) {
+  const int form = (call["dresidual_out"].present() ? with_dsum : 0) |
+                   (call["dresidual"].present() ? with_dresidual : 0);
+  fused_kernels.launch(call, launcher, form, workspace(call));
 }
 
 template <void (*settle_forward)(Spec&)>
@@ -147,8 +99,8 @@ const Op& plain = add_op({
         -> dweight?: like weight; if weight_grad)",
                   norm_params({weight_grad})},
     .settle = settle<settle_norm>,
-    .kernels = {&plain_kernel, &sum_kernel},
-    .run = run<false>,
+    .kernels = plain_kernels.all(),
+    .run = run_plain,
     .workspace = workspace,
     .samples = {"hidden=128,4096,18944 dtype=bf16",
                 "hidden=111,1048576 dtype=fp16 weight_dtype=fp32 weight_offset=1",
@@ -173,8 +125,8 @@ const Op& fused = add_op({
         -> dweight?: like weight; if weight_grad)",
                   add_norm_params({weight_grad})},
     .settle = settle<settle_add_norm>,
-    .kernels = {&fused_kernel, &sum_kernel},
-    .run = run<true>,
+    .kernels = fused_kernels.all(),
+    .run = run_fused,
     .workspace = workspace,
     .samples = {"hidden=4096,16384 dtype=bf16",
                 "hidden=8192 dtype=fp16 residual_dtype=fp32 weight_dtype=fp32 alpha=0.5"},

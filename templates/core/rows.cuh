@@ -62,22 +62,6 @@ FUSEJIT_DEVICE int64 stride_of(const Row<T>& row) {
   return Spec::aligned ? 1 : row.stride;
 }
 
-// The same thread map, for scratch rows that are always aligned.
-template <class Spec>
-struct Dense : Spec {
-  FUSEJIT_CONSTANT bool aligned = true;
-};
-
-// Calls visit(p, i) for element i of pack p of a slice.
-template <class Spec, class Visit>
-FUSEJIT_DEVICE void for_each_element(Visit visit) {
-#pragma unroll
-  for (int p = 0; p < Spec::slice_packs; ++p) {
-#pragma unroll
-    for (int i = 0; i < Spec::pack; ++i) visit(p, i);
-  }
-}
-
 // Calls visit(p, column) for each pack of slice `index` that lies within the row.
 template <class Spec, class Visit>
 FUSEJIT_DEVICE void for_each_pack(int index, Visit visit) {
@@ -163,28 +147,21 @@ struct Slice {
   }
 };
 
-// Replaces each value by its sum over a row's threads. In a loop, `turn` alternates between 0 and
-// 1, so that one barrier a round is enough.
-template <class Spec, int N>
-FUSEJIT_DEVICE void row_sums(float (&values)[N], int turn = 0) {
+// The sum of `value` over a row's threads, in each of them.
+template <class Spec>
+FUSEJIT_DEVICE float row_sum(float value) {
   constexpr int warps = Spec::row_threads / warp_size;
-#pragma unroll
-  for (float& value : values) value = warp_sum<(warps > 0 ? warp_size : Spec::row_threads)>(value);
+  value = warp_sum<(warps > 0 ? warp_size : Spec::row_threads)>(value);
   if constexpr (warps > 1) {
-    __shared__ alignas(16) float warp_sums[2][N][(warps + 3) / 4 * 4];
-    if (threadIdx.x % warp_size == 0) {
-#pragma unroll
-      for (int n = 0; n < N; ++n) warp_sums[turn][n][threadIdx.x / warp_size] = values[n];
-    }
+    __shared__ alignas(16) float warp_sums[(warps + 3) / 4 * 4];
+    if (threadIdx.x % warp_size == 0) warp_sums[threadIdx.x / warp_size] = value;
     __syncthreads();
     // A few broadcast reads are quicker than a second round of shuffles.
+    value = warp_sums[0];
 #pragma unroll
-    for (int n = 0; n < N; ++n) {
-      values[n] = warp_sums[turn][n][0];
-#pragma unroll
-      for (int warp = 1; warp < warps; ++warp) values[n] += warp_sums[turn][n][warp];
-    }
+    for (int warp = 1; warp < warps; ++warp) value += warp_sums[warp];
   }
+  return value;
 }
 
 }  // namespace fusejit

@@ -9,14 +9,18 @@ struct FusedTensor {
   void* data;
   long long stride;                    // Between columns.
   long long table_rows, table_stride;  // If an index picks the row.
+  long long step;                      // The bytes from one of a thread's rows to its next.
 
   // For a sum over rows: where each block leaves its part, or null to write the tensor itself.
   float* partials;
 };
 
-// For a kernel that sums over rows. Each run of `length` rows has one sum, and `blocks` share it.
+// For a kernel that sums over rows. Each run of `length` rows has one sum. Its `blocks`
+// (blockIdx.y) take `abreast` of them at a time. Without reductions, each piece of a row may be
+// split in two `splits` times over, and a thread then has only `steps` packs.
 struct FusedWalk {
-  long long length, blocks;
+  long long length, blocks, abreast;
+  int splits, steps;
 };
 
 template <int Tensors, int Numbers>

@@ -9,6 +9,16 @@ namespace fusejit {
 FUSEJIT_CONSTANT float infinity = __builtin_bit_cast(float, 0x7f800000U);
 FUSEJIT_CONSTANT float not_a_number = __builtin_bit_cast(float, 0x7fc00000U);
 
+// As an activation's type: fp32's accuracy, but with no branch, so that elements can overlap.
+struct Precise : fp32 {};
+
+// Of 1 or more, by one step of Newton's method. From 2^126 on it gives 0.
+template <>
+FUSEJIT_DEVICE float reciprocal<Precise>(float x) {
+  const float first = reciprocal<bf16>(x);
+  return first == 0.0f ? first : fmaf(first, fmaf(-x, first, 1.0f), first);
+}
+
 // The storage type of integers and bools.
 template <class I>
 struct Integer {

@@ -31,52 +31,6 @@ FUSEJIT_DEVICE RowPlace own_row() {
   return {static_cast<int64>(unit / Spec::pieces), piece, first_pack<Spec>(piece)};
 }
 
-// The rows of a block that sums over them. It keeps one piece, so that each thread keeps its
-// columns. Every thread takes as many turns, since reductions need them all.
-template <class Spec>
-class RowWalk {
- public:
-  FUSEJIT_DEVICE explicit RowWalk(const FusedWalk& walk)
-      : group(blockIdx.x / Spec::cluster % Spec::pieces),
-        lane(first_pack<Spec>(group)),
-        first_row(int64{share() / static_cast<unsigned>(walk.blocks)} * walk.length),
-        walk_(walk),
-        at_(int64{share() % static_cast<unsigned>(walk.blocks)} * Spec::block_rows) {}
-
-  FUSEJIT_DEVICE bool goes_on() const { return at_ < walk_.length; }
-  FUSEJIT_DEVICE bool has_row() const { return at_ + threadIdx.y < walk_.length; }
-  FUSEJIT_DEVICE int64 row() const { return nearest(at_); }
-  FUSEJIT_DEVICE int64 next_row() const { return nearest(at_ + walk_.blocks * Spec::block_rows); }
-
-  // How many rows of the block's threads can have had a row.
-  FUSEJIT_DEVICE int busy_rows() const {
-    return static_cast<int>(lesser_of(walk_.length, int64{Spec::block_rows}));
-  }
-
-  FUSEJIT_DEVICE void advance() {
-    at_ += walk_.blocks * Spec::block_rows;
-    turn = (turn + 1) & 3;
-  }
-
-  FUSEJIT_DEVICE fp32* partials(const FusedTensor& tensor, int64 width) const {
-    return reinterpret_cast<fp32*>(tensor.partials ? tensor.partials + share() * width : nullptr);
-  }
-
-  const int group, lane;
-  const int64 first_row;
-  int turn = 0;
-
- private:
-  static FUSEJIT_DEVICE unsigned share() { return blockIdx.x / Spec::cluster / Spec::pieces; }
-
-  FUSEJIT_DEVICE int64 nearest(int64 at) const {
-    return first_row + lesser_of(at + (Spec::block_rows == 1 ? 0 : threadIdx.y), walk_.length - 1);
-  }
-
-  const FusedWalk& walk_;
-  int64 at_;
-};
-
 template <class T>
 FUSEJIT_DEVICE Row<T> first_row(const FusedTensor& tensor) {
   return {static_cast<T*>(tensor.data), tensor.stride};
@@ -184,51 +138,10 @@ FUSEJIT_DEVICE void store(const V (&values)[N], Row<T> row, int column) {
   }
 }
 
-// Brings the next row into the L2 while this one is worked on, at no cost in registers.
-template <class Spec, class T>
-FUSEJIT_DEVICE void prefetch(Row<const T> row, int column) {
-  const T* address = row.data + column * stride_of<Spec>(row);
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-}
-
 template <class P, int N>
 FUSEJIT_DEVICE void keep_packed(P (&packs)[N]) {
 #pragma unroll
   for (P& pack : packs) pack.keep_packed();
-}
-
-template <class Spec, int N>
-FUSEJIT_DEVICE auto& sums_by_row() {
-  __shared__ float sums[Spec::block_rows][N][Spec::row_threads];
-  return sums;
-}
-
-template <class Spec, int N, class T>
-FUSEJIT_DEVICE void store_sums(const float (&sums)[N], Row<T> row, fp32* partials, int column) {
-  if (partials != nullptr) return store<Dense<Spec>>(sums, Row<fp32>{partials, 1}, column);
-  store<Spec>(sums, row, column);
-}
-
-// Leaves a pack of a block's sums among the partial ones, or if there are none in `row`. Every
-// thread of the block must call it.
-template <class Spec, int N, class T>
-FUSEJIT_DEVICE void write_sums(const float (&sums)[N], bool is_inside, int column, Row<T> row,
-                               fp32* partials, int rows) {
-  if constexpr (Spec::block_rows == 1) {
-    if (is_inside) store_sums<Spec>(sums, row, partials, column);
-  } else {
-    auto& all = sums_by_row<Spec, N>();
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < N; ++i) all[threadIdx.y][i][threadIdx.x] = sums[i];
-    __syncthreads();
-    for (int i = threadIdx.y; is_inside && i < N; i += Spec::block_rows) {
-      float total[1] = {};
-#pragma unroll 8
-      for (int y = 0; y < rows; ++y) total[0] += all[y][i][threadIdx.x];
-      store_sums<Spec>(total, row, partials, column + i);
-    }
-  }
 }
 
 }  // namespace fusejit

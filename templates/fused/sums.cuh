@@ -1,7 +1,7 @@
 // Adds up the partial sums that a generated kernel left, in a fixed order.
 //
-// blockIdx.y is the tensor. A block takes blockDim.x of its elements, and each row of its threads
-// takes every blockDim.y-th term of those.
+// blockIdx.y is the tensor. A thread takes four of its elements, and every blockDim.y-th term of
+// those; the block then adds up its threads' totals.
 #include "templates/core/rows.cuh"
 #include "templates/fused/arguments.h"
 
@@ -15,49 +15,71 @@ FUSEJIT_DEVICE void store_total(char* place, float total) {
 template <class Spec>
 __global__ void __launch_bounds__(Spec::threads)
     add_fused_sums(const __grid_constant__ FusedSums all) {
-  __shared__ float totals[Spec::threads];
+  __shared__ alignas(16) float totals[4 * Spec::threads];
   const FusedSum& sum = all.sums[blockIdx.y];
-  const unsigned row_blocks = (static_cast<unsigned>(sum.width) - 1) / blockDim.x + 1;
+  const int width = static_cast<int>(sum.width), columns = 4 * blockDim.x;
+  const unsigned row_blocks = static_cast<unsigned>(width - 1) / columns + 1;
   const int64 row = blockIdx.x / row_blocks;
-  const int column = blockIdx.x % row_blocks * blockDim.x + threadIdx.x;
-  const bool exists = row < sum.rows.rows && column < sum.width;
+  const int begin = blockIdx.x % row_blocks * columns, column = begin + 4 * threadIdx.x;
+  const bool exists = row < sum.rows.rows;
 
   // Arguments are read from cold memory. All that is done while the previous kernel still runs.
   struct {
     int64 data = 0;
   } offset;
-  Row<const float> first{sum.partials + column};
+  Row<const fp32> first{reinterpret_cast<const fp32*>(sum.partials) + column};
   locate(sum.rows, row, offset, first);
   const FusedSum::Type type = sum.type;
-  const int64 element = offset.data + column * sum.stride;
-  char* out = static_cast<char*>(sum.data) + element * (type == FusedSum::Type::fp32 ? 4 : 2);
-  int64 terms = exists ? sum.terms.rows : 0,
+  const int size = type == FusedSum::Type::fp32 ? 4 : 2;
+  char* out = static_cast<char*>(sum.data) + (offset.data + begin * sum.stride) * size;
+  int64 terms = exists && column < width ? sum.terms.rows : 0, stride = sum.stride * size,
         spacing = sum.terms.rank == 1 ? sum.terms.axes[0].stride[0] : 0;
-  asm volatile("" : "+l"(out), "+l"(first.data), "+l"(terms), "+l"(spacing));
+  asm volatile("" : "+l"(out), "+l"(stride), "+l"(terms), "+l"(spacing));
   wait_for_previous_kernel();
 
-  float total = 0.0f;
-  if (spacing != 0) {
-#pragma unroll 8
-    for (int64 i = threadIdx.y; i < terms; i += blockDim.y) total += first.data[i * spacing];
+  float total[4] = {};
+  const auto add = [&](const Pack<fp32, 4>& term) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total[i] += term[i];
+  };
+  if (spacing != 0 && spacing % 4 == 0) {
+    // The compiler would unroll a plain loop but for its last turns, which then each wait.
+    const fp32* next = first.data + threadIdx.y * spacing;
+#pragma unroll 1
+    for (int64 left = terms - threadIdx.y; left > 0; left -= 8 * blockDim.y) {
+      Pack<fp32, 4> batch[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i, next += blockDim.y * spacing) {
+        if (i * blockDim.y < left) batch[i].load(next);
+      }
+#pragma unroll
+      for (const auto& term : batch) add(term);
+    }
   } else {
 #pragma unroll 1
     for (int64 i = threadIdx.y; i < terms; i += blockDim.y) {
-      Row<const float> term = first;
-      locate(sum.terms, i, term);
-      total += *term.data;
+      Row<const fp32> place = first;
+      locate(sum.terms, i, place);
+      Pack<fp32, 4> term;
+      term.load(place.data, 1, 0, width - column);
+      add(term);
     }
   }
   release_next_kernel();
-  totals[threadIdx.y * blockDim.x + threadIdx.x] = total;
+  const int own = threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) totals[4 * own + i] = total[i];
   __syncthreads();
-  if (!exists || threadIdx.y > 0) return;
 
+#pragma unroll 1
+  for (int at = own; exists && at < columns && begin + at < width; at += Spec::threads) {
+    float result = 0.0f;
 #pragma unroll 8
-  for (unsigned i = 1; i < blockDim.y; ++i) total += totals[i * blockDim.x + threadIdx.x];
-  if (type == FusedSum::Type::fp32) store_total<fp32>(out, total);
-  if (type == FusedSum::Type::fp16) store_total<fp16>(out, total);
-  if (type == FusedSum::Type::bf16) store_total<bf16>(out, total);
+    for (unsigned y = 0; y < blockDim.y; ++y) result += totals[y * columns + at];
+    if (type == FusedSum::Type::fp32) store_total<fp32>(out + at * stride, result);
+    if (type == FusedSum::Type::fp16) store_total<fp16>(out + at * stride, result);
+    if (type == FusedSum::Type::bf16) store_total<bf16>(out + at * stride, result);
+  }
 }
 
 }  // namespace fusejit

@@ -59,12 +59,11 @@ FUSEJIT_DEVICE void normalise_row(Load load, LoadFactors load_factors, Write wri
 #pragma unroll
   for (int slice = 0; slice < held; ++slice) (keep(slice, values[slice]), ...);
 
-  float squares[] = {0.0f};
+  float squares = 0.0f;
 #pragma unroll
-  for (const Values& each : values) squares[0] += each.sum_of_squares();
-  for (int slice = held; slice < slices; ++slice) squares[0] += load(slice).sum_of_squares();
-  row_sums<Spec>(squares);
-  const float scale = inverse_rms<Spec>(squares[0]);
+  for (const Values& each : values) squares += each.sum_of_squares();
+  for (int slice = held; slice < slices; ++slice) squares += load(slice).sum_of_squares();
+  const float scale = inverse_rms<Spec>(row_sum<Spec>(squares));
 
   release_next_kernel();  // Any sooner, and a chain of small launches is slower.
 

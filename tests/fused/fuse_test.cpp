@@ -34,13 +34,26 @@ TEST_CASE_FIXTURE(Fixture,
   CHECK_EQ(engine.counters().compiles, 1);
 }
 
+TEST_CASE_FIXTURE(Fixture, "an output may be an input only if no thread reads another's columns") {
+  const Tensor x = at(1, {3, 4096}), weight = at(2, {4096});
+  scaled(engine, nullptr, {x}, {x, weight}, {1});
+  CHECK_EQ(stand_in::last_launch().grid[0], 3);
+  const auto rolled = [](const Expr& x) {
+    return fusion::cat({slice(x, 8, 4096), slice(x, 0, 8)});
+  };
+  const auto less_first = [](const Expr& x) { return x - slice(x, 0, 1); };
+  for (const Fused& each : {fuse(rolled), fuse(less_first)})
+    CHECK_ERROR(each(engine, nullptr, {x}, {x}), invalid_argument, "output0 overlaps input0");
+}
+
 TEST_CASE_FIXTURE(Fixture, "a fused function refuses tensors that do not fit") {
   const int launches = stand_in::launches();
   const Tensor out = at(1, {3, 64}), x = at(2, {3, 64}), weight = at(3, {64});
   CHECK_ERROR(scaled(engine, nullptr, {out}, {x}, {1}), invalid_argument, "takes 2 tensor(s)");
   CHECK_ERROR(scaled(engine, nullptr, {out, out}, {x, weight}, {1}), invalid_argument,
               "1 output(s)");
-  CHECK_ERROR(scaled(engine, nullptr, {x}, {x, weight}, {1}), invalid_argument, "overlaps");
+  CHECK_ERROR(scaled(engine, nullptr, {at(2, {3, 64}, {}, 8)}, {x, weight}, {1}), invalid_argument,
+              "overlaps");
   CHECK_ERROR(scaled(engine, nullptr, {at(1, {1, 64})}, {x, weight}, {1}), invalid_argument,
               "output0 has shape [1, 64]");
   CHECK_ERROR(scaled(engine, nullptr, {at(1, {3, 32})}, {x, weight}, {1}), invalid_argument,

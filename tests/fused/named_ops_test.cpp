@@ -1,5 +1,6 @@
 // The generated built-in ops by name, against the stand-in driver. The pointers are made up.
 #include "tests/ops/fake_tensors.hpp"
+#include "tests/stand_in/driver.hpp"
 
 namespace fusejit::test::named_ops {
 
@@ -63,6 +64,26 @@ TEST_CASE("generated ops are listed, and their parameters checked") {
            {"quantize_fp8 hidden=64 dtype=bf16 group_size=48", "do not make a row"}}) {
     const std::string text = op;
     CHECK_ERROR(Manifest().add_op(text), invalid_argument, message);
+  }
+}
+
+TEST_CASE("the generated ops may work in place at any width") {
+  const Scratch scratch;
+  const Engine engine(scratch.config());
+  for (const std::int64_t width : {6, 16, 300000}) {
+    CAPTURE(width);
+    const Tensor x = at(1, {3, width}), weight = at(2, {width}), angle = at(3, {width / 2});
+    const auto launches = stand_in::launches();
+    layer_norm(engine, nullptr, x, {x, weight});
+    layer_norm_backward(engine, nullptr, {x, at(6, {width})}, x, {x, weight},
+                        {at(7, {}).data, 1 << 26});
+    for (const bool interleaved : {false, true}) {
+      if (width % 16 == 0) rope(engine, nullptr, x, x, angle, angle, {.interleaved = interleaved});
+    }
+    softmax(engine, nullptr, x, x);
+    cross_entropy_backward(engine, nullptr, x, with(at(4, {3, 1}), DType::fp32), x,
+                           with(at(5, {3, 1}), DType::int32));
+    CHECK_GE(stand_in::launches(), launches + 3);
   }
 }
 

@@ -35,6 +35,35 @@ def test_infinities_and_nans_are_eagers(device):
 
 
 @on_host_and_gpu
+def test_sums_over_rows_that_are_not_evenly_spaced(device):
+    def scaled(x, scale):
+        return functional.rms_norm(x, x.shape[-1:]) * scale
+
+    def biased(x, bias):
+        return (x + bias).tanh()
+
+    # With so many sums of their own, each has one block, which must make several laps.
+    many = (300, 3, 4, 520), (150, 9, 10, 132), (2, 35, 3, 24), (1, 2, 300, 8)
+    for function in scaled, biased:
+        for batch, inner, outer, width in many:
+            x = random(device, batch, outer, inner, width).transpose(1, 2).requires_grad_()
+            factor = random(device, batch, 1, 1, width, trained=True)
+            compare(function, x, factor, atol=1e-4, rtol=1e-4)
+
+
+@on_host_and_gpu
+def test_sums_over_few_rows_whose_tiles_are_split(device):
+    def biased(x, bias, gain):
+        return ((x + bias) * gain).tanh()
+
+    for width in 1, 7, 64, 100, 1001:
+        for batch, rows in (1, 1), (1, 5), (1, 32), (3, 63), (1, 65), (256, 1):
+            x, gain = random(device, batch, rows, width, trained=True), random(device, trained=True)
+            bias = random(device, batch, 1, width, trained=True)
+            compare(biased, x, bias, gain, atol=1e-3, rtol=1e-4)
+
+
+@on_host_and_gpu
 def test_sums_over_many_rows_and_over_none(device):
     def modulated(x, scale, weight, gain):
         return functional.layer_norm(x, [64], weight) * scale[:, None] * gain[..., None]

@@ -12,8 +12,9 @@ from torch.nn import functional
 
 import fusejit
 from fused_examples import compare, compiles, listed, random
+from fusejit import _native
 from fusejit._runtime.graphs import Program
-from on_host import on_host_and_gpu, pretend_cpu_is_gpu
+from on_host import Host, on_host_and_gpu, pretend_cpu_is_gpu
 from processes import on_stand_in_driver
 
 LOSS_OPTIONS = (
@@ -172,3 +173,18 @@ def test_a_bundle_packed_by_name_serves_with_compiling_off():
                 fusejit.softmax(torch.ones(2, 7))
     assert compiles() == before
     assert fusejit.counters().bundle_hits >= 12
+
+
+@on_stand_in_driver
+def test_the_norms_backward_passes_without_clusters():
+    host = Host(2)  # An sm_86.
+    for rows, width in (3, 1), (70, 100), (5, 20000):
+        dy, dsum, x, weight = (torch.randn(n, width).squeeze(0) for n in (rows, rows, rows, 1))
+        wide = [each.double().requires_grad_() for each in (x, weight)]
+        y = functional.rms_norm(wide[0], [width], wide[1] + 1, 0.25)
+        dx, dweight = torch.autograd.grad([y, wide[0]], wide, [dy.double(), dsum.double()])
+        found = _native.ops["fused_add_rms_norm_backward"](
+            0, (dy, dsum, x, weight, 0.25, 0.5, 1.0, True, True)
+        )
+        torch.testing.assert_close([*found], [dx.float(), dx.float() / 2, dweight.float()])
+    del host

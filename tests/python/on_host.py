@@ -59,6 +59,7 @@ class Host:
         self.threads.run_grid.restype = ctypes.c_bool
         self.driver = ctypes.CDLL("libcuda.so.1")
         self.driver.stand_in_summary.restype = ctypes.c_char_p
+        self.driver.stand_in_symbol.restype = ctypes.c_char_p
         self.driver.stand_in_argument.restype = ctypes.c_void_p
         self.callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(self.launch)
         self.driver.stand_in_on_launch(self.callback)
@@ -79,8 +80,10 @@ class Host:
             return False
 
     def build(self):
-        """A kernel's first launch follows its compile, so it is the new one in the cache."""
-        (new,) = set(Path(fusejit.settings()["cache_dir"]).glob("kernels-v1/*/*")) - self.seen
+        """The cache's entry that has the kernel's symbol and has not been launched yet."""
+        unseen = set(Path(fusejit.settings()["cache_dir"]).glob("kernels-v1/*/*")) - self.seen
+        symbol = self.driver.stand_in_symbol()
+        new = next(each for each in unseen if symbol in next(each.glob("*.fjk")).read_bytes())
         self.seen.add(new)
         shown = subprocess.check_output([COMMAND, "cache", "show", new.name, "--source"], text=True)
         _, _, preamble, _, source, *headers = re.split(r"^// ==== (.*) ====\n", shown, flags=re.M)

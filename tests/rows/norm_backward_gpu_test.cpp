@@ -152,15 +152,15 @@ TEST_CASE("fused_add_rms_norm_backward matches fp64 on random types and options 
   }
 }
 
-TEST_CASE("fused_add_rms_norm_backward gives the same bits staged or not") {
+TEST_CASE("fused_add_rms_norm_backward gives the same bits aligned or not") {
   for (const Dims& shape : {Dims{70001, 8}, Dims{1101, 2048}, Dims{270, 8200}, Dims{2, 65536}}) {
     for (const bool fp32_residual : {false, true}) {
-      const Gradients staged =
+      const Gradients aligned =
           run({.shape = shape, .in_place = true, .add = Add{0.5f, fp32_residual}});
       CHECK(
           run({.shape = shape,
                .add = Add{.alpha = 0.5f, .fp32_residual = fp32_residual, .dsum = {.shift = 1}}}) ==
-          staged);
+          aligned);
     }
   }
   run({.shape = {37, 768}, .add = Add{.dresidual = {.shift = 1}}});
@@ -169,7 +169,7 @@ TEST_CASE("fused_add_rms_norm_backward gives the same bits staged or not") {
 }
 
 TEST_CASE("the norms' gradients match fp64 on the code for sm_80") {
-  for (const int width : {4096, 16384}) {
+  for (const int width : {128, 4096}) {  // Wider rows are launched in other ways there.
     const std::string params = formatted(" hidden={} dtype=bf16", width);
     run({.shape = {140, width}}, engine_as_sm_80("rms_norm_backward" + params));
     run({.shape = {140, width}, .add = Add{}},
@@ -177,7 +177,7 @@ TEST_CASE("the norms' gradients match fp64 on the code for sm_80") {
   }
 }
 
-TEST_CASE("rms_norm_backward's queue wraps round on rows of every number of slices" *
+TEST_CASE("rms_norm_backward takes many rows in a cluster of every size" *
           doctest::test_suite("large")) {
   for (const int width : {5120, 11008, 18944, 32768, 40960}) run({.shape = {400, width}});
 }
@@ -209,6 +209,11 @@ TEST_CASE("rms_norm_backward writes dweight itself when one block takes all rows
     const Gradients aligned = run({.shape = shape, .weight = DType::fp32});
     CHECK(run({.shape = shape, .weight = DType::fp32, .weights = {{2}, 1}}) == aligned);
   }
+}
+
+TEST_CASE("rms_norm_backward takes more unevenly spaced rows than it has blocks" *
+          doctest::test_suite("large")) {
+  run({.shape = {24, 24, 24, 4096}, .x = {{4096, 24 * 4096, 576 * 4096, 1}}});
 }
 
 TEST_CASE("rms_norm_backward takes the zero-stride gradient of a sum") {

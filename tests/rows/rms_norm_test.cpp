@@ -4,6 +4,7 @@
 #include <set>
 
 #include "ops/core/rows.hpp"
+#include "templates/fused/arguments.h"
 #include "tests/ops/allocations.hpp"
 #include "tests/ops/fake_tensors.hpp"
 #include "tests/stand_in/driver.hpp"
@@ -154,7 +155,15 @@ TEST_CASE_FIXTURE(Fixture, "rms_norm_backward checks its gradients and its works
   backward(at(3, {5000, 64}, {65, 1}), at(5, {64}), enough);
   backward(dx, at(5, {64}), enough);
   CHECK_EQ(engine.counters().compiles, 5);
-  CHECK_LE(last_launch().argument<unsigned>(2) * 64 * sizeof(float), enough.bytes);
+  const FusedSum sum = last_launch().argument<FusedSums>(0).sums[0];
+  CHECK_LE(sum.terms.rows * 64 * sizeof(float), enough.bytes);
+  rms_norm_backward(engine, nullptr, at(3, {0, 64}), at(5, {64}), at(2, {0, 64}), at(1, {0, 64}),
+                    at(4, {64}), {});
+  CHECK_EQ(last_launch().argument<FusedSums>(0).sums[0].terms.rows, 0);
+  for (const std::int64_t width : {64, 8192, 8200, 1 << 20}) {
+    CHECK_LE(rms_norm_backward_workspace(at(1, {1 << 17, width})),
+             std::max<std::size_t>(width, 8192) << 10);
+  }
 
   CHECK_ERROR(backward(dx, at(5, {64}), {enough.data, enough.bytes - 1}), invalid_argument,
               "workspace", std::to_string(enough.bytes));

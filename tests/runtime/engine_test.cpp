@@ -90,14 +90,13 @@ TEST_CASE("a miss that is stuck holds up no other key") {
 }
 
 TEST_CASE("the lookup table grows under its readers") {
-  FunctionTable table;
-  const auto function = [](int i) { return reinterpret_cast<const Function*>(&trivial + i); };
+  ConcurrentTable<int> table;
   in_threads(4, [&](int thread) {
     for (int i = 0; i < 2000; ++i) {
       const auto family = static_cast<std::uint64_t>(thread);
       REQUIRE_EQ(table.find(family, std::to_string(i)), nullptr);
-      table.insert(family, std::to_string(i), *function(i + thread));
-      REQUIRE_EQ(table.find(family, std::to_string(i / 2)), function(i / 2 + thread));
+      table.insert(family, std::to_string(i), i + thread);
+      REQUIRE_EQ(table.insert(family, std::to_string(i / 2), -1), i / 2 + thread);
     }
   });
 }

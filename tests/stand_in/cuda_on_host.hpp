@@ -40,6 +40,9 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 inline long long __shfl_xor_sync(unsigned /*mask*/, long long value, int distance) {
   return static_cast<long long>(shuffle_xor(static_cast<unsigned long long>(value), distance));
 }
+inline int __shfl_xor_sync(unsigned mask, int value, int distance) {
+  return static_cast<int>(__shfl_xor_sync(mask, static_cast<long long>(value), distance));
+}
 inline float __shfl_xor_sync(unsigned /*mask*/, float value, int distance) {
   return __uint_as_float(static_cast<unsigned>(shuffle_xor(__float_as_uint(value), distance)));
 }

@@ -87,10 +87,12 @@ void run_warp(std::size_t first, std::size_t end) {
 }
 
 void run_block(Index3 index, const unsigned* size, std::barrier<>& cluster) {
-  const std::size_t threads = std::size_t{size[0]} * size[1];
+  const std::size_t threads = std::size_t{size[0]} * size[1] * size[2];
   while (own->fibers.size() < threads) add_fiber();
   for (unsigned i = 0; i < threads; ++i) {
-    own->fibers[i].index = {{i % size[0], i / size[0], 0}, index, {size[0], size[1], 1}};
+    own->fibers[i].index = {{i % size[0], i / size[0] % size[1], i / size[0] / size[1]},
+                            index,
+                            {size[0], size[1], size[2]}};
     own->fibers[i].state = ready;
   }
   for (Fiber::State waits = ready; waits != done;) {
