@@ -8,9 +8,12 @@ products through ten. Every result is first checked against fp64.
 import argparse
 import json
 import math
+import multiprocessing
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from multiprocessing.synchronize import Lock
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -152,10 +155,47 @@ def measure_on_stream(name: str, wanted: Sequence[str], backend: Any) -> dict[st
     return times
 
 
+gpu: Lock
+
+
+def start_worker(lock: Lock) -> None:
+    global gpu
+    gpu = lock
+
+
+def measure_in_turn(name: str, wanted: Sequence[str]) -> dict[str, float]:
+    from torch._inductor.compile_fx import compile_fx
+
+    def compile_without_gpu(graph: Any, inputs: Any) -> Callable[..., Any]:
+        torch.cuda.synchronize()
+        gpu.release()
+        try:
+            return compile_fx(graph, inputs)
+        finally:
+            gpu.acquire()
+
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    with gpu:
+        times = measure(name, wanted, compile_without_gpu)
+        torch.cuda.empty_cache()
+    return times
+
+
+def measure_all(
+    names: Sequence[str], wanted: Sequence[str], jobs: int
+) -> Iterator[tuple[str, dict[str, float]]]:
+    """Processes compile side by side, and take turns on the GPU."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(min(jobs, len(names)), start_worker, [context.Lock()]) as pool:
+        yield from zip(names, pool.imap(partial(measure_in_turn, wanted=wanted), names), strict=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="an op, or any case such as rms_norm/4096x896")
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="these contenders")
+    parser.add_argument("--jobs", type=int, default=8)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write {case: {name: time}}")
     options = parser.parse_args()
     names = []
@@ -170,10 +210,9 @@ def main() -> None:
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds per call")
     table = {}
-    for name in names if options.cases else DEFAULT_CASES:
-        table[name] = measure(name, options.only)
-        torch.cuda.empty_cache()
-        print(f"{name:50}", *(f"{who} {time:<8.2f}" for who, time in table[name].items()))
+    for name, times in measure_all(names or DEFAULT_CASES, options.only, options.jobs):
+        table[name] = times
+        print(f"{name:50}", *(f"{who} {time:<8.2f}" for who, time in times.items()), flush=True)
         if options.json:
             options.json.write_text(json.dumps(table, indent=2) + "\n")
 

@@ -122,7 +122,13 @@ def act_and_mul(
     return case
 
 
-OPS: dict[str, Callable[..., Case]] = {
+def with_generated(make: Callable[..., Case], *arguments: int | str) -> Case:
+    case = make(*arguments)
+    case.contenders["generated"] = fusejit.fuse(case.formula)
+    return case
+
+
+MAKERS: dict[str, Callable[..., Case]] = {
     "rms_norm": rms_norm,
     "fused_add_rms_norm": fused_add_rms_norm,
     "rms_norm_split_rope": rms_norm_split_rope,
@@ -133,3 +139,4 @@ OPS: dict[str, Callable[..., Case]] = {
     ),
     "relu_and_mul": partial(act_and_mul, "relu", functional.relu),
 }
+OPS = {name: partial(with_generated, make) for name, make in MAKERS.items()}
