@@ -188,7 +188,9 @@ def measure_all(
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
     with context.Pool(min(jobs, len(names)), start_worker, [context.Lock()]) as pool:
-        yield from zip(names, pool.imap(partial(measure_in_turn, wanted=wanted), names), strict=True)
+        yield from zip(
+            names, pool.imap(partial(measure_in_turn, wanted=wanted), names), strict=True
+        )
 
 
 def main() -> None:

@@ -18,7 +18,9 @@ MOST_ELEMENTS = 1 << 28  # The fp64 reference has to fit in memory.
 
 def share(times: dict[str, float], peer: str) -> str:
     fits_in_l2 = times["copy"] < 17  # An H100's.
-    return " " * 6 if peer == "copy" and fits_in_l2 else f"{100 * times[peer] / times['fusejit']:6.0f}"
+    return (
+        " " * 6 if peer == "copy" and fits_in_l2 else f"{100 * times[peer] / times['fusejit']:6.0f}"
+    )
 
 
 def main() -> None:

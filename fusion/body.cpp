@@ -375,7 +375,7 @@ std::vector<int> Body::loads_for(const std::function<bool(const Sink&)>& chosen)
   return {found.begin(), found.end()};
 }
 
-bool Body::can_overwrite(Slot input, Slot output) const {
+bool Body::can_overwrite(Slot input, Slot output, const std::vector<int>& held) const {
   const auto row_of = [&](Slot slot) {
     return formatted("row{}", std::ranges::find(tensors, slot, &Tensor::slot) - tensors.begin());
   };
@@ -394,7 +394,8 @@ bool Body::can_overwrite(Slot input, Slot output) const {
     });
     if (store == sinks.end()) return false;
     const auto later = loads_for([&](const Sink& it) { return it.stage > store->stage; });
-    if (std::ranges::binary_search(later, id)) return false;
+    if (std::ranges::binary_search(later, id) && !std::ranges::binary_search(held, id))
+      return false;
   }
   return true;
 }

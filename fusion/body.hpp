@@ -57,8 +57,9 @@ struct Body {
   /// The loads that the sinks which are `chosen` need.
   std::vector<int> loads_for(const std::function<bool(const Sink&)>& chosen) const;
 
-  /// Whether each thread reads only what it will itself overwrite, and before it does.
-  bool can_overwrite(Slot input, Slot output) const;
+  /// Whether each thread reads only what it will itself overwrite, and before it does. The
+  /// `held` loads are not made again in later stages.
+  bool can_overwrite(Slot input, Slot output, const std::vector<int>& held) const;
 
   /// The kernel works on each of this many equal parts of a row by itself.
   std::int64_t groups = 1;

@@ -8,7 +8,19 @@
 namespace fusejit::fusion {
 namespace {
 
+using Sink = Body::Sink;
+
 constexpr std::size_t max_kernels = 24;
+
+/// Puts off each store whose loads the last stage makes anyway, so that it may overwrite them.
+void store_last(Body& body) {
+  const int last = body.last_stage();
+  const auto at_end = body.loads_for([&](const Sink& it) { return it.stage == last; });
+  for (Sink& sink : body.sinks) {
+    const auto own = body.loads_for([&](const Sink& it) { return &it == &sink; });
+    if (sink.kind == Sink::Kind::store && std::ranges::includes(at_end, own)) sink.stage = last;
+  }
+}
 
 class Scheduler {
  public:
@@ -31,6 +43,7 @@ class Scheduler {
       if (const NodePtr* needed = std::get_if<NodePtr>(&lowered)) {
         store(siblings(*needed, all));
       } else if (const auto tiling = choose_tiling(std::get<Body>(lowered), has_clusters_)) {
+        if (tiling->is_streamed) store_last(std::get<Body>(lowered));
         schedule_.kernels.push_back({std::get<Body>(std::move(lowered)), *tiling});
         targets = std::move(others);
       } else {
@@ -81,6 +94,16 @@ class Scheduler {
 
 }  // namespace
 
+std::vector<int> TiledBody::held_loads() const {
+  const auto reduced = body.loads_for([](const Sink& it) { return it.kind == Sink::Kind::reduce; });
+  std::vector<int> held;
+  for (int id = 0; !tiling.is_streamed && id < std::ssize(body.loads); ++id) {
+    const bool has_room = tiling.holds_all || std::ranges::binary_search(reduced, id);
+    if (tiling.sums ? !body.loads[id].is_broadcast : has_room) held.push_back(id);
+  }
+  return held;
+}
+
 Schedule::Schedule(const Graph& graph, bool has_clusters) {
   auto slot = static_cast<Slot>(graph.inputs.size());
   std::vector<Target> targets;
@@ -90,9 +113,9 @@ Schedule::Schedule(const Graph& graph, bool has_clusters) {
 
 bool Schedule::can_overwrite(Slot input, Slot output) const {
   bool is_written = false;
-  for (const auto& [body, tiling] : kernels) {
-    is_written |= std::ranges::count(body.tensors, output, &Body::Tensor::slot) > 0;
-    if (is_written && !body.can_overwrite(input, output)) return false;
+  for (const TiledBody& kernel : kernels) {
+    is_written |= std::ranges::count(kernel.body.tensors, output, &Body::Tensor::slot) > 0;
+    if (is_written && !kernel.body.can_overwrite(input, output, kernel.held_loads())) return false;
   }
   return true;
 }

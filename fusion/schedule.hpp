@@ -36,6 +36,10 @@ struct Tiling {
 
 /// One kernel.
 struct TiledBody {
+  /// The loads that are made once, as early as they can be. One that is cheap to repeat, or that
+  /// has no room, is made in each stage that uses it instead.
+  std::vector<int> held_loads() const;
+
   Body body;
   Tiling tiling;
 };

@@ -92,7 +92,11 @@ class Code {
 class Printer {
  public:
   explicit Printer(const TiledBody& kernel)
-      : body_(kernel.body), tiling_(kernel.tiling), code_(body_.terms), last_(body_.last_stage()) {}
+      : body_(kernel.body),
+        tiling_(kernel.tiling),
+        code_(body_.terms),
+        last_(body_.last_stage()),
+        to_hold_(kernel.held_loads()) {}
 
   std::string print(std::string_view name, std::size_t numbers) {
     code_.line("#include \"templates/{}.cuh\"\n\nnamespace fusejit {{\n", template_of(tiling_));
@@ -215,8 +219,6 @@ class Printer {
     for (const int load : held_) code_.line("keep_packed(x{});", load);
   }
 
-  /// A load is made as early as it can be and then held. But one that is cheap to repeat, or that
-  /// has no room, is made in each stage that uses it.
   std::vector<int> loads_at(int stage) {
     std::vector<int> loads;
     auto used = body_.loads_for([&](const Sink& it) { return it.stage == stage; });
@@ -224,12 +226,9 @@ class Printer {
       for (const int id : body_.loads_for([&](const Sink& it) { return it.stage == stage - 1; }))
         std::erase(used, id);
     }
-    const auto reduced =
-        body_.loads_for([](const Sink& it) { return it.kind == Sink::Kind::reduce; });
     for (int id = 0; id < std::ssize(body_.loads); ++id) {
       const Body::Load& load = body_.loads[id];
-      const bool has_room = tiling_.holds_all || std::ranges::binary_search(reduced, id);
-      const bool is_held = !tiling_.is_streamed && (sums() ? !load.is_broadcast : has_room);
+      const bool is_held = std::ranges::binary_search(to_hold_, id);
       if (is_held ? body_.terms[load.row].stage == stage : std::ranges::binary_search(used, id)) {
         loads.push_back(id);
         if (is_held) held_.insert(id);
@@ -419,6 +418,7 @@ class Printer {
   const Tiling& tiling_;
   Code code_;
   int last_;
+  std::vector<int> to_hold_;
   std::set<int> declared_, held_;  ///< Loads.
 };
 

@@ -1,4 +1,5 @@
-/// What a fused function is written in. Arguments find these functions, so they need no prefix.
+/// What a fused function is written in. Arguments find these functions, so they need no prefix;
+/// but a list in braces does not, so write fusion::cat({a, b}).
 #pragma once
 
 #include <memory>

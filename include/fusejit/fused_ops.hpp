@@ -1,6 +1,7 @@
 /// Built-in ops whose kernels are generated. Their tensors follow the rules of a Fused: leading
-/// dimensions broadcast, and an output may be an input of its type and shape, but a rope's only
-/// if it turns a whole row of a multiple of 16 columns. A gradient that is absent is not computed.
+/// dimensions broadcast, and an output may be an input of its type and shape, though a rope may
+/// refuse that unless it turns a whole row of a multiple of 16 columns. A gradient that is absent
+/// is not computed.
 #pragma once
 
 #include <optional>

@@ -41,4 +41,20 @@ TEST_CASE("the generated ops work in place") {
   }
 }
 
+TEST_CASE("layer_norm updates its residual in place") {
+  for (const int width : {6, 768, 4098, 16384, 300000}) {
+    CAPTURE(width);
+    const Dims shape{width < 10000 ? 600 : 5, width};
+    Array x(DType::bf16, shape), residual(DType::bf16, shape);
+    const Array out(DType::bf16, shape), sum(DType::bf16, shape);
+    x.fill(random_values(x.size(), 1));
+    residual.fill(random_values(x.size(), 2));
+    const LayerNormInputs inputs{.x = x.tensor(), .residual = residual.tensor()};
+    layer_norm(engine(), nullptr, out.tensor(), inputs, sum.tensor());
+    layer_norm(engine(), nullptr, x.tensor(), inputs, residual.tensor());
+    CHECK(x.values() == out.values());
+    CHECK(residual.values() == sum.values());
+  }
+}
+
 }  // namespace fusejit::test::in_place

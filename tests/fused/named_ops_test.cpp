@@ -75,6 +75,8 @@ TEST_CASE("the generated ops may work in place at any width") {
     const Tensor x = at(1, {3, width}), weight = at(2, {width}), angle = at(3, {width / 2});
     const auto launches = stand_in::launches();
     layer_norm(engine, nullptr, x, {x, weight});
+    const Tensor residual = at(8, {3, width});
+    layer_norm(engine, nullptr, x, {x, weight, {}, residual}, residual);
     layer_norm_backward(engine, nullptr, {x, at(6, {width})}, x, {x, weight},
                         {at(7, {}).data, 1 << 26});
     for (const bool interleaved : {false, true}) {

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 import fusejit
@@ -72,6 +73,11 @@ def test_a_captured_value_that_changes_is_traced_again(monkeypatch):
     def with_default(x, factor=2.0):
         return x * factor
 
+    def reloaded(x):
+        return x * 2
+
+    leaky, nested, unbound = nn.LeakyReLU(2.0), nn.LeakyReLU(2.0), nn.LeakyReLU.forward
+
     for function, change in [
         (lambda x: scaled(x), partial(monkeypatch.setitem, globals(), "SCALE", 3.0)),
         (lambda x: x * own, change_own),
@@ -86,6 +92,9 @@ def test_a_captured_value_that_changes_is_traced_again(monkeypatch):
         (lambda x: x * local.factor, partial(setattr, local, "factor", 3.0)),
         (lambda x: x * weight * weight.factor, partial(setattr, weight, "factor", 3.0)),
         (lambda x: x * Made().factor, partial(monkeypatch.setitem, globals(), "SCALE", 3.0)),
+        (lambda x: reloaded(x), partial(setattr, reloaded, "__code__", (lambda x: x * 3).__code__)),
+        (leaky, partial(setattr, leaky, "negative_slope", 3.0)),
+        (lambda x: unbound(nested, x), partial(setattr, nested, "negative_slope", 3.0)),
         (with_default, partial(setattr, with_default, "__defaults__", (3.0,))),
     ]:
         monkeypatch.undo()
@@ -93,6 +102,13 @@ def test_a_captured_value_that_changes_is_traced_again(monkeypatch):
         assert "value=2\n" in str(fused.plan(X))
         change()
         assert "value=3\n" in str(fused.plan(X))
+
+
+def test_a_stock_module_follows_its_mode():
+    dropout = fusejit.fuse(nn.Dropout().eval())
+    dropout.plan(X)
+    with pytest.raises(fusejit.FusionError, match="random"):
+        dropout.train().plan(X)
 
 
 def test_a_float_is_baked_only_as_far_as_the_function_looks_at_it():
@@ -104,6 +120,9 @@ def test_a_float_is_baked_only_as_far_as_the_function_looks_at_it():
     assert len(fused._traces) == 1
     assert "value=2\n" in str(fused.plan(X, 0.0, 4.0))
     assert "value=3\n" in str(fused.plan(X, 0.0, 9.0))
+    rooted = fusejit.fuse(lambda x, p: x * numpy.sqrt(p) if p.is_integer() else x + 5)
+    for p, value in (4.0, 2), (9.0, 3), (0.5, 5):
+        assert f"value={value}\n" in str(rooted.plan(X, p))
 
 
 def through_a_view(x):
@@ -125,6 +144,7 @@ def through_a_view(x):
         (lambda x: x.mul_(2), "mul_ at .*changes an argument"),
         (lambda x: x.double(), "double at .*fp64"),
         (lambda x: x.cpu(), "cpu at "),
+        (lambda x: x.new_ones(()).flip(0), "flip at "),
         (lambda x: x + x[..., :3], "add at .*do not broadcast"),
         (lambda x: x[..., 64:].sum(-1), "__getitem__ at .*empty"),
         (lambda x: x[..., 64:], "__getitem__ at .*empty"),
@@ -154,6 +174,8 @@ def test_what_cannot_be_watched_or_repeated_is_refused():
     ]:
         with pytest.raises(fusejit.FusionError, match=words):
             graph_of(function)
+    with pytest.raises(fusejit.FusionError, match=r"<lambda> at .*test_tracing.py:\d+: it reads"):
+        graph_of(lambda x: x * table[0])
 
 
 def test_an_autograd_function_is_refused_only_if_it_is_called():

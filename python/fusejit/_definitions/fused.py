@@ -52,6 +52,10 @@ def cross_entropy(
         raise InvalidArgumentError(
             "cross_entropy: reduction must be 'none', 'sum' or 'mean', and label_smoothing 0 to 1"
         )
+    if labels.is_floating_point():
+        raise InvalidArgumentError(
+            f"cross_entropy: labels are {labels.dtype}; they must be integers"
+        )
     x, labels = widened(logits), labels.long()
     is_counted = labels != ignore_index
     if soft_cap:
@@ -78,6 +82,5 @@ def quantize_fp8(x: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
         )
     groups = x.detach().float().unflatten(-1, (-1, size))
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
-    return (groups / scales).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(-2), scales.squeeze(
-        -1
-    )
+    values = (groups / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return values.flatten(-2), scales.squeeze(-1)

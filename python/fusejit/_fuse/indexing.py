@@ -17,7 +17,7 @@ from fusejit._fuse.shaping import (
     unflatten,
     unsqueeze,
 )
-from fusejit._fuse.values import Refusal, Source, Value, apply, as_value, cast, place_of
+from fusejit._fuse.values import Refusal, Source, Value, apply, as_value, broadcast, cast, place_of
 from fusejit._native import Expr, exprs
 
 
@@ -53,7 +53,11 @@ def lookup(table: Value, index: Value, wraps: bool) -> Value:
 
 @operation("take_along_dim")
 def _take_along(x: Value, indices: Value, dim: int) -> Value:
-    return _gather(x, dim, indices)
+    at = place_of(x, dim)
+    dims = broadcast(*[[*it.dims[:at], (), *it.dims[at + 1 :]] for it in (x, indices)])
+    wrapped = where(indices < 0, indices + Shape(x.dims)[at], indices)
+    x, indices = (expand(it, [*dims[:at], it.dims[at], *dims[at + 1 :]]) for it in (x, wrapped))
+    return _gather(x, at, indices)
 
 
 @operation("gather")
@@ -146,7 +150,7 @@ def get_item(x: Value, key: Any) -> Value:
             x = unsqueeze(x, dim)
         else:
             x = narrow(x, dim, item) if isinstance(item, slice) else select(x, dim, item)
-        dim += 1 + len(x.dims) - rank
+        dim += (item is not None) + len(x.dims) - rank
     return x
 
 

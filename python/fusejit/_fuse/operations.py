@@ -113,6 +113,13 @@ def _round(x: Value, *, decimals: int = 0) -> Value:
     return apply("divide", elementwise(exprs["round"], x * 10.0**decimals), 10.0**decimals)
 
 
+@operation("prelu")
+def _prelu(x: Value, weight: Value) -> Value:
+    """Its slopes are along dimension 1."""
+    slopes = regrouped(weight, [sum(weight.dims, ()), *[()] * (len(x.dims) - 2)])
+    return where(x > 0, x, x * slopes)
+
+
 @operation("dropout")
 def _dropout(x: Value, p: Any = 0.5, training: bool = True, train: bool = True) -> Value:
     if training and train and p:
@@ -199,7 +206,7 @@ add_operations(
 
 IN_FP32_UNDER_AUTOCAST = frozenset(
     """exp expm1 log log1p log2 log10 reciprocal __rdiv__ __rtruediv__ rsqrt pow __pow__ __rpow__
-    square softplus layer_norm sum norm linalg_norm linalg_vector_norm normalize logsumexp
+    square softplus layer_norm sum norm linalg_norm linalg_vector_norm normalize logsumexp softmin
     special_logsumexp softmax special_softmax log_softmax special_log_softmax cross_entropy
     cosine_similarity mse_loss l1_loss""".split()
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -73,6 +74,15 @@ class Proxy(Tensor):
 
     def __round__(self, digits: int | None = None) -> float:
         return round(float(self), digits)
+
+    def is_integer(self) -> bool:
+        return float(self).is_integer()
+
+    def __array__(self, dtype: Any = None) -> Any:
+        return sys.modules["numpy"].asarray(float(self), dtype)
+
+    def __array_wrap__(self, array: Any, *_: Any) -> Any:
+        return array[()]
 
     def __hash__(self) -> int:
         return hash(float(self._held)) if isinstance(self._held, Number) else id(self)

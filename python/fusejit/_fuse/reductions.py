@@ -35,6 +35,8 @@ def _places(x: Value, dim: Dims) -> list[int]:
 def _over(function: Callable[..., Expr], x: Value, dim: Dims, keepdim: bool = False) -> Value:
     """Reduces with `function(row, dim)`."""
     places = _places(x, dim)
+    if not x.dims:
+        return _over(function, regrouped(x, [()]), 0)
     others = [i for i in range(len(x.dims)) if i not in places]
     before = [i for i in others if i < places[-1]]
     moved = permute(x, [*before, *places, *others[len(before) :]])
@@ -140,6 +142,12 @@ def _extreme(
         values = _over(exprs["first_maximum"], flipped, dim, keepdim)
         values = values if name == "max" else -values
     return getattr(torch.return_types, name)((values, _argmax(flipped, dim, keepdim)))
+
+
+def _quantified(name: str, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    """Here an empty list stands for no dimension. As in torch, bytes stay bytes."""
+    flags = as_flag(x) if dim in ((), []) else _over(exprs[name], as_flag(x), dim, keepdim)
+    return cast(flags, x.dtype) if x.dtype is torch.uint8 else flags
 
 
 def _softmax(
@@ -249,14 +257,15 @@ add_operations(
         "logsumexp special_logsumexp": lambda x, dim, keepdim=False: _over(
             exprs["logsumexp"], x, dim, keepdim
         ),
-        "any": lambda x, dim=None, keepdim=False: _over(exprs["amax"], as_flag(x), dim, keepdim),
-        "all": lambda x, dim=None, keepdim=False: _over(exprs["amin"], as_flag(x), dim, keepdim),
+        "any": partial(_quantified, "amax"),
+        "all": partial(_quantified, "amin"),
         "max": partial(_extreme, "max"),
         "min": partial(_extreme, "min"),
         "argmin": lambda x, dim, keepdim=False: _extreme("min", x, dim, keepdim).indices,
         "var_mean": partial(_with_mean, _variance),
         "std_mean": partial(_with_mean, _deviation),
         "softmax special_softmax": partial(_softmax, "softmax"),
+        "softmin": lambda x, *given, **named: _softmax("softmax", -x, *given, **named),
         "log_softmax special_log_softmax": partial(_softmax, "log_softmax"),
         "normalize": lambda x, p=2.0, dim=1, eps=1e-12: (
             x / clamp(_vector_norm(x, p, dim, True), eps)

@@ -57,8 +57,9 @@ def unsqueeze(x: Value, dim: int) -> Value:
 
 @operation("squeeze")
 def squeeze(x: Value, *given: Any, dim: Any = None) -> Value:
-    named = sizes_in(given if dim is None else [dim])
-    places = [place_of(x, each) for each in named] or range(len(x.dims))
+    every = range(len(x.dims))
+    named = sizes_in(given or [every if dim is None else dim])
+    places = [at for each in named if (at := place_of(x, each)) in every]
     for at in places:
         mark(UNIT if x.shape[at] == 1 else PINNED, x.dims[at])
     return regrouped(
@@ -81,10 +82,12 @@ def _transpose(x: Value, dim0: int, dim1: int) -> Value:
 
 
 @operation("movedim moveaxis")
-def _move(x: Value, source: int, destination: int) -> Value:
-    order = [i for i in range(len(x.dims)) if i != place_of(x, source)]
-    order.insert(place_of(x, destination), place_of(x, source))
-    return permute(x, order)
+def _move(x: Value, source: Any, destination: Any) -> Value:
+    olds, news = ([place_of(x, it) for it in sizes_in([each])] for each in (source, destination))
+    order = [i for i in range(len(x.dims)) if i not in olds]
+    for new, old in sorted(zip(news, olds, strict=True)):
+        order.insert(new, old)
+    return _permute(x, order)
 
 
 def new_dims(sizes: Sequence[int]) -> list[Dim]:

@@ -245,11 +245,11 @@ class Tracer(TorchFunctionMode):
                 for i, each in enumerate(result):
                     each._constant = Later(operator.getitem, (constant, i))
             return result
-        except (InvalidArgumentError, TypeError) as error:
+        except (InvalidArgumentError, TypeError, IndexError) as error:
             why = (
-                f"it does not take these arguments ({error})"
-                if isinstance(error, TypeError)
-                else error
+                error
+                if isinstance(error, InvalidArgumentError)
+                else f"it does not take these arguments ({error})"
             )
             raise refused(self.recording.place, why) from None
 

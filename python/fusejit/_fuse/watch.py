@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from inspect import getattr_static
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +52,8 @@ _SETTINGS = {
         "is_autocast_enabled",
         "is_inference_mode_enabled",
         "get_default_dtype",
+        "get_float32_matmul_precision",
+        "are_deterministic_algorithms_enabled",
     )
 } | {"get_autocast_dtype": partial(torch.get_autocast_dtype, "cuda")}
 _IMPLICIT = """__call__ __getitem__ __getattr__ __iter__ __len__ __bool__ __float__ __index__
@@ -79,6 +81,7 @@ class Watch:
     """`roots` are a function, its args and its kwargs."""
 
     def __init__(self, roots: tuple[Any, ...]) -> None:
+        self.function = roots[0]
         self.names: set[str] = {*_IMPLICIT}
         """The attributes that any of the code may read."""
         self.strings: set[str] = set()
@@ -111,10 +114,13 @@ class Watch:
     ) -> int:
         self.steps.append(Step(parent, read, key, expect, expected, length))
         if len(self.steps) > MAX_STEPS:
-            raise FusionError(
-                f"the function can reach over {MAX_STEPS} values; pass what it needs as arguments"
-            )
+            self.refuse(f"it can reach over {MAX_STEPS} values; pass what it needs as arguments")
         return len(self.steps) - 1
+
+    def refuse(self, why: str) -> NoReturn:
+        code = getattr(self.function, "__code__", None)
+        place = f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}" if code else "it"
+        raise FusionError(f"cannot fuse {place}: {why}")
 
     def add_setting(self, read: Callable[[], Any]) -> None:
         self.add(self.add(0, CONSTANT, read, ANYTHING), CALL, None, EQUAL, read())
@@ -199,8 +205,8 @@ class Watch:
         elif hasattr(kind, "_traces_for"):  # Another fused function is traced as part of this one.
             self.visit(value.__wrapped__, step, ATTRIBUTE, "__wrapped__", path)
         elif isinstance(value, FunctionType):
+            self.code(value, path)  # One of torch's may be a module's forward.
             if _package(value) not in _PURE_PACKAGES:
-                self.code(value, path)
                 self.own_attributes(value, step, path)
         elif isinstance(value, ModuleType):
             if value.__name__.partition(".")[0] not in _PURE_PACKAGES:
@@ -224,8 +230,9 @@ class Watch:
         elif hasattr(value, "__dict__") or hasattr(kind, "__slots__") or kind is object:
             self.instance(value, step, path)
         else:
-            raise FusionError(
-                f"cannot watch {path}, a {kind.__name__}, for changes; pass it as an argument"
+            self.refuse(
+                f"it reads {path}, a {kind.__name__}, which cannot be watched; pass what it needs "
+                "as an argument, or keep that in a list or dict"
             )
 
     def code(self, function: Any, path: str) -> None:
@@ -239,6 +246,7 @@ class Watch:
         if _package(function) in _PURE_PACKAGES:
             return
         own = self.add(0, CONSTANT, function, ANYTHING)
+        self.add(own, ATTRIBUTE, "__code__", SAME, function.__code__)  # Reloaders replace it.
         for name in "__defaults__", "__kwdefaults__":
             if getattr(function, name):
                 self.visit(getattr(function, name), own, ATTRIBUTE, name, f"a default of {path}")
@@ -247,9 +255,7 @@ class Watch:
             if name in function.__globals__:
                 self.visit(function.__globals__[name], scope, ITEM, name, name)
             elif name in _IMPURE_BUILTINS:
-                raise FusionError(
-                    f"cannot watch what {name}() gives in {path}; pass it as an argument"
-                )
+                self.refuse(f"what {name}() gives in {path} may change; pass it as an argument")
             elif hasattr(builtins, name):
                 self.builtins.add(name)
             else:

@@ -110,7 +110,8 @@ def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     for at, result in zip(backward.of, results, strict=True):
         if at in program.tables:
             index = statistics[program.tables.index(at) - len(program.tables)].squeeze(-1)
-            found[at] = result.new_zeros(shapes[at]).index_put_((index,), result, accumulate=True)
+            sums = result.new_zeros(shapes[at], dtype=torch.float32)
+            found[at] = sums.index_put_((index,), result.float(), accumulate=True).to(result.dtype)
         else:
             found[at] = result if result.dim() == len(shapes[at]) else result.reshape(shapes[at])
     return found
