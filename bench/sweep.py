@@ -36,9 +36,11 @@ def main() -> None:
         return [f"{op}/{min(rows, MOST_ELEMENTS // width)}x{width}" for width in options.widths]
 
     cases = [name for op in options.ops for rows in options.rows for name in names(op, rows)]
-    table = dict(measure_all(cases, ("fusejit", "torch.compile"), options.jobs))
-    if options.json:
-        options.json.write_text(json.dumps(table, indent=2) + "\n")
+    table = {}
+    for name, times in measure_all(cases, ("fusejit", "torch.compile"), options.jobs):
+        table[name] = times
+        if options.json:
+            options.json.write_text(json.dumps(table, indent=2) + "\n")
     for op in options.ops:
         for peer in "copy", "torch.compile":
             print(f"{op}, % of {peer}'s speed\n{'':>6}", *(f"{w:>6}" for w in options.widths))
