@@ -183,7 +183,7 @@ Expr pow(const Expr& base, const Expr& exponent) {
   if (kind_of(dtype) != Kind::real) {
     const bool is_in_range = power >= 0 && power <= 64;
     if (!is_in_range) reject("an integer's exponent must be a constant, 0 to 64");
-    return integer_power(base, static_cast<std::int64_t>(power));
+    return integer_power(cast(base, dtype), static_cast<std::int64_t>(power));
   }
   const Expr x = retyped(base, dtype);
   if (power == 0.5) return sqrt(x);

@@ -64,7 +64,9 @@ Expr norm(const Expr& x, double p, int dim) {
   if (p == 0) return sum(retyped(x != 0, x.dtype()), dim);
   if (p == 1) return sum(abs(x), dim);
   // PyTorch's gradient at zero is zero.
-  const Expr total = sum(p == 2 ? square(x) : pow(abs(x), p), dim);
+  Expr terms = p == 2 ? square(x) : pow(abs(p < 1 ? where(x == 0, 1.0f, x) : x), p);
+  if (p < 1) terms = where(x == 0, p > 0 ? 0.0f : INFINITY, terms);
+  const Expr total = sum(terms, dim);
   return where(total == 0, 0.0f, pow(where(total == 0, 1.0f, total), 1 / p));
 }
 

@@ -44,7 +44,12 @@ class Call : public Spec {
   template <class Argument>
   void add(const Argument& argument) {
     if constexpr (std::is_scalar_v<Argument>) {
-      assign(static_cast<std::size_t>(op_->signature.options[options_++]), bits_of(argument));
+      const auto variable = static_cast<std::size_t>(op_->signature.options[options_++]);
+      assign(variable, bits_of(argument));
+      if constexpr (std::is_same_v<Argument, float>) {
+        // One that is not baked in keeps the sign of its zero.
+        if (variable >= op_->signature.params) assign(variable, std::bit_cast<int>(argument));
+      }
     } else {
       std::construct_at(&tensors_[count_++], argument);
     }

@@ -87,6 +87,25 @@ def test_inside_compile_and_export(device):
         compare(module.reference, random(device, 7, 32, trained=True), fused=program.module())
 
 
+@on_host_and_gpu
+def test_compiling_a_stock_module_and_an_attribute_that_gives_a_dict(device):
+    def function(x):
+        return {"twice": x * 2, "more": [x + 1, {"top": x.max(-1)}]}
+
+    class Holder(nn.Module):
+        def forward(self, x):
+            return self.function(x)
+
+    if device == "cpu":
+        import_module("fusejit._fuse.compiled")._has_gpu_tensor = lambda item: True
+    holder, stock, x = Holder(), nn.LayerNorm(8).to(device), random(device, 3, 8)
+    holder.function = fusejit.fuse(function)
+    for plain, fused in (function, holder), (stock, fusejit.fuse(stock)):
+        before = compiles()
+        compare(plain, x, fused=torch.compile(fused, fullgraph=True, backend="aot_eager"))
+        assert compiles() > before or device == "cuda"
+
+
 def test_cpu_tensors_run_the_function_itself():
     x = torch.randn(4, 8, dtype=torch.float64)
     assert torch.equal(fusejit.fuse(lambda x: x.cumsum(0))(x), x.cumsum(0))

@@ -104,6 +104,16 @@ def test_a_captured_value_that_changes_is_traced_again(monkeypatch):
         assert "value=3\n" in str(fused.plan(X))
 
 
+def test_an_attribute_that_was_none_is_watched():
+    class Derived(nn.RMSNorm):
+        def forward(self, x):
+            return nn.RMSNorm.forward(self, x)
+
+    for kind in nn.RMSNorm, Derived:
+        assert "value=8\n" not in graph_of(kind(64, device="meta"))
+        assert "value=8\n" in graph_of(kind(64, eps=8.0, device="meta"))
+
+
 def test_a_stock_module_follows_its_mode():
     dropout = fusejit.fuse(nn.Dropout().eval())
     dropout.plan(X)
@@ -123,6 +133,13 @@ def test_a_float_is_baked_only_as_far_as_the_function_looks_at_it():
     rooted = fusejit.fuse(lambda x, p: x * numpy.sqrt(p) if p.is_integer() else x + 5)
     for p, value in (4.0, 2), (9.0, 3), (0.5, 5):
         assert f"value={value}\n" in str(rooted.plan(X, p))
+
+
+def without_autograd(x):
+    y = x + 1
+    with torch.no_grad():
+        y[..., :1] = 0
+    return y
 
 
 def through_a_view(x):
@@ -171,6 +188,8 @@ def test_what_cannot_be_watched_or_repeated_is_refused():
         (lambda x: calls.append(1) or x + 1, "changes something that it captured"),
         (lambda x: Through.apply(x), "Through, whose own backward"),
         (through_a_view, "changed through another"),
+        (lambda x: torch.as_tensor(y := x + 1).add_(1) + y, "changed through another"),
+        (without_autograd, "under no_grad keeps the old gradient"),
     ]:
         with pytest.raises(fusejit.FusionError, match=words):
             graph_of(function)

@@ -16,7 +16,8 @@ def listed(result):
 
 def compare(function, *arguments, fused=None, **tolerances):
     """With eager PyTorch: the outputs, with and without gradients, and then the gradients."""
-    fused, options = fused or fusejit.fuse(function), {"equal_nan": True, **tolerances}
+    fused = fusejit.fuse(function) if fused is None else fused
+    options = {"equal_nan": True, **tolerances}
     with torch.no_grad():
         torch.testing.assert_close(fused(*arguments), function(*arguments), **options)
     trained = [each for each in arguments if getattr(each, "requires_grad", False)]

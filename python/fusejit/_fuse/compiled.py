@@ -17,6 +17,7 @@ from torch._dynamo.variables import ConstantVariable
 import fusejit.library  # noqa: F401
 from fusejit._errors import FusionError
 from fusejit._fuse import watch as steps
+from fusejit._fuse.results import mapped
 from fusejit._fuse.trace import Trace, device_of, shapes_of
 from fusejit._fuse.watch import Watch
 
@@ -36,7 +37,24 @@ class _Site:
             watch.numbers = numbers
             self.trace = Trace(roots, watch, shapes_of(tensors), device_of(tensors))
             self.untraced = None
-        return self.trace.run(tensors, numbers)
+        result = self.trace.run(tensors, numbers)
+        self.nesting = mapped(lambda _: None, result)
+        return _without_dicts(result)
+
+
+def _without_dicts(item: Any) -> Any:
+    """A call in Dynamo's graph cannot give one."""
+    if type(item) not in (dict, tuple, list):
+        return item
+    return tuple(map(_without_dicts, item.values() if type(item) is dict else item))
+
+
+def _nested_like(model: Any, item: Any) -> Any:
+    if type(model) is dict:
+        return {key: _nested_like(model[key], item[i]) for i, key in enumerate(model)}
+    if type(model) in (tuple, list):
+        return type(model)([_nested_like(each, item[i]) for i, each in enumerate(model)])
+    return item
 
 
 _SITES = SimpleNamespace()
@@ -64,7 +82,8 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
                 raise FusionError("two arguments of a fused function have become one tensor")
         elif expect == steps.NUMBER:
             numbers.append(float.fromhex(value.hex()))  # This makes Dynamo take it as a constant.
-    return _run(name, tensors, numbers)
+    result = _run(name, tensors, numbers)
+    return _nested_like(getattr(_SITES, name).nesting, result)
 
 
 def _has_gpu_tensor(item: Any) -> bool:

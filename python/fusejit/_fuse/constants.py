@@ -18,7 +18,7 @@ from fusejit._fuse.shaping import (
     stack,
     unsqueeze,
 )
-from fusejit._fuse.values import Refusal, Value, as_value, cast, default_dtype, recording
+from fusejit._fuse.values import Refusal, Value, apply, as_value, cast, default_dtype, recording
 from fusejit._native import exprs
 
 _TYPES = {
@@ -33,7 +33,7 @@ _TYPES = {
     "int": torch.int32,
     "long": torch.int64,
 }
-CASTS = {*_TYPES, "to", "type", "type_as"}
+CASTS = {*_TYPES, "to", "type", "type_as", "as_tensor"}
 
 
 def _check_device(device: Any) -> None:
@@ -65,13 +65,18 @@ def _full(dims: Sequence[Dim], fill: Any, dtype: Any = None, device: Any = None,
     )
 
 
-@operation("tensor as_tensor scalar_tensor")
+@operation("tensor scalar_tensor")
 def _tensor(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Value:
     if isinstance(data, Value):
-        return cast(data, dtype or data.dtype)
+        return apply("detach", cast(data, dtype or data.dtype))
     if not isinstance(data, (list, tuple)):
         return _full((), data, dtype)
     return stack([_tensor(each, dtype) for each in data])
+
+
+@operation("as_tensor")
+def _as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Value:
+    return _to(data, dtype, device=device) if isinstance(data, Value) else _tensor(data, dtype)
 
 
 @operation("arange")
@@ -89,8 +94,8 @@ def _arange(*given: Any, dtype: Any = None, device: Any = None, **named: Any) ->
         start, end, step = float(start), float(end), float(step)
     count = ceil((end - start) / step)
     columns = Value(new_dims([count]), torch.int64, (), lambda: exprs["columns"](count))
-    values = columns * step + start
-    return values if dtype is None else cast(values, dtype)
+    is_real = any(isinstance(each, float) for each in (start, end, step))
+    return cast(columns * step + start, dtype or (default_dtype() if is_real else torch.int64))
 
 
 def _constant(fill: float, *given: Any, size: Any = None, **named: Any) -> Value:

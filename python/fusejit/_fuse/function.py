@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import cache, partial, reduce, update_wrapper
-from types import MethodType
+from functools import cache, cached_property, partial, reduce, update_wrapper
+from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from torch import Tensor, nn
@@ -38,6 +38,8 @@ class Fused(Generic[Parameters, Result]):
 
     def __init__(self, function: Callable[Parameters, Result]) -> None:
         update_wrapper(self, function, updated=())
+        if isinstance(function, FunctionType) and function.__code__.co_varnames[:1] == ("self",):
+            self.__class__ = _FusedMethod
         self._traces: tuple[Trace, ...] = ()
         self._natives: tuple[_native.Trace, ...] = ()
 
@@ -84,10 +86,8 @@ class Fused(Generic[Parameters, Result]):
         found = self._traces_for((self.__wrapped__, args, kwargs))
         return Plan([] if found is None else found[0].programs(found[1]))
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        if instance is None:
-            return self
-        return partial(self, instance) if is_dynamo_compiling() else MethodType(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.__class__ = _FusedMethod
 
     @property
     def __code__(self) -> Any:
@@ -106,6 +106,25 @@ class Fused(Generic[Parameters, Result]):
 
     def __repr__(self) -> str:
         return f"fusejit.fuse({self.__wrapped__!r})"
+
+
+class _FusedMethod(Fused[Parameters, Result]):
+    """Only a method binds, since Dynamo fails on a descriptor among an instance's attributes."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self
+        if is_dynamo_compiling():
+            return partial(self, instance)
+        return MethodType(self._as_function, instance)
+
+    @cached_property
+    def _as_function(self) -> Callable[..., Any]:
+        """torch.compile asks which file a module's forward is in."""
+        fused: Callable[..., Any] = self
+        function = update_wrapper(lambda *args, **kwargs: fused(*args, **kwargs), self, updated=())
+        vars(function)["plan"] = self.plan
+        return function
 
 
 @cache

@@ -55,13 +55,18 @@ def _scaled(x: Any, factor: Any) -> Any:
     return x if type(factor) is int and factor == 1 else as_value(x) * factor
 
 
+def _for(x: Value, number: Any) -> Any:
+    """Some operations take a number in a tensor's own type, rather than promote the two."""
+    return number if x.dtype.is_floating_point else cast(number, x.dtype)
+
+
 @operation("div divide true_divide __truediv__ __itruediv__")
 def _divide(x: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return elementwise(exprs["divide"], x, other)
     if rounding_mode == "floor":
         return elementwise(exprs["floor_divide"], x, other)
-    return elementwise(exprs["trunc"], apply("divide", x, other))
+    return apply("detach", elementwise(exprs["trunc"], apply("divide", x, other)))
 
 
 @operation("clamp clip")
@@ -76,7 +81,18 @@ def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
 @operation("hardtanh")
 def _hardtanh(x: Value, min_val: Any = -1.0, max_val: Any = 1.0) -> Value:
     """Unlike clamp, it has no slope at its bounds."""
-    return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
+    low, high = _for(x, min_val), _for(x, max_val)
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+@operation("threshold _threshold")
+def _threshold(x: Value, threshold: Any, value: Any) -> Value:
+    return where(x <= _for(x, threshold), _for(x, value), x)
+
+
+@operation("addcmul")
+def _addcmul(x: Value, tensor1: Value, tensor2: Value, value: Any = 1) -> Value:
+    return x + _scaled(tensor1, _for(x + tensor1 * tensor2, value)) * tensor2
 
 
 @operation("gelu")
@@ -100,6 +116,8 @@ def _elu(x: Value, alpha: Any = 1.0, scale: Any = 1) -> Value:
 
 @operation("nan_to_num")
 def _nan_to_num(x: Value, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
+    if not x.dtype.is_floating_point:
+        return regrouped(x, x.dims)
     most = torch.finfo(x.dtype).max
     finite = where(x.eq(-math.inf), -most if neginf is None else neginf, x)
     finite = where(x.eq(math.inf), most if posinf is None else posinf, finite)
@@ -153,7 +171,6 @@ add_operations(
         "log10": lambda x: apply("divide", log(x), math.log(10)),
         "special_expit": sigmoid,
         "special_erf": OPERATIONS["erf"],
-        "addcmul": lambda x, tensor1, tensor2, value=1: x + _scaled(tensor1, value) * tensor2,
         "addcdiv": lambda x, tensor1, tensor2, value=1: x + _scaled(tensor1 / tensor2, value),
         "lerp": lambda x, end, weight: where(
             absolute(weight) < 0.5, x + (end - x) * weight, end - (end - x) * (1 - as_value(weight))
@@ -197,7 +214,6 @@ add_operations(
         "softsign": lambda x: x / (1 + absolute(x)),
         "tanhshrink": lambda x: x - tanh(x),
         "log_sigmoid": lambda x: -_softplus(-x),
-        "threshold _threshold": lambda x, threshold, value: where(x <= threshold, value, x),
         "hardshrink": lambda x, lambd=0.5: where(absolute(x) <= lambd, 0.0, x),
         "softshrink": lambda x, lambd=0.5: x - clamp(x, -as_value(lambd), lambd),
     }

@@ -35,6 +35,8 @@ class Memory:
 
     def __init__(self, argument: Source | None = None) -> None:
         self.argument, self.version = argument, 0
+        self.has_gradient = torch.is_grad_enabled()
+        """Whether it may have one: it was made or changed outside no_grad."""
 
 
 class Origin(NamedTuple):

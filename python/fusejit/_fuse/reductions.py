@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusejit._fuse.dimensions import along, permute, regrouped
+from fusejit._fuse.dimensions import along, expand, permute, regrouped
 from fusejit._fuse.operations import (
     OPERATIONS,
     Operation,
@@ -20,7 +20,7 @@ from fusejit._fuse.operations import (
     where,
 )
 from fusejit._fuse.results import Later, total
-from fusejit._fuse.values import Refusal, Value, apply, as_value, cast, place_of
+from fusejit._fuse.values import Refusal, Value, apply, as_value, broadcast, cast, place_of
 from fusejit._native import Expr, exprs
 
 Dims = int | Sequence[int] | None
@@ -58,8 +58,9 @@ def _add_up(
 ) -> Value | Later:
     x = _typed(x, dtype)
     if not keepdim and len(_places(x, dim)) == len(x.dims) and (later := total(name, x)):
-        return later
-    return _over(exprs[name], x, dim, keepdim)
+        return later if dtype is None else Later(torch.Tensor.to, (later, dtype))
+    result = _over(exprs[name], x, dim, keepdim)
+    return result if dtype in (None, result.dtype) else cast(result, dtype)
 
 
 add_up, mean = partial(_add_up, "sum"), partial(_add_up, "mean")
@@ -102,6 +103,8 @@ def _with_mean(
 def _vector_norm(
     x: Value, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
+    if isinstance(ord, str):
+        raise Refusal(f"{ord!r} is a norm of matrices; give a number")
     order = float(ord)
     return _over(lambda row, at: exprs["norm"](row, order, at), _typed(x, dtype), dim, keepdim)
 
@@ -234,6 +237,16 @@ def _cross_entropy(
     return Later(torch.Tensor.to, (result, losses.dtype))
 
 
+@operation("cosine_similarity")
+def _cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: Any = 1e-8) -> Value:
+    def length(x: Value) -> Value:
+        """As in torch, eps bounds it but leaves its gradient alone."""
+        norm = _vector_norm(expand(x, broadcast(x1.dims, x2.dims)), 2, dim)
+        return norm + apply("detach", clamp(eps - norm, 0))
+
+    return _over(exprs["sum"], x1 * x2, dim) / (length(x1) * length(x2))
+
+
 def _loss(
     function: Operation,
     x: Value,
@@ -269,10 +282,6 @@ add_operations(
         "log_softmax special_log_softmax": partial(_softmax, "log_softmax"),
         "normalize": lambda x, p=2.0, dim=1, eps=1e-12: (
             x / clamp(_vector_norm(x, p, dim, True), eps)
-        ),
-        "cosine_similarity": lambda x, x2, dim=1, eps=1e-8: (
-            add_up(x * x2, dim)
-            / (clamp(_vector_norm(x, 2, dim), eps) * clamp(_vector_norm(x2, 2, dim), eps))
         ),
         "mse_loss": partial(_loss, OPERATIONS["square"]),
         "l1_loss": partial(_loss, absolute),

@@ -189,7 +189,9 @@ def _flip(x: Value, *given: Any, dims: Any = None) -> Value:
 
 
 @operation("roll")
-def _roll(x: Value, shifts: Any, dims: Any) -> Value:
+def _roll(x: Value, shifts: Any, dims: Any = None) -> Value:
+    if dims is None:
+        return reshape_as(_roll(flatten(x), shifts, 0), x.dims)
     for shift, dim in zip(sizes_in([shifts]), sizes_in([dims]), strict=True):
         length = Shape(x.dims)[dim]
         if shift % length:
@@ -223,6 +225,9 @@ VIEWS = frozenset(
     positive""".split()
 )
 """Those whose result may share its operand's memory, as may a cast to the same type."""
+
+UNCHANGED = frozenset("contiguous cuda dropout positive".split())
+"""Those that give their operand itself, even under no_grad, as does such a cast."""
 
 RESHAPED_VIEWS = frozenset("view view_as unflatten squeeze unsqueeze".split())
 """Those that only regroup dimensions, and share the memory whatever its strides."""

@@ -32,7 +32,7 @@ from fusejit._fuse.proxy import (
 )
 from fusejit._fuse.results import Later, Put, leaves_of, mapped
 from fusejit._fuse.shape import Shape
-from fusejit._fuse.shaping import RESHAPED_VIEWS, VIEWS
+from fusejit._fuse.shaping import RESHAPED_VIEWS, UNCHANGED, VIEWS
 from fusejit._fuse.values import (
     Number,
     Recording,
@@ -298,15 +298,10 @@ class Tracer(TorchFunctionMode):
             if torch.is_autocast_enabled() and options.get("dtype") is None:
                 operands, options = mapped(_in_fp32, (operands, options))
         result = OPERATIONS[name](*operands, **options)
-        is_view = name in VIEWS or (
-            name in CASTS and not options.get("copy") and result.dtype is operands[0].dtype
-        )
-        if self.has_gradients and not torch.is_grad_enabled():
-            if in_place:
-                raise Refusal(
-                    "a change in place under no_grad keeps the old gradient; use detach()"
-                )
-            result = mapped(lambda it: apply("detach", it) if isinstance(it, Value) else it, result)
+        keeps_type = name in CASTS and result.dtype is getattr(operands[0], "dtype", None)
+        is_same = name in UNCHANGED or (keeps_type and not options.get("copy"))
+        is_view = is_same or name in VIEWS
+        result = result if is_same else mapped(self.detached_if_asked, result)
         if in_place:
             return self.overwrite(self.proxy_of(args[0]), result)
         if not is_view:
@@ -321,6 +316,23 @@ class Tracer(TorchFunctionMode):
             views._origin = reshape_of(base, result)
         return views
 
+    def is_under_no_grad(self) -> bool:
+        return self.has_gradients and not torch.is_grad_enabled()
+
+    def detached_if_asked(self, item: Any) -> Any:
+        if not self.is_under_no_grad():
+            return item
+        if isinstance(item, Later):
+            return Later(mapped, (_detached, item))
+        return apply("detach", item) if isinstance(item, Value) else item
+
+    def prepare_to_change(self, memory: Memory) -> None:
+        if memory.argument is not None:
+            raise Refusal("it changes an argument in place; make a new tensor, and return that")
+        if memory.has_gradient and self.is_under_no_grad():
+            raise Refusal("a change in place under no_grad keeps the old gradient; use detach()")
+        memory.has_gradient = torch.is_grad_enabled()
+
     def defer(
         self, func: Any, name: str, first: Any, operands: Any, options: Any, in_place: bool
     ) -> Any:
@@ -334,13 +346,12 @@ class Tracer(TorchFunctionMode):
             )
         if not in_place:
             return as_proxy(
-                Later(func, operands, options),
+                self.detached_if_asked(Later(func, operands, options)),
                 self.proxy_of(first)._memory if name in VIEWS else None,
             )
         target = self.proxy_of(first)
-        if target._memory.argument is not None:
-            raise Refusal("it changes an argument in place; make a new tensor, and return that")
-        target._held = Later(_on_a_copy, (func, *operands), options)
+        self.prepare_to_change(target._memory)
+        target._held = self.detached_if_asked(Later(_on_a_copy, (func, *operands), options))
         target._seen = target._memory.version = target._memory.version + 1
         return target
 
@@ -360,8 +371,7 @@ class Tracer(TorchFunctionMode):
         old = self.unwrapped(target)
         if result is old:
             return target
-        if target._memory.argument is not None:
-            raise Refusal("it changes an argument in place; make a new tensor, and return that")
+        self.prepare_to_change(target._memory)
         if result.shape != old.shape or (
             result.dtype.is_floating_point and not old.dtype.is_floating_point
         ):
@@ -380,13 +390,17 @@ class Tracer(TorchFunctionMode):
     def assign(self, name: str, target: Proxy, *given: Any, accumulate: bool = False) -> Any:
         if accumulate or len(given) != (3 if name == "index_copy" else 2):
             raise Refusal("rows can be written at an index, but not added there")
-        old, (*key, rows) = self.unwrapped(target), given
-        key = (*[slice(None)] * place_of(old, key[0]), key[1]) if name == "index_copy" else key[0]  # type: ignore[assignment]
+        old, key, rows = self.unwrapped(target), given[:-1], self.detached_if_asked(given[-1])
+        key = (*[slice(None)] * place_of(old, key[0]), key[1]) if name == "index_copy" else key[0]
         if target._memory.argument is None:
             self.overwrite(target, assigned(old, key, rows))
         else:
             self.puts.append(put(old, key, rows, name != "index_copy"))
         return None if name == "__setitem__" else target
+
+
+def _detached(item: Any) -> Any:
+    return item.detach() if isinstance(item, Tensor) else item
 
 
 def _on_a_copy(func: Any, first: Tensor, *others: Any, **options: Any) -> Any:

@@ -325,7 +325,7 @@ class Watch:
                 for name, it in getattr(value, "__dict__", {}).items()
                 if isinstance(it, _VALUES + _FIXED)
             ]
-        if "super" in self.builtins:
+        if "super" in self.builtins or PASSES_SELF in self.habits:
             self.classes(type(value), path)
         store_step = cache(lambda store: self.add(step, ATTRIBUTE, store, ANYTHING))
         for name in dict.fromkeys(names):
@@ -344,7 +344,7 @@ class Watch:
             elif found is _MISSING:
                 if name in self.strings and name in names and not hasattr(value, name):
                     self.add(step, ATTRIBUTE, name, ABSENT)
-            elif found is vars(nn.Module).get(name) or found is vars(object).get(name):
+            elif any(found is vars(base).get(name, _MISSING) for base in (nn.Module, object)):
                 continue
             elif isinstance(found, property):
                 self.code(found.fget, its_path)

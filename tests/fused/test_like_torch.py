@@ -1,4 +1,4 @@
-"""Indices, lists of dimensions and stock modules mean what they do in torch."""
+"""Indices, options, no_grad and stock modules mean what they do in torch."""
 
 import pytest
 import torch
@@ -50,6 +50,51 @@ def test_a_tables_gradient_is_summed_in_fp32(device):
     ids = torch.zeros(1024, dtype=torch.long, device=device)
     fusejit.fuse(lambda ids: functional.embedding(ids, table) * 2)(ids).sum().backward()
     assert table.grad.tolist() == [[2048] * 8, [0] * 8]
+
+
+@on_host_and_gpu
+def test_results_have_torchs_types(device):
+    def function(i):
+        return (
+            i + torch.arange(4.0, device=i.device),
+            i.sum(-1, dtype=torch.int8),
+            i.sum(dtype=torch.int8),
+            functional.relu6(i) + functional.hardtanh(i, -2.5, 3.5) + i.nan_to_num(),
+            functional.threshold(i, -0.5, 2.5),
+            torch.addcmul(i, i, i, value=2),
+            (i > 0) ** 2,
+        )
+
+    compare(function, torch.tensor([[-9, 0, 100, 101]] * 2, device=device))
+
+
+@on_host_and_gpu
+def test_gradients_at_zero_and_of_broadcast_rows(device):
+    x = torch.tensor([[0.0, 4, 1], [1, 2, 3]], device=device, requires_grad=True)
+    compare(lambda x: x.norm(0.5, -1) + x.norm(-1, -1), x)
+    compare(lambda x: x + torch.div(1, x, rounding_mode="trunc").clamp(max=9), x)
+    column = random(device, 2, 1, trained=True)
+    compare(lambda x, y: functional.cosine_similarity(x, y, eps=4.0), x, column)
+
+
+@on_host_and_gpu
+def test_no_grad_and_copies_cut_the_gradient_where_torch_does(device):
+    def function(x):
+        squares = x * x
+        whole = squares.sum()
+        with torch.no_grad():
+            total, twice, same, own = squares.sum(), whole * 2, x.float(), x + 1
+            own[:, :1] = x[:, 1:2]
+            own *= x
+        return whole / total + twice, same * x + own * x + x.new_tensor(x) * x
+
+    compare(function, random(device, 2, 4, trained=True))
+
+
+@on_host_and_gpu
+def test_a_float_keeps_the_sign_of_its_zero(device):
+    for factor in 0.0, -0.0:
+        compare(lambda x, factor: 1 / (x * factor), random(device, 2, 4), factor)
 
 
 def test_labels_that_are_floats_are_refused():
