@@ -92,7 +92,8 @@ def _threshold(x: Value, threshold: Any, value: Any) -> Value:
 
 @operation("addcmul")
 def _addcmul(x: Value, tensor1: Value, tensor2: Value, value: Any = 1) -> Value:
-    return x + _scaled(tensor1, _for(x + tensor1 * tensor2, value)) * tensor2
+    scaled: Value = _scaled(tensor1, _for(x + tensor1 * tensor2, value))
+    return x + scaled * tensor2
 
 
 @operation("gelu")
