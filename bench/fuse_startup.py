@@ -12,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -21,6 +23,7 @@ from fused_functions import EXAMPLES, inputs_of
 from startup import CACHE_VARIABLES
 
 JITS = "fusejit", "torch.compile"
+ROWS = ("fusejit", "empty caches"), ("fusejit", "from disk"), ("torch.compile", "empty caches")
 
 
 def time_first_call(jit: str, name: str) -> float:
@@ -33,10 +36,10 @@ def time_first_call(jit: str, name: str) -> float:
     torch.cuda.synchronize()
     print(flush=True)
     sys.stdin.readline()
-    start = time.perf_counter()
+    begin = time.perf_counter()
     wrap(function)(*inputs)
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3
+    return (time.perf_counter() - begin) * 1e3
 
 
 def time_hot_calls() -> dict[str, float]:
@@ -48,38 +51,33 @@ def time_hot_calls() -> dict[str, float]:
     for _ in range(101):
         for times, function in zip(samples.values(), (fused, fusejit.rms_norm), strict=True):
             torch.cuda.synchronize()
-            start = time.perf_counter()
+            begin = time.perf_counter()
             for _ in range(500):
                 function(x, weight)
-            times.append((time.perf_counter() - start) * 1e6 / 500)
+            times.append((time.perf_counter() - begin) * 1e6 / 500)
     return {name: median(times) for name, times in samples.items()}
 
 
-def first_calls(jit: str, names: list[str], folder: Path) -> dict[str, float]:
-    processes = {}
-    for name in names:
-        caches = {variable: str(folder / name / variable) for variable in CACHE_VARIABLES}
-        processes[name] = subprocess.Popen(
-            [sys.executable, __file__, "--first", jit, name],
-            env=os.environ | caches,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-    for process in processes.values():
-        process.stdout.readline()
-    times = {}
-    for name, process in processes.items():
-        print(file=process.stdin, flush=True)
-        times[name] = float(process.stdout.readline())
-    for process in processes.values():
-        process.communicate()
-    return times
+def start(jit: str, name: str, folder: Path) -> subprocess.Popen[str]:
+    caches = {variable: str(folder / name / variable) for variable in CACHE_VARIABLES}
+    return subprocess.Popen(
+        [sys.executable, __file__, "--first", jit, name],
+        env=os.environ | caches,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def first_call(process: subprocess.Popen[str]) -> float:
+    print(file=process.stdin, flush=True)
+    return float(process.stdout.readline())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jits", nargs="+", choices=JITS, default=JITS)
+    parser.add_argument("--jobs", type=int, default=1, help="how many to time at once")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write {row: {function: time}}")
     parser.add_argument("--first", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -91,14 +89,24 @@ def main() -> None:
         sys.exit("this benchmark needs a GPU")
 
     names, table = [name for name in EXAMPLES if name not in ("rms_norm", "swiglu")], {}
-    for jit in options.jits:
-        with tempfile.TemporaryDirectory() as folder:
-            for state in ("empty caches", "from disk")[: 2 if jit == "fusejit" else 1]:
-                times = table[f"{jit}, {state} (ms)"] = first_calls(jit, names, Path(folder))
-                print(
-                    f"{jit}, {state}: median {median(times.values()):.1f} ms,",
-                    f"most {max(times.values()):.1f}",
-                )
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        ThreadPoolExecutor(options.jobs) as pool,
+    ):
+        rows = {
+            f"{jit}, {state} (ms)": [start(jit, name, Path(folder, jit)) for name in names]
+            for jit, state in ROWS
+            if jit in options.jits
+        }
+        for process in chain(*rows.values()):
+            process.stdout.readline()
+        for row, processes in rows.items():
+            times = [*pool.map(first_call, processes)]
+            table[row] = dict(zip(names, times, strict=True))
+            print(f"{row}: median {median(times):.1f}, most {max(times):.1f}", flush=True)
+        for process in chain(*rows.values()):
+            process.kill()
+            process.wait()
     table["hot call (us)"] = time_hot_calls()
     print("hot call:", *(f"{name} {each:.2f} us" for name, each in table["hot call (us)"].items()))
     if options.json:
