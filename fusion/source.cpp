@@ -178,12 +178,12 @@ class Printer {
     }
     code_.line("");
     code_.declare(rows, true);
-    if (stage == 0 && sums()) {
-      // The compiler would put these off until the loads have arrived, if they came after them.
-      code_.declare(lone_reads(), true);
-      code_.block("if (walk.has_next_row())", [&] { print_prefetches(loads); });
-    }
+    if (stage == 0 && sums()) code_.declare(lone_reads(), true);
+    // Early prefetches delay the row in hand, but a lone block has nothing else in flight.
+    const bool is_lone = tiling_.resident_blocks == 1;
+    if (sums() && is_lone && stage == 0) print_prefetches();
     if (!tiling_.is_streamed) print_loads(loads);
+    if (sums() && !is_lone && stage == last_) print_prefetches();
     if (stage == 0) code_.declare(lone_reads(), true);
     if (stage == 0 && tiling_.cluster > 1 && !sums()) code_.line("open_mailboxes<Spec>();");
     if (body_.reductions.empty() && !sums()) code_.line("release_next_kernel();");
@@ -272,6 +272,10 @@ class Printer {
   }
 
   /// A block that sums takes one row after another, and would otherwise wait for memory at each.
+  void print_prefetches() {
+    code_.block("if (walk.has_next_row())", [&] { print_prefetches(loads_at(0)); });
+  }
+
   void print_prefetches(const std::vector<int>& loads) {
     for (int tensor = 0; tensor < std::ssize(body_.tensors); ++tensor) {
       const auto is_known = [&](int row, int column) {
