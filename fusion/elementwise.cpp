@@ -45,6 +45,13 @@ Expr as_kind(const Expr& x, Kind kind) {
   return kind_of(x.dtype()) == kind ? x : cast(x, widest(kind));
 }
 
+/// Whether it is a constant that both fp16 and bf16 hold.
+bool fits_16_bits(const Expr& x) {
+  int exponent = 0;
+  const double digits = 256 * std::frexp(x.node()->constant().value_or(NAN), &exponent);
+  return digits == std::trunc(digits) && (std::isinf(digits) || std::abs(exponent) < 14);
+}
+
 Expr integer_power(const Expr& base, std::int64_t exponent) {
   if (exponent <= 1) return exponent == 1 ? base : where(true, cast(1, base.dtype()), base);
   const Expr even = square(integer_power(base, exponent / 2));
@@ -116,9 +123,14 @@ Expr apply(std::string_view name, std::vector<Expr> operands, const Attributes& 
   const Kind kind = std::max(kind_of(dtype), counts ? Kind::integer : Kind::boolean);
   const Dims shape = broadcast_shape(operands);
   const Strength strength = std::ranges::max(operands, {}, &Expr::strength).strength();
+  // PyTorch compares a tensor with a number that it has rounded to the tensor's type. If that can
+  // change the number, it must change the tensor's equal elements too.
+  const auto is_weak = [&](const Expr& it) { return it.strength() < strength; };
+  const auto may_change = [&](const Expr& it) { return is_weak(it) && !fits_16_bits(it); };
+  const bool rounds_all =
+      (dtype == DType::fp16 || dtype == DType::bf16) && std::ranges::any_of(values, may_change);
   for (Expr& each : values) {
-    // PyTorch compares a tensor with a number that it has rounded to the tensor's type.
-    const bool rounds = its.typing == comparison && each.strength() < strength;
+    const bool rounds = its.typing == comparison && (is_weak(each) || rounds_all);
     each = rounds ? cast(each, dtype) : as_kind(each, kind);
   }
   Node node{&its, {}, attributes, dtype};

@@ -77,7 +77,8 @@ FUSEJIT_API Expr operator!(const Expr& x);
 #define FUSEJIT_UNARY_FUNCTIONS(ROW) \
   ROW(abs) ROW(sign) ROW(square) ROW(sqrt) ROW(rsqrt) ROW(exp) ROW(expm1) ROW(log) ROW(log1p) \
   ROW(sin) ROW(cos) ROW(tanh) ROW(erf) ROW(erfc) ROW(sigmoid) ROW(floor) ROW(ceil) ROW(round) \
-  ROW(trunc)
+  ROW(trunc) ROW(tan) ROW(asin) ROW(acos) ROW(atan) ROW(sinh) ROW(cosh) ROW(asinh) ROW(acosh) \
+  ROW(atanh)
 // clang-format on
 #define FUSEJIT_DECLARE(name) FUSEJIT_API Expr name(const Expr& x);
 FUSEJIT_UNARY_FUNCTIONS(FUSEJIT_DECLARE)

@@ -100,3 +100,36 @@ def test_a_float_keeps_the_sign_of_its_zero(device):
 def test_labels_that_are_floats_are_refused():
     with pytest.raises(fusejit.InvalidArgumentError, match="must be integers"):
         fusejit.cross_entropy(torch.ones(2, 3), torch.tensor([1.7, 2]))
+
+
+@on_host_and_gpu
+def test_a_number_equals_itself_in_16_bits(device):
+    def function(x, bound):
+        return (
+            x.masked_fill(x > 0, -9999.0) == -9999.0,
+            x.clamp(max=0.7) <= 0.7,
+            x.clamp(min=bound) >= bound,
+            x * 0 + 1e-5 == 1e-5,
+        )
+
+    for dtype in torch.bfloat16, torch.float16:
+        compare(function, torch.ones(3, 2, dtype=dtype, device=device), 1.1)
+
+
+@on_host_and_gpu
+def test_trigonometric_functions_and_their_inverses(device):
+    def function(x):
+        inside = x.tan() + x.asin() * 2 + x.acos() * 3 + x.atanh() * 5
+        return inside, x.atan() + x.sinh() * 2 + x.cosh() * 3 + x.asinh() * 5 + (x + 2).acosh() * 7
+
+    compare(function, torch.linspace(-0.9, 0.9, 24, device=device).view(3, 8).requires_grad_())
+
+
+@on_host_and_gpu
+def test_binary_cross_entropy(device):
+    def function(x, target, weight):
+        loss = functional.binary_cross_entropy_with_logits
+        return loss(x * 30, target, reduction="none"), loss(x, target, pos_weight=weight)
+
+    target = torch.rand(5, 8, device=device)
+    compare(function, random(device, 5, 8, trained=True), target, random(device, 8))

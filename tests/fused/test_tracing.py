@@ -151,7 +151,7 @@ def through_a_view(x):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: x.cumsum(-1), "cumsum at .*not among the row-wise"),
+        (lambda x: x.cumsum(-1), "cumsum at .*not among the operations"),
         (lambda x: x @ x.mT, "matmul at .*a product"),
         (lambda x: x if x.sum(-1) > 0 else -x, "__bool__ at .*torch.where"),
         (lambda x: x - x.mean(0), "mean at .*dimension 0"),
@@ -165,7 +165,7 @@ def through_a_view(x):
         (lambda x: x + x[..., :3], "add at .*do not broadcast"),
         (lambda x: x[..., 64:].sum(-1), "__getitem__ at .*empty"),
         (lambda x: x[..., 64:], "__getitem__ at .*empty"),
-        (lambda x: x.erfinv(), "erfinv at .*not among the row-wise"),
+        (lambda x: x.erfinv(), "erfinv at .*not among the operations"),
         (lambda x: x * torch.ones(()).mul_(2).item(), "item at .*a tensor's value"),
         (lambda x: x.scatter(-1, x.long(), 1.0), "scatter at .*up to 16"),
     ],

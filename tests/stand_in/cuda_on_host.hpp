@@ -19,8 +19,10 @@
 extern "C" {
 float expf(float), expm1f(float), exp2f(float), logf(float), log1pf(float), sqrtf(float),
     sinf(float), cosf(float), tanhf(float), erff(float), erfcf(float), floorf(float), ceilf(float),
-    rintf(float), truncf(float), fabsf(float), powf(float, float), fmodf(float, float),
-    fminf(float, float), fmaxf(float, float), fmaf(float, float, float);
+    tanf(float), asinf(float), acosf(float), atanf(float), sinhf(float), coshf(float),
+    asinhf(float), acoshf(float), atanhf(float), rintf(float), truncf(float), fabsf(float),
+    powf(float, float), fmodf(float, float), fminf(float, float), fmaxf(float, float),
+    fmaf(float, float, float);
 }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -38,7 +38,7 @@ def _native(name: str) -> Operation:
 
 
 for _name in """abs sign square sqrt rsqrt exp expm1 log log1p sin cos tanh erf erfc sigmoid floor
-    ceil trunc relu silu""".split():
+    ceil trunc relu silu tan asin acos atan sinh cosh asinh acosh atanh""".split():
     OPERATIONS[_name] = _native(_name)
 
 where, power = partial(apply, "where"), _native("pow")
@@ -225,7 +225,8 @@ IN_FP32_UNDER_AUTOCAST = frozenset(
     """exp expm1 log log1p log2 log10 reciprocal __rdiv__ __rtruediv__ rsqrt pow __pow__ __rpow__
     square softplus layer_norm sum norm linalg_norm linalg_vector_norm normalize logsumexp softmin
     special_logsumexp softmax special_softmax log_softmax special_log_softmax cross_entropy
-    cosine_similarity mse_loss l1_loss""".split()
+    cosine_similarity mse_loss l1_loss binary_cross_entropy_with_logits
+    tan asin acos sinh cosh""".split()
 )
 if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA"):
     IN_FP32_UNDER_AUTOCAST |= {"rms_norm"}

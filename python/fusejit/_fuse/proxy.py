@@ -23,7 +23,7 @@ from fusejit._fuse.values import (
 
 FOLDED = frozenset(
     """__bool__ __float__ __int__ item _is_all_true _is_any_true erfinv special_erfinv special_ndtri
-    lgamma digamma tan asin acos atan sinh cosh asinh acosh atanh logit""".split()
+    lgamma digamma logit""".split()
 )
 """No kernel has these, but torch can do them to a constant."""
 

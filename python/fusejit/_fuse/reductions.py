@@ -258,7 +258,19 @@ def _loss(
 ) -> Any:
     if weight is not None or size_average is not None or reduce is not None:
         raise Refusal("weight, size_average and reduce are not supported; scale the losses")
-    return function(x - target) if reduction == "none" else _add_up(reduction, function(x - target))
+    losses = function(x, target)
+    return losses if reduction == "none" else _add_up(reduction, losses)
+
+
+@operation("binary_cross_entropy_with_logits")
+def _binary_cross_entropy(x: Value, target: Value, pos_weight: Any = None, **options: Any) -> Any:
+    def losses(x: Value, target: Value) -> Value:
+        surprise = OPERATIONS["softplus"](-x)
+        if pos_weight is not None:
+            surprise = surprise * ((pos_weight - 1) * target + 1)
+        return cast((1 - target) * x + surprise, target.dtype, rounds=False)
+
+    return _loss(losses, x, target, **options)
 
 
 add_operations(
@@ -283,7 +295,7 @@ add_operations(
         "normalize": lambda x, p=2.0, dim=1, eps=1e-12: (
             x / clamp(_vector_norm(x, p, dim, True), eps)
         ),
-        "mse_loss": partial(_loss, OPERATIONS["square"]),
-        "l1_loss": partial(_loss, absolute),
+        "mse_loss": partial(_loss, lambda x, target: OPERATIONS["square"](x - target)),
+        "l1_loss": partial(_loss, lambda x, target: absolute(x - target)),
     }
 )

@@ -88,7 +88,9 @@ _ADVICE = {
     "rand rand_like randn randn_like randint bernoulli normal multinomial":
         "a fused function has no random numbers; pass them as an argument",
     "requires_grad register_hook retain_grad":
-        "autograd does not see inside a fused function; remove the hook, or do this outside",
+        "autograd does not see inside a fused function; keep this, and backward hooks, outside",
+    "is_contiguous stride data_ptr storage_offset":
+        "one trace serves every layout; do this outside",
 }  # fmt: skip
 
 _SETTINGS = frozenset(["_set_grad_enabled", "device", "finfo", "iinfo", "promote_types"])
@@ -290,7 +292,7 @@ class Tracer(TorchFunctionMode):
             raise Refusal(
                 advice[0]
                 if advice
-                else "it is not among the row-wise operations; do it before or after the call"
+                else "it is not among the operations that fuse knows; do it outside"
             )
 
         if name in IN_FP32_UNDER_AUTOCAST and not in_place:
