@@ -33,7 +33,7 @@ Choices parse_choices(const Op& op, const std::string& word) {
 }  // namespace
 
 std::string identity_of(const Program& program) {
-  if (program.builtin) return program.describe();
+  if (program.builtin) return program.from_graph ? program.name : program.describe();
   return formatted("{} {}", program.describe(), hex(Request(program, any_arch).key.id()));
 }
 
@@ -94,6 +94,7 @@ void ManifestAccess::add(Manifest& manifest, Program program) {
   if (program.builtin) {
     item.op = &find_op(program.name);
     item.program.builtin = true;
+    item.program.from_graph = program.from_graph;
     item.program.name = std::move(program.name);
     item.program.params = std::move(program.params);
   } else {

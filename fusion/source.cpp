@@ -179,11 +179,9 @@ class Printer {
     code_.line("");
     code_.declare(rows, true);
     if (stage == 0 && sums()) code_.declare(lone_reads(), true);
-    // Early prefetches delay the row in hand, but a lone block has nothing else in flight.
-    const bool is_lone = tiling_.resident_blocks == 1;
-    if (sums() && is_lone && stage == 0) print_prefetches();
+    if (sums() && prefetches_first() && stage == 0) print_prefetches();
     if (!tiling_.is_streamed) print_loads(loads);
-    if (sums() && !is_lone && stage == last_) print_prefetches();
+    if (sums() && !prefetches_first() && stage == last_) print_prefetches();
     if (stage == 0) code_.declare(lone_reads(), true);
     if (stage == 0 && tiling_.cluster > 1 && !sums()) code_.line("open_mailboxes<Spec>();");
     if (body_.reductions.empty() && !sums()) code_.line("release_next_kernel();");
@@ -269,6 +267,12 @@ class Printer {
       if (its.code.starts_with("read") && its.loop < 0 && its.stage == 0) reads.push_back(id);
     }
     return reads;
+  }
+
+  /// That delays the row in hand. It pays only with little else in flight: in a lone block, and
+  /// with narrow loads that no barrier follows.
+  bool prefetches_first() const {
+    return tiling_.resident_blocks == 1 || (last_ == 0 && pack(0) < 4);
   }
 
   /// A block that sums takes one row after another, and would otherwise wait for memory at each.

@@ -30,6 +30,7 @@ struct SourceFile {
 struct Program {
   std::string name;  ///< The op, or the user's entry point.
   bool builtin = false;
+  bool from_graph = false;  ///< A fused function, whose name means nothing to another process.
   std::shared_ptr<const std::vector<SourceFile>> files;  ///< The source, then its headers.
   std::string entry;
   Params params;   ///< What the caller chose.

@@ -47,8 +47,7 @@ std::string remedy(const Request& request, const std::optional<std::string>& bun
   if (!request.program.untracked.empty()) {
     return "It cannot be stored, because " + request.program.untracked + '.';
   }
-  // A fused function has no parameters, and its name means nothing to another process.
-  const bool is_named = request.program.builtin && !request.program.params.empty();
+  const bool is_named = request.program.builtin && !request.program.from_graph;
   const std::string what = formatted(
       "{} --arch {}", is_named ? "--op " + shell_word(request.program.describe()) : "recorded.json",
       request.arch.name());

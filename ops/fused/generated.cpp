@@ -9,6 +9,16 @@ namespace {
 
 using fusion::TiledBody;
 
+/// A fused function has no parameters, but listings should say which type its kernels are for.
+Program labelled(Program program, const fusion::Graph& graph) {
+  program.from_graph = program.params.empty();
+  for (const DType dtype : {DType::bf16, DType::fp16, DType::fp32}) {
+    if (program.params.empty() && std::ranges::count(graph.inputs, dtype, &fusion::Node::dtype) > 0)
+      program.params = {{"dtype", dtype}};
+  }
+  return program;
+}
+
 Program program_of(const Spec& spec, const fusion::Graph& graph, const TiledBody& kernel,
                    bool is_aligned, Arch arch) {
   const fusion::Tiling& tiling = kernel.tiling;
@@ -24,7 +34,7 @@ Program program_of(const Spec& spec, const fusion::Graph& graph, const TiledBody
                     {"pieces", kernel.body.groups * tiling.tiles},
                     {"tile_packs", tiling.tiles > 1 ? tiling.row_threads * tiling.steps : 0},
                     {"aligned", is_aligned}});
-  return with_generated_source(std::move(program),
+  return with_generated_source(labelled(std::move(program), graph),
                                comment + source_of(kernel, name, graph.number_places.size()));
 }
 
@@ -57,8 +67,9 @@ GeneratedKernels::GeneratedKernels(Definition definition, int forms, std::size_t
       kernels_[form].push_back({plan, 2, is_used});
     }
   }
-  sums_kernel_.plan = [](const Spec& spec, int /*variant*/, Arch /*arch*/) {
-    return spec.program("fused/sums", "add_fused_sums", {{"threads", sums_threads}});
+  sums_kernel_.plan = [this](const Spec& spec, int /*variant*/, Arch /*arch*/) {
+    return labelled(spec.program("fused/sums", "add_fused_sums", {{"threads", sums_threads}}),
+                    definition_(spec, 0).graph);
   };
   sums_kernel_.is_used = [this](const Spec& spec, Arch /*arch*/) {
     return std::ranges::count(definition_(spec, 0).graph.outputs, fusion::Output::Role::sum,

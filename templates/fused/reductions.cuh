@@ -100,6 +100,7 @@ struct WarpResults {
   struct Words {
     unsigned at[sizeof(Accumulator) / 4];
   };
+  static_assert(sizeof(Words) == sizeof(Accumulator));  // NVRTC 12.4's bit cast needs it complete.
 
   static FUSEJIT_DEVICE Words* places(int turn) {
     __shared__ Words words[2][count];
