@@ -1,7 +1,8 @@
 """Times transformers' models with and without fusejit.patch, in bf16 with random weights.
 
 The layers have real models' sizes. Each figure for a first token is from a new process that has
-imported everything and built the model; it includes patching. The others are medians.
+imported everything and built the model; it includes patching. The others are medians. Each way of
+training has a process of its own, since Liger changes transformers' classes.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from statistics import median
 from typing import Any
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # So that importing leaves CUDA fit to fork.
+sys.path.pop(0)  # kernels.py would hide the package of that name from transformers.
 
 import torch
 import transformers
@@ -32,10 +34,19 @@ MODELS: dict[str, dict[str, Any]] = {
         "vocab_size": 128256,
         "rms_norm_eps": 1e-5,
     },
+    "Qwen3-0.6B": {
+        "model_type": "qwen3",
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+    },
     "Mamba 2.8B": {"model_type": "mamba", "hidden_size": 2560},
     "Mamba-2 2.7B": {"model_type": "mamba2", "hidden_size": 2560, "num_heads": 80, "n_groups": 1},
 }
 NEW_TOKENS = 32
+TRAININGS = "eager", "patched", "patched, no logits", "Liger", "Liger, no logits", "torch.compile"
 
 Figures = dict[str, float]
 
@@ -110,6 +121,27 @@ def steady_state(folder: Path, length: int, rounds: int) -> dict[str, Figures]:
     }
 
 
+def training(folder: Path, tokens: int, rounds: int, how: str) -> Figures:
+    if how.startswith("Liger"):
+        from liger_kernel import transformers as liger
+
+        family = transformers.AutoConfig.from_pretrained(folder).model_type
+        getattr(liger, f"apply_liger_kernel_to_{family}")(
+            cross_entropy=how == "Liger", fused_linear_cross_entropy=how != "Liger"
+        )
+    workload = Workload(folder, tokens)
+    workload.model.train()
+    if how.startswith("patched"):
+        fusejit.patch(workload.model, logits=how == "patched")
+    elif how == "torch.compile":
+        workload.model.compile()
+    for _ in range(2):
+        workload.train()
+    torch.cuda.reset_peak_memory_stats()
+    step = median(seconds(workload.train) for _ in range(rounds))
+    return {"step (ms)": 1e3 * step, "peak (GiB)": torch.cuda.max_memory_allocated() / 2**30}
+
+
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with multiprocessing.get_context("fork").Pool(1) as pool:
         return pool.apply(function, arguments)
@@ -128,17 +160,19 @@ def pack(folder: Path, arch: str) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--length", type=int, default=512, help="of the prompt and of a step")
+    parser.add_argument("--training", nargs="*", choices=TRAININGS, help="time only these steps")
+    parser.add_argument("--tokens", type=int, default=4096, help="of such a step")
     parser.add_argument("--rounds", type=int, default=9, help="of each steady figure")
     parser.add_argument("--arch", default="sm_90", help="the GPU's, for the bundle")
     options = parser.parse_args()
 
     def report(name: str, how: str, figures: Figures) -> None:
-        print(f"{name:13} {how:14}", *(f"{k} {v:<8.1f}" for k, v in figures.items()), flush=True)
+        print(f"{name:13} {how:18}", *(f"{k} {v:<8.1f}" for k, v in figures.items()), flush=True)
 
-    for name in options.models:
+    for name in options.models or [*MODELS][: None if options.training is None else 2]:
         config = transformers.AutoConfig.for_model(
             **MODELS[name], num_hidden_layers=options.layers, dtype="bfloat16"
         )
@@ -146,10 +180,16 @@ def main() -> None:
             transformers.AutoModelForCausalLM.from_config(config)
         with tempfile.TemporaryDirectory() as path:
             config.save_pretrained(folder := Path(path))
+            if options.training is not None:
+                for how in options.training or TRAININGS:
+                    work = training, folder, options.tokens, options.rounds, how
+                    report(name, how, in_new_process(*work))
+                continue
             report(name, "bundle", pack(folder, options.arch))
             for how, settings in (
                 ("unpatched", None),
                 ("empty cache", {"cache_dir": folder / "cache"}),
+                ("warm cache", {"cache_dir": folder / "cache"}),
                 ("from a bundle", {"bundles": [folder / "m.fjb"], "compile": "off"}),
             ):
                 report(name, how, in_new_process(first_token, folder, options.length, settings))

@@ -83,6 +83,8 @@ class CommandLine {
                    "The ranks that share each of the models' MLPs")
         ->check(CLI::Range(1, 1024));
     app.add_flag("--training", build_.training, "Add the models' backward passes");
+    app.add_flag("--trust-remote-code")
+        ->description("Run a checkpoint's own code to list its kernels (Python package only)");
     add_repeated(app, "--op", build_.ops, "OP", "Such as 'rms_norm hidden=4096,8192 dtype=bf16'");
     add_repeated(app, "--arch", build_.archs, "ARCHS",
                  "Such as sm_90,sm_100 (default: the manifests', or else this machine's)");

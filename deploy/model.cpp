@@ -19,7 +19,8 @@ namespace {
 using Node = JsonFile::Node;
 
 constexpr const char* advice =
-    "To list any model's kernels, run it once with FUSEJIT_RECORD=kernels.json, and give that file";
+    "With torch and transformers installed, the Python package lists any model's kernels. Or run "
+    "the model once with FUSEJIT_RECORD=kernels.json, and give that file";
 
 /// One config's values, as an op's parameters. Nothing but numbers and known names comes out.
 class Fields {
@@ -60,7 +61,7 @@ class Fields {
   /// Empty if the field holds null, a list or an object.
   std::string text(const std::string& name) const {
     const auto field = given(name);
-    if (!field) return std::string(family_.defaults.at(name));
+    if (!field) return family_.defaults.at(name);
     return field->json().is_null() || field->json().is_structured() ? "" : field->scalar();
   }
 
@@ -96,7 +97,6 @@ class Fields {
   std::int64_t size(const std::string& name) const {
     if (name == "mlp_shard") return shard(whole("intermediate_size"));
     if (name == "inner_size") return scaled(whole("hidden_size"), "expand");
-    if (name == "inner_shard") return shard(size("inner_size"));
     if (name == "adjusted_mlp_size") return adjusted_mlp_size();
     if (name == "adjusted_mlp_shard") return shard(adjusted_mlp_size());
     if (name == "head_size") return head_size();
@@ -115,7 +115,7 @@ class Fields {
     return width / ranks_;
   }
 
-  /// LFM2's. A null head_dim leaves it to the other fields.
+  /// A null head_dim leaves it to the other fields.
   std::int64_t head_size() const {
     if (optional_field(config_, "head_dim")) return whole("head_dim");
     const std::int64_t hidden = whole("hidden_size");
@@ -138,16 +138,16 @@ class Fields {
   }
 
   std::string activation(const std::string& name) const {
-    static const std::map<std::string, std::string> ours{
-        {"silu", "silu"},           {"swish", "silu"},
-        {"relu", "relu"},           {"gelu", "gelu"},
-        {"gelu_python", "gelu"},    {"gelu_pytorch_tanh", "gelu_tanh"},
-        {"gelu_new", "gelu_tanh"},  {"gelu_python_tanh", "gelu_tanh"},
-        {"gelu_fast", "gelu_tanh"}, {"gelu_accurate", "gelu_tanh"}};
+    static const std::map<std::string, std::string> ours{{"silu", "silu"},
+                                                         {"swish", "silu"},
+                                                         {"relu", "relu"},
+                                                         {"gelu", "gelu"},
+                                                         {"gelu_pytorch_tanh", "gelu_tanh"}};
     const auto found = ours.find(word(name));
     if (found != ours.end()) return found->second;
-    log::warn("fusejit has no activation '{}', so its layers are left out", word(name));
-    return {};
+    throw UnlistedModel(
+        formatted("the activation '{}' is not one of silu, relu, gelu and gelu_pytorch_tanh. {}",
+                  word(name), advice));
   }
 
   const Family& family_;
@@ -156,22 +156,19 @@ class Fields {
   int ranks_;
 };
 
-/// The backward pass of a line of Family::ops, for a weight that is trained or frozen. Empty for an
-/// update, which has none.
+/// What training adds to a line of Family::ops. Nothing for an update, which has no gradient.
 std::string backward_of(const std::string& line) {
   std::vector<std::string> words = split(line, " ");
   if (words[0].ends_with("_update")) return {};
-  if (words[0] == "rms_norm" && !contains(line, "weight=false"))
-    words.emplace_back("weight_grad=true,false");
+  if (words[0].starts_with("patched_")) return line + " training=true";
   words[0] += "_backward";
-  std::erase(words, "round_before_weight=true");
   return join(words, " ");
 }
 
 void add_family(Manifest& manifest, const Family& family, const std::optional<Node>& config,
                 DType dtype, const ModelOptions& options) {
   const Fields fields(family, config, dtype, options.tensor_parallel);
-  for (const std::string_view op : family.ops) {
+  for (const std::string& op : family.ops) {
     const std::string forward = fields.fill(op);
     if (forward.empty()) continue;
     try {
@@ -184,16 +181,20 @@ void add_family(Manifest& manifest, const Family& family, const std::optional<No
   }
 }
 
-const Family& find_family(const Node& root, const std::string& model_type) {
-  std::vector<std::string> known;
-  for (const Family& family : all_families()) {
-    if (family.model_type == model_type) return family;
-    known.emplace_back(family.model_type);
+const Family& find_family(const JsonFile& file, const std::string& model_type) {
+  std::vector<std::string> known{"gemma3"};
+  for (const auto& [name, family] : all_families()) {
+    if (contains(name, " ")) continue;
+    if (name == model_type) return family;
+    known.push_back(name);
   }
-  known.emplace_back("gemma3");
   std::ranges::sort(known);
-  root.refuse(
-      formatted("the model type '{}' is not one of {}. {}", model_type, join(known, ", "), advice));
+  throw UnlistedModel(formatted("{}: the model type '{}' is not one of {}. {}", file.name(),
+                                model_type, join(known, ", "), advice));
+}
+
+JsonFile config_at(const fs::path& path) {
+  return read_model_config(is_folder(path) ? path / "config.json" : path);
 }
 
 }  // namespace
@@ -212,10 +213,14 @@ fs::path model_config_at(const fs::path& path) {
   return {};
 }
 
+std::vector<DType> model_dtypes(const fs::path& path, std::optional<DType> chosen) {
+  return model_dtypes(config_at(path).root(), chosen);
+}
+
 Manifest Manifest::from_model(const fs::path& path, const ModelOptions& options) {
   if (options.tensor_parallel < 1)
     reject("tensor_parallel is {}; it must be at least 1", options.tensor_parallel);
-  const JsonFile file = read_model_config(is_folder(path) ? path / "config.json" : path);
+  const JsonFile file = config_at(path);
   const Node root = file.root();
   if (!optional_field(root, "model_type"))
     root.refuse(formatted("a model's config must have a model_type. {}", advice));
@@ -230,14 +235,15 @@ Manifest Manifest::from_model(const fs::path& path, const ModelOptions& options)
   } else {
     text = root;
   }
-  const Family& family = find_family(root, model_type);
+  const Family& family = find_family(file, model_type);
 
   Manifest manifest;
   for (const DType dtype : model_dtypes(root, options.dtype)) {
     check_storage_type(file.name() + ": the dtype", dtype);
     add_family(manifest, family, text, dtype, options);
     if (is_gemma3)
-      add_family(manifest, gemma3_vision(), nested_config(root, "vision_config"), dtype, options);
+      add_family(manifest, all_families().at("gemma3 vision"), nested_config(root, "vision_config"),
+                 dtype, options);
   }
   return manifest;
 }

@@ -1,14 +1,12 @@
 // The generated built-in ops as manifests name them. Each stands for the graphs that its calls use.
+#include "ops/fused/named_ops.hpp"
+
 #include <climits>
 
-#include "fusion/graph.hpp"
-#include "ops/core/spec.hpp"
 #include "ops/fused/definitions.hpp"
 
-namespace fusejit {
+namespace fusejit::named {
 namespace {
-
-using Graphs = std::vector<std::string>;
 
 ConstTensor rows(DType dtype, std::int64_t width) { return {nullptr, dtype, {2, width}}; }
 ConstTensor one_row(DType dtype, std::int64_t width) { return {nullptr, dtype, {width}}; }
@@ -38,24 +36,7 @@ std::vector<Item> operator+(std::vector<Item> all, const std::vector<Item>& more
   return all;
 }
 
-bool add(std::string name, std::string summary, std::string signature, std::vector<Variable> params,
-         Graphs (*graphs)(const Spec&), void (*settle)(Spec&) = nullptr) {
-  add_op({.name = std::move(name),
-          .summary = std::move(summary),
-          .signature = {std::move(signature), std::move(params)},
-          .settle = settle,
-          .kernels = {},
-          .run = {},
-          .samples = {},
-          .graphs = graphs});
-  return true;
-}
-
-Variable width(std::string name, std::string help) {
-  return {std::move(name), "", std::move(help), 1, static_cast<int>(fusion::max_width)};
-}
-
-const Variable dtype{"dtype", "", "the first tensor's type: fp32, fp16 or bf16"};
+const Variable dtype = first_dtype();
 const std::vector<Variable> row_params{width("hidden", "the width of a row"), dtype};
 
 Graphs layer_norm_graphs(const Spec& spec) {
@@ -219,4 +200,4 @@ void settle_quantize_fp8(Spec& spec) {
         quantize_fp8_graphs, settle_quantize_fp8)};
 
 }  // namespace
-}  // namespace fusejit
+}  // namespace fusejit::named

@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # A program that only calls ops never needs these, so __getat
     from fusejit._fuse import Fused as Fused
     from fusejit._fuse import Plan as Plan
     from fusejit._fuse import fuse as fuse
-    from fusejit._patch import PatchReport, patch
+    from fusejit._patch import PatchReport, kernel_mapping, patch, unpatch
     from fusejit._runtime.communicator import Communicator
     from fusejit._runtime.deploy import Manifest, WarmReport, pack, preload, warm
     from fusejit._runtime.kernel import Kernel, KernelInfo
@@ -75,6 +75,7 @@ __all__ = [
     "counters",
     "cross_entropy",
     "fused_add_rms_norm",
+    "kernel_mapping",
     "layer_norm",
     "linear",
     "linear_allreduce",
@@ -90,6 +91,7 @@ __all__ = [
     "selective_state_update",
     "settings",
     "softmax",
+    "unpatch",
     "warm",
 ]
 

@@ -1,6 +1,8 @@
 #include "fusejit/deploy.hpp"
 
+#include "deploy/model.hpp"
 #include "deploy/pack.hpp"
+#include "native/array.hpp"
 #include "native/kernel.hpp"
 #include "runtime/settings.hpp"
 #include "support/value.hpp"
@@ -29,7 +31,11 @@ void bind_deploy(nb::module_& module) {
                   [](const fs::path& path, std::string_view dtype, int ranks, bool training) {
                     ModelOptions options{.tensor_parallel = ranks, .training = training};
                     if (!dtype.empty()) options.dtype = parse_dtype(dtype);
-                    return Manifest::from_model(with_home(path), options);
+                    try {
+                      return nb::cast(Manifest::from_model(with_home(path), options));
+                    } catch (const UnlistedModel& error) {
+                      return nb::object(decoded(error.what()));
+                    }
                   })
       .def_static("from_json", &Manifest::from_json)
       .def("to_json", &Manifest::to_json)
@@ -41,6 +47,16 @@ void bind_deploy(nb::module_& module) {
       .def("add_kernel", [](Manifest& self, const BoundKernel& kernel) {
         ManifestAccess::add(self, kernel.program());
       });
+
+  module.def("is_model",
+             [](const fs::path& path) { return !model_config_at(with_home(path)).empty(); });
+  module.def("model_dtypes", [](const fs::path& path, std::string_view dtype) {
+    nb::list names;
+    for (const DType each : model_dtypes(
+             with_home(path), dtype.empty() ? std::nullopt : std::optional(parse_dtype(dtype))))
+      names.append(Torch::get()->dtype(each));
+    return names;
+  });
 
   module.def("warm", [](const Manifest& manifest, std::vector<std::string> archs, unsigned jobs) {
     return report_of([manifest, options = WarmOptions{std::move(archs), jobs}](

@@ -72,8 +72,10 @@ void run_graph(const BoundGraph& self, const nb::sequence& tensors,
     const nb::object tensor = tensors[i++];
     if (!torch.is_tensor(tensor) || !torch.read(tensor, array) || !array.on_gpu || !array.typed ||
         !array.shaped)
-      reject("a fused function's tensors must be in a GPU's memory, with at most {} dimensions",
-             Dims::capacity);
+      reject(
+          "a fused function's tensors and gradients must be in a GPU's memory, not batched by "
+          "vmap, with at most {} dimensions",
+          Dims::capacity);
     call.add(array);
   }
   for (const float number : numbers) call.add(number);

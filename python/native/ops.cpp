@@ -141,12 +141,10 @@ class TorchCall {
   std::pmr::vector<Array> arrays_{its_.tensors.size(), &stack_};
 };
 
-/// Checks a call whose tensors are (dtype, shape), and says how to make each output from the
-/// inputs' sizes. So symbolic sizes can be checked by an example, and still give symbolic outputs.
-/// The stub file has the result's form.
-nb::list plan_outputs(std::string_view name, const nb::tuple& given, bool is_on_gpu) {
-  Call call(find_op(name));
+/// Fills in and checks a call whose tensors are (dtype, shape). It refers to those that this gives.
+std::vector<ConstTensor> add_examples(Call& call, const nb::tuple& given, bool is_on_gpu) {
   const Signature& its = call.op().signature;
+  const std::string& name = call.op().name;
   const Torch& torch = *Torch::get();
   std::vector<ConstTensor> tensors(given.size());
   for (std::size_t i = 0; i < given.size(); ++i) {
@@ -172,6 +170,23 @@ nb::list plan_outputs(std::string_view name, const nb::tuple& given, bool is_on_
     }
   }
   call.check(is_on_gpu ? Call::Kind::shapes : Call::Kind::cpu_shapes);
+  return tensors;
+}
+
+/// The op and its parameters, as a manifest takes them.
+std::string describe_call(std::string_view name, const nb::tuple& given) {
+  Call call(find_op(name));
+  const auto tensors = add_examples(call, given, true);
+  return formatted("{} {}", name, to_text(call.settled().params()));
+}
+
+/// Says how to make each output from the inputs' sizes. So symbolic sizes can be checked by an
+/// example, and still give symbolic outputs. The stub file has the result's form.
+nb::list plan_outputs(std::string_view name, const nb::tuple& given, bool is_on_gpu) {
+  Call call(find_op(name));
+  const Signature& its = call.op().signature;
+  const Torch& torch = *Torch::get();
+  const auto tensors = add_examples(call, given, is_on_gpu);
   call.settled();
 
   nb::list outputs;
@@ -241,6 +256,7 @@ void bind_ops(nb::module_& module) {
   module.attr("ops") = ops;
   module.attr("activations") = activations;
   module.def("describe_op", describe);
+  module.def("describe_call", describe_call);
   module.def("plan_outputs", plan_outputs);
 }
 

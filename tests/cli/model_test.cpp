@@ -1,4 +1,4 @@
-// tests/python/test_model_configs.py checks each family against transformers.
+// tests/models/test_model_configs.py checks each family against transformers.
 #include "tests/helpers.hpp"
 
 namespace fusejit::test {
@@ -24,13 +24,16 @@ constexpr const char* llama = R"({"model_type": "llama", "hidden_size": 64, "rms
 }  // namespace
 
 TEST_CASE_FIXTURE(Models, "a config gives its norm and its gate in the chosen type and shard") {
-  CHECK_EQ(derived(llama),
-           listed({"rms_norm hidden=64 dtype=bf16 eps=1e-5 round_before_weight=true",
-                   "act_and_mul width=256 dtype=bf16"}));
+  CHECK_EQ(
+      derived(llama),
+      listed({"patched_rms_norm hidden=64 dtype=bf16 eps=1e-5", "patched_gate width=256 dtype=bf16",
+              "patched_rope head_dim=2 dtype=bf16", "cross_entropy classes=32000 dtype=bf16"}));
   CHECK_EQ(derived(llama, {.dtype = DType::fp16, .tensor_parallel = 4, .training = true}),
-           listed({"rms_norm hidden=64 dtype=fp16 eps=1e-5 round_before_weight=true",
-                   "rms_norm_backward hidden=64 dtype=fp16 eps=1e-5 weight_grad=true,false",
-                   "act_and_mul width=64 dtype=fp16", "act_and_mul_backward width=64 dtype=fp16"}));
+           listed({"patched_rms_norm hidden=64 dtype=fp16 eps=1e-5 training=false,true",
+                   "patched_gate width=64 dtype=fp16 training=false,true",
+                   "patched_rope head_dim=2 dtype=fp16 training=false,true",
+                   "cross_entropy classes=32000 dtype=fp16",
+                   "cross_entropy_backward classes=32000 dtype=fp16"}));
 }
 
 TEST_CASE_FIXTURE(Models, "a config may be nested and may hold Python's Infinity") {
@@ -65,7 +68,7 @@ TEST_CASE_FIXTURE(Models, "a config's faults are named") {
   CHECK_ERROR(derived(with(R"("hidden_size": 0)")), invalid_argument, "positive whole number");
   CHECK_ERROR(derived(llama, {.tensor_parallel = 3}), invalid_argument, "among 3 ranks");
   CHECK_ERROR(derived(llama, {.dtype = DType::int8}), invalid_argument, "int8");
-  CHECK_HAS(stderr_of([&] { derived(with(R"("hidden_act": "mish")")); }), "no activation 'mish'");
+  CHECK_ERROR(derived(with(R"("hidden_act": "mish")")), invalid_argument, "'mish'", "Python");
   CHECK_HAS(stderr_of([&] { derived(R"({"model_type": "mamba", "conv_kernel": 9})"); }),
             "taken to be fp32", "a layer is left out");
 }

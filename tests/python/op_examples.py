@@ -13,9 +13,8 @@ import fusejit
 from fusejit import _native
 
 COMMAND = Path(fusejit.__file__).parent / "bin" / "fusejit"
-OPS = {
-    op["op"]: op for op in json.loads(subprocess.check_output([COMMAND, "ops", "--json"]))["ops"]
-}
+LISTED = json.loads(subprocess.check_output([COMMAND, "ops", "--json"]))["ops"]
+OPS = {op["op"]: op for op in LISTED if op["op"] in _native.ops}  # The others only name graphs.
 
 
 @functools.cache

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dis
 from functools import lru_cache
-from types import CodeType
+from itertools import pairwise
+from types import CodeType, FrameType
 from typing import NamedTuple
 
-COMPARES_IDENTITY, PASSES_SELF = "is", "self"
-"""Habits: `a is b` of two variables; and any use of `self` but to take an attribute."""
+COMPARES_IDENTITY, PASSES_SELF, HAS_HANDLER = "is", "self", "try"
+"""Habits: `a is b` of two variables; any use of `self` but for an attribute; `try` or `with`."""
 
 _ATTRIBUTE_READS = "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 
@@ -26,10 +27,12 @@ class Reads(NamedTuple):
 def reads_of(code: CodeType) -> Reads:
     its = Reads({}, {}, set(), set(), set())
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for each, following in zip(instructions, instructions[1:], strict=False):  # noqa: RUF007
+    for each, following in pairwise(instructions):
         name, value = each.opname, each.argval
         if name in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"):
             its.globals[value] = None
+        elif name in ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"):
+            its.habits.add(HAS_HANDLER)
         elif name == "IMPORT_NAME":
             its.imports[value] = None
         elif name in _ATTRIBUTE_READS:
@@ -51,3 +54,18 @@ def reads_of(code: CodeType) -> Reads:
             texts = constant if isinstance(constant, tuple) else [constant]
             its.strings.update(each for each in texts if isinstance(each, str))
     return its
+
+
+def unpacked_count(frame: FrameType) -> int | None:
+    """How many names the frame assigns the result of its present call to, as in `a, b = f()`."""
+    return _unpackings(frame.f_code).get(frame.f_lasti)
+
+
+@lru_cache(1024)
+def _unpackings(code: CodeType) -> dict[int, int]:
+    return {
+        offset: following.argval
+        for each, following in pairwise(dis.get_instructions(code))
+        if following.opname == "UNPACK_SEQUENCE" and each.opname.startswith("CALL")
+        for offset in range(each.offset, following.offset)
+    }

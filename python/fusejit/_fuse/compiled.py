@@ -18,26 +18,30 @@ import fusejit.library  # noqa: F401
 from fusejit._errors import FusionError
 from fusejit._fuse import watch as steps
 from fusejit._fuse.results import mapped
+from fusejit._fuse.shards import runner_for
 from fusejit._fuse.trace import Trace, device_of, shapes_of
 from fusejit._fuse.watch import Watch
 
 
-class _Site:
+class Site:
     """One call in one compiled program."""
 
-    def __init__(self, roots: tuple[Any, ...]) -> None:
-        watch = Watch(roots)
+    def __init__(self, roots: tuple[Any, ...], watch: Watch | None = None) -> None:
+        watch = watch or Watch(roots)
         self.steps = tuple(map(tuple, watch.steps))
         self.untraced: Any = roots, watch
-        """Dropped at the first run, since it holds the caller's objects."""
+        """Dropped once it is traced, since it holds the caller's objects."""
+
+    def trace(self, tensors: list[Tensor], numbers: list[float]) -> None:
+        roots, watch = self.untraced
+        watch.numbers = numbers
+        trace = Trace(roots, watch, shapes_of(tensors), device_of(tensors))
+        self.runner, self.untraced = runner_for(trace, roots, tensors), None
 
     def run(self, tensors: list[Tensor], numbers: list[float]) -> Any:
         if self.untraced is not None:
-            roots, watch = self.untraced
-            watch.numbers = numbers
-            self.trace = Trace(roots, watch, shapes_of(tensors), device_of(tensors))
-            self.untraced = None
-        result = self.trace.run(tensors, numbers)
+            self.trace(tensors, numbers)
+        result = self.runner(tensors, numbers)
         self.nesting = mapped(lambda _: None, result)
         return _without_dicts(result)
 
@@ -57,18 +61,33 @@ def _nested_like(model: Any, item: Any) -> Any:
     return item
 
 
-_SITES = SimpleNamespace()
+SITES = SimpleNamespace()
 _NUMBERS = count()
 
 
-def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not _has_gpu_tensor((args, kwargs)):
+def call(
+    kind: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    roots = function, args, kwargs
+    name = add_site(kind, roots)
+    if not name:
         return function(*args, **kwargs)
-    roots, name = (function, args, kwargs), ""
-    comptime(_add_site)
+    result = _run(name, *gather(name, roots))
+    return _nested_like(getattr(SITES, name).nesting, result)
+
+
+def add_site(kind: Any, roots: tuple[Any, ...]) -> str:
+    """Makes `kind(roots)` while compiling, and gives its name among SITES if it is not None."""
+    name = ""
+    if _has_gpu_tensor(roots[1:]):
+        comptime(_add_site)
+    return name
+
+
+def gather(name: str, roots: tuple[Any, ...]) -> tuple[list[Tensor], list[float]]:
     values: list[Any] = []
     tensors, numbers = [], []
-    for parent, read, key, expect, expected, length in getattr(_SITES, name).steps:
+    for parent, read, key, expect, expected, length in getattr(SITES, name).steps:
         value = _read(roots if read == steps.ROOT else values, parent, read, key)
         if not _holds(value, expect, expected, length, values):
             raise FusionError(
@@ -82,8 +101,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
                 raise FusionError("two arguments of a fused function have become one tensor")
         elif expect == steps.NUMBER:
             numbers.append(float.fromhex(value.hex()))  # This makes Dynamo take it as a constant.
-    result = _run(name, tensors, numbers)
-    return _nested_like(getattr(_SITES, name).nesting, result)
+    return tensors, numbers
 
 
 def _has_gpu_tensor(item: Any) -> bool:
@@ -128,14 +146,15 @@ def _holds(value: Any, expect: int, expected: Any, length: int, values: list[Any
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _run(name: str, tensors: list[Tensor], numbers: list[float]) -> Any:
-    return getattr(_SITES, name).run(tensors, numbers)
+    return getattr(SITES, name).run(tensors, numbers)
 
 
 def _add_site(context: Any) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    name = f"site_{next(_NUMBERS)}"
-    setattr(_SITES, name, _Site(_real(tracer.symbolic_locals["roots"], tracer)))
-    tracer.symbolic_locals["name"] = ConstantVariable.create(name)
+    kind, roots = (_real(tracer.symbolic_locals[each], tracer) for each in ("kind", "roots"))
+    if (site := kind(roots)) is not None:
+        setattr(SITES, name := f"site_{next(_NUMBERS)}", site)
+        tracer.symbolic_locals["name"] = ConstantVariable.create(name)
 
 
 def _real(variable: Any, tracer: Any) -> Any:

@@ -13,10 +13,12 @@ from torch.compiler import is_dynamo_compiling
 
 from fusejit import _native
 from fusejit._fuse.results import leaves_of
-from fusejit._fuse.trace import Trace, device_of, shapes_of
+from fusejit._fuse.shards import runner_for
+from fusejit._fuse.trace import Trace, device_of, kinds_of, shapes_of
 from fusejit._fuse.values import active
 from fusejit._fuse.watch import Watch
 from fusejit._runtime.graphs import Plan
+from fusejit._runtime.watchers import needs_gradient
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -45,24 +47,46 @@ class Fused(Generic[Parameters, Result]):
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if is_dynamo_compiling():
-            from fusejit._fuse.compiled import call
+            return self._call_compiled(args, kwargs)  # type: ignore[no-any-return]
+        roots = self.__wrapped__, args, kwargs
+        result: Result = _native.call_traces(self._natives, roots)
+        return self._call_again(roots) if result is NotImplemented else result
 
-            return call(self.__wrapped__, args, kwargs)  # type: ignore[no-any-return]
-        result: Result = _native.call_traces(self._natives, (self.__wrapped__, args, kwargs))
-        return self._call_slowly(args, kwargs) if result is NotImplemented else result
+    def _call_again(self, roots: tuple[Any, ...]) -> Any:
+        """A call with gradients skips its checks and layouts, if it is like an earlier one."""
+        for trace in self._traces:
+            found = trace.native.gather(roots) if trace.bound else None
+            compute = found and trace.bound.get(kinds_of(found[0]))  # type: ignore[arg-type]
+            if found and compute and not (trace.numbers_of and trace.numbers_of(found[1]) is None):
+                return trace.finish(compute(*found), *found)
+        return self._call_slowly(roots[1], roots[2])
+
+    def _call_compiled(self, args: Any, kwargs: Any) -> Any:
+        from fusejit._fuse.compiled import Site, call
+
+        return call(Site, self.__wrapped__, args, kwargs)
 
     def _call_slowly(self, args: Any, kwargs: Any) -> Any:
         if active.recording or is_for_torch((args, kwargs)):
             return self.__wrapped__(*args, **kwargs)
-        found = self._traces_for((self.__wrapped__, args, kwargs))
+        return self._prepare((self.__wrapped__, args, kwargs))()
+
+    def _prepare(self, roots: tuple[Any, ...]) -> Callable[[], Any]:
+        """All that can be refused is done before the call that this gives."""
+        found = self._traces_for(roots)
         if found is None:  # With no rows there is nothing to compute, and too little to trace by.
-            return self.__wrapped__(*args, **kwargs)
+            return partial(roots[0], *roots[1], **roots[2])
         trace, tensors, numbers, is_new = found
-        if is_new:
-            result = _native.call_traces((trace.native,), (self.__wrapped__, args, kwargs))
-            if result is not NotImplemented:
-                return result
-        return trace.run(tensors, numbers)
+        run = partial(runner_for(trace, roots, tensors), tensors, numbers)
+        if needs_gradient(*tensors) and (kinds := kinds_of(tensors)):
+            kept = [*trace.bound.items()][-MAX_TRACES:]
+            trace.bound = dict([*kept, (kinds, trace.bind(tensors))])
+
+        def natively() -> Any:
+            result = _native.call_traces((trace.native,), roots)
+            return run() if result is NotImplemented else result
+
+        return natively if is_new else run
 
     def _traces_for(
         self, roots: tuple[Any, ...]
@@ -76,10 +100,13 @@ class Fused(Generic[Parameters, Result]):
         shapes = shapes_of(watch.tensors)
         if any(0 in shape for _, shape in shapes[: len(shapes) - len(watch.captured)]):
             return None
-        trace = Trace(roots, watch, shapes, device_of(watch.tensors))
+        trace = self._new_trace(roots, watch)
         self._traces = traces = (trace, *self._traces[: MAX_TRACES - 1])
         self._natives = tuple(each.native for each in traces)
         return trace, watch.tensors, watch.numbers, True
+
+    def _new_trace(self, roots: tuple[Any, ...], watch: Watch) -> Trace:
+        return Trace(roots, watch, shapes_of(watch.tensors), device_of(watch.tensors))
 
     def plan(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Plan:
         """What a call with these arguments runs. They may be on any device, "meta" included."""

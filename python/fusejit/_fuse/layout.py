@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 from fusejit._fuse.axes import STATIC, Axis, Dim, leaves, size
 
 SizeOf = Callable[[Axis], Any]
+View = tuple[str, list[Any]]
+"""A method of a tensor, and its argument."""
 
 
 class Layout:
@@ -36,8 +39,8 @@ class Layout:
         self.is_in_order = all(a < b for a, b in pairwise(self.order))
         self.is_broadcast = None in self.leading and table < 0
 
-    def as_rows(self, tensor: Tensor, size_of: SizeOf) -> Tensor:
-        """A view, unless the row's elements are not evenly spaced."""
+    def to_rows(self, given: Sequence[Any], size_of: SizeOf) -> list[View]:
+        """From a tensor of that shape. They copy only if a row's elements are not evenly spaced."""
         shape = [
             1 if at is None else size_of(axis)
             for axis, at in zip(self.rows, self.leading, strict=True)
@@ -45,21 +48,22 @@ class Layout:
         shape = shape[
             next((i for i, at in enumerate(self.leading) if at is not None), len(shape)) :
         ]
-        shape += [self.width] if self.table < 0 else [tensor.shape[self.table], self.width]
-        if not self.is_in_order:
-            tensor = tensor.reshape([*map(size_of, self.axes)]).permute(self.order)
-        return _reshaped(tensor, shape)
+        shape += [self.width] if self.table < 0 else [given[self.table], self.width]
+        if self.is_in_order:
+            return _reshaping(given, shape)
+        apart = [*map(size_of, self.axes)]
+        permuted = [apart[at] for at in self.order]
+        return [*_reshaping(given, apart), ("permute", self.order), *_reshaping(permuted, shape)]
 
-    def from_rows(self, rows: Tensor, size_of: SizeOf) -> Tensor:
-        if not self.is_in_order:
-            rows = rows.reshape([size_of(self.axes[at]) for at in self.order])
-            rows = rows.permute([self.order.index(at) for at in range(len(self.order))])
-        shape = []
-        for dim in self.dims:
-            shape.append(1)
-            for axis in dim:
-                shape[-1] *= size_of(axis)
-        return _reshaped(rows, shape)
+    def from_rows(self, size_of: SizeOf) -> list[View]:
+        given = [*map(size_of, self.rows), self.width]
+        shape = [prod(map(size_of, dim)) for dim in self.dims]
+        if self.is_in_order:
+            return _reshaping(given, shape)
+        apart = [*map(size_of, self.axes)]
+        back = [self.order.index(at) for at in range(len(self.order))]
+        permuted = [apart[at] for at in self.order]
+        return [*_reshaping(given, permuted), ("permute", back), *_reshaping(apart, shape)]
 
     def binding(self, tensor: int) -> tuple[Any, ...]:
         """A Binding, in native/trace.cpp."""
@@ -75,7 +79,13 @@ class Layout:
         return tensor, leading, self.table, row, self.is_in_order
 
 
-def _reshaped(tensor: Tensor, shape: list[Any]) -> Tensor:
+def _reshaping(old: Sequence[Any], new: list[Any]) -> list[View]:
     """A view costs autograd some microseconds. Comparing symbolic sizes would add guards."""
-    is_plain = all(type(each) is int for each in (*shape, *tensor.shape))
-    return tensor if is_plain and [*tensor.shape] == shape else tensor.reshape(shape)
+    is_plain = all(type(each) is int for each in (*old, *new))
+    return [] if is_plain and [*old] == new else [("reshape", new)]
+
+
+def viewed(tensor: Tensor, views: list[View]) -> Tensor:
+    for method, argument in views:
+        tensor = getattr(tensor, method)(argument)
+    return tensor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,23 +102,24 @@ class Output:
 def finished(
     result: Any, outputs: Sequence[Tensor], tensors: Sequence[Tensor], numbers: Sequence[float]
 ) -> Any:
-    known: dict[int, Any] = {}
+    return mapped(partial(_finish, (outputs, tensors, numbers), {}), result)
 
-    def finish(item: Any) -> Any:
-        if isinstance(item, Output):
-            return outputs[item.place]
-        if isinstance(item, Source):
-            return item.fetch(tensors)
-        if isinstance(item, Number):
-            return item.compute(numbers)
-        if not isinstance(item, Later):
-            return item
-        if id(item) not in known:
-            arguments, options = mapped(finish, (item.arguments, item.options))
-            known[id(item)] = item.function(*arguments, **options)
-        return known[id(item)]
 
-    return mapped(finish, result)
+def _finish(call: tuple[Any, Any, Any], known: dict[int, Any], item: Any) -> Any:
+    """As a closure that calls itself, it would keep the tensors until the next collection."""
+    outputs, tensors, numbers = call
+    if isinstance(item, Output):
+        return outputs[item.place]
+    if isinstance(item, Source):
+        return item.fetch(tensors)
+    if isinstance(item, Number):
+        return item.compute(numbers)
+    if not isinstance(item, Later):
+        return item
+    if id(item) not in known:
+        arguments, options = mapped(partial(_finish, call, known), (item.arguments, item.options))
+        known[id(item)] = item.function(*arguments, **options)
+    return known[id(item)]
 
 
 def with_outputs(result: Any, values: Sequence[Value]) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from fusejit._errors import FusionError
 from fusejit._fuse.bytecode import reads_of
 from fusejit._fuse.proxy import Proxy
 from fusejit._fuse.results import leaves_of
@@ -99,19 +100,29 @@ def _places_in(value: Any, names: list[str]) -> Iterator[Place]:
 
 
 def _has_proxy(values: list[Any]) -> bool:
-    return any(type(each) is Proxy for each in leaves_of(values))
+    return any(isinstance(each, Proxy) for each in leaves_of(values))
 
 
 @contextmanager
-def undone_on_failure(watch: Watch) -> Iterator[Callable[[], bool]]:
-    """Gives a test of whether the function has kept one of its proxies."""
+def unchanged(watch: Watch, roots: tuple[Any, ...]) -> Iterator[None]:
+    """Refuses a function that changes a watched value, or keeps one of its proxies."""
     reached = {id(value): value for value, _, _ in watch.objects}
     reached |= {id(value): value for _, value in watch.seen.values()}
     reached |= {id(type(value)): type(value) for value in reached.values()}
     names = watch.wanted()
     places = [place for value in reached.values() for place in _places_in(value, names)]
     try:
-        yield lambda: _has_proxy([each.new_values() for each in places])
+        yield
+        found = watch.guard().gather(roots)
+        if (
+            found is None
+            or [*map(id, found[0])] != [*map(id, watch.tensors)]
+            or _has_proxy([each.new_values() for each in places])
+        ):
+            raise FusionError(
+                "the function changes something that it captured, which later calls would not; "
+                "return the value instead, or change it outside"
+            )
     except BaseException:
         for each in places:
             each.restore()

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusejit import _native
-from fusejit._errors import FusionError, InvalidArgumentError
-from fusejit._fuse.axes import PINNED, STATIC, Axis, choose_static, has, leading, leaves, size
+from fusejit._errors import InvalidArgumentError
+from fusejit._fuse.axes import PINNED, STATIC, Axis, Dim, choose_static, has, leading, leaves, size
 from fusejit._fuse.indexing import one_index
-from fusejit._fuse.layout import Layout, SizeOf
+from fusejit._fuse.layout import Layout, SizeOf, viewed
 from fusejit._fuse.results import Output, Put, finished, values_in, with_outputs
-from fusejit._fuse.snapshot import undone_on_failure
+from fusejit._fuse.snapshot import unchanged
 from fusejit._fuse.tracer import Tracer, refused
 from fusejit._fuse.values import Recording, Source, Value
 from fusejit._fuse.watch import Watch
-from fusejit._runtime.graphs import Program
+from fusejit._runtime.graphs import Program, is_unseen
 from fusejit._runtime.watchers import needs_gradient
 
 Shapes = list[tuple[torch.dtype, Sequence[int]]]
+Bound = Callable[[Sequence[Tensor], Sequence[float]], list[Tensor]]
 
 
 def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
@@ -36,6 +38,13 @@ def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
 
 def _hint(size: Any) -> int:
     return 2 if size.node.hint is None else int(size.node.hint)
+
+
+def kinds_of(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
+    """None unless all are plain, with no transform around them."""
+    if not is_unseen(tensors) or forward_ad._current_level >= 0:
+        return None
+    return tuple([each.is_nested or (each.dtype, each.shape, each.device) for each in tensors])
 
 
 def device_of(tensors: Sequence[Tensor]) -> torch.device:
@@ -98,33 +107,37 @@ class Launch:
             for each in targets
         ]
 
-    def run(
-        self,
-        tensors: Sequence[Tensor],
-        numbers: Sequence[float],
-        size_of: SizeOf,
-        device: torch.device,
-    ) -> list[Tensor]:
-        inputs = []
+    def bind(self, example: Sequence[Tensor], size_of: SizeOf, device: torch.device) -> Bound:
+        """For tensors of the example's shapes and devices."""
+        fetches = []
         for source, layout in self.inputs:
-            tensor = source.fetch(tensors)
-            inputs.append(layout.as_rows(tensor if tensor.dim() else tensor.to(device), size_of))
-        rows, own = [*map(size_of, self.rows)], [numbers[at] for at in self.numbers]
-        outputs = _call(self.program, inputs or [torch.empty(0, device=device)], rows, own)
-        return [
-            layout.from_rows(each, size_of)
-            for layout, each in zip(self.outputs, outputs, strict=False)
-        ]
+            its = source.fetch(example)
+            moves: list[Any] = [] if its.dim() else [("to", device)]
+            fetches.append((source.fetch, moves + layout.to_rows(its.shape, size_of)))
+        rows, views = [*map(size_of, self.rows)], [each.from_rows(size_of) for each in self.outputs]
+
+        def run(tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+            inputs = [viewed(fetch(tensors), its) for fetch, its in fetches]
+            own = [numbers[at] for at in self.numbers]
+            outputs = _call(self.program, inputs or [torch.empty(0, device=device)], rows, own)
+            return [*map(viewed, outputs, views)]
+
+        return run
 
 
 def _call(
     program: Program, inputs: list[Tensor], rows: list[Any], numbers: list[float]
 ) -> Sequence[Tensor]:
-    if program.can_launch(inputs):
+    if not needs_gradient(*inputs) and is_unseen(inputs):
         return program.launch(inputs, rows, numbers)
+    return _through_torch()(program, inputs, rows, numbers)
+
+
+@cache
+def _through_torch() -> Callable[..., Sequence[Tensor]]:
     from fusejit.library._fused import call  # It takes some milliseconds to register the operators.
 
-    return call(program, inputs, rows, numbers)
+    return call
 
 
 def _launches(targets: Sequence[Value | Put], values: Sequence[Value]) -> list[Launch]:
@@ -140,18 +153,12 @@ class Trace:
         self, roots: tuple[Any, ...], watch: Watch, shapes: Shapes, device: torch.device
     ) -> None:
         """Runs the function, as if the watched tensors had `shapes`."""
-        with undone_on_failure(watch) as keeps_a_proxy:
+        self.narrowed: list[Trace] = []
+        """Those for a rank's part of DTensors whose rows are divided."""
+        self.bound: dict[tuple[Any, ...], Bound] = {}
+        """By `kinds_of` the plain tensors that it has served."""
+        with unchanged(watch, roots):
             self.record(roots, watch, shapes, device)
-            found = self.native.gather(roots)
-            if (
-                found is None
-                or [*map(id, found[0])] != [*map(id, watch.tensors)]
-                or keeps_a_proxy()
-            ):
-                raise FusionError(
-                    "the function changes something that it captured, which later calls would not; "
-                    "return the value instead, or change it outside"
-                )
 
     def record(
         self, roots: tuple[Any, ...], watch: Watch, shapes: Shapes, device: torch.device
@@ -192,23 +199,37 @@ class Trace:
 
     def run(self, tensors: Sequence[Tensor], given: Sequence[float]) -> Any:
         """Through torch's views, for the calls that the native trace declines."""
-        size_of = partial(self.size_of, tensors)
+        return self.finish(self.bind(tensors)(tensors, given), tensors, given)
+
+    def bind(self, example: Sequence[Tensor]) -> Bound:
+        """Gives the outputs for tensors of the example's shapes and devices."""
         for place, source in self.sources.items():
-            for dim, its in zip(source.dims, tensors[place].shape, strict=True):
+            for dim, its in zip(source.dims, example[place].shape, strict=True):
                 if type(its) is not int:  # A tracer's symbolic size must keep to this trace.
-                    torch._check(its == prod(map(size_of, leaves(dim))))
-        device = device_of([tensors[place] for place in self.sources])
-        numbers = self.numbers_of(given) if self.numbers_of else given
-        made: dict[int, Tensor] = {}
-        for launch in self.launches:
-            made.update(
-                zip(
-                    map(id, launch.targets),
-                    launch.run(tensors, numbers, size_of, device),
-                    strict=True,
-                )
-            )
-        return finished(self.result, [made[id(each)] for each in self.outputs], tensors, given)[1]
+                    torch._check(its == self.length_of(example, dim))
+        device = device_of([example[place] for place in self.sources])
+        runs = [
+            each.bind(example, partial(self.size_of, example), device) for each in self.launches
+        ]
+        targets = [id(it) for each in self.launches for it in each.targets]
+        order = [targets.index(id(each)) for each in self.outputs]
+
+        def compute(tensors: Sequence[Tensor], given: Sequence[float]) -> list[Tensor]:
+            numbers = self.numbers_of(given) if self.numbers_of else given
+            made = [each for run in runs for each in run(tensors, numbers)]
+            return [made[at] for at in order]
+
+        return compute
+
+    def finish(
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], given: Sequence[float]
+    ) -> Any:
+        if type(self.result[1]) is Output and not self.puts:
+            return outputs[0]
+        return finished(self.result, outputs, tensors, given)[1]
+
+    def length_of(self, tensors: Sequence[Tensor], dim: Dim) -> Any:
+        return prod([self.size_of(tensors, axis) for axis in leaves(dim)])
 
     def size_of(self, tensors: Sequence[Tensor], axis: Axis) -> Any:
         place, dim = self.variables.get(axis, (-1, -1))

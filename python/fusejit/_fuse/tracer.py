@@ -64,6 +64,9 @@ def _size(x: Value, dim: int | None = None) -> Any:
     return Shape(x.dims) if dim is None else Shape(x.dims)[place_of(x, dim)]
 
 
+_A_GPU = torch.device("cuda", 0)
+"""A trace that was made on the meta device serves calls too."""
+
 _PROPERTIES: dict[str, Callable[..., Any]] = {
     "shape": lambda x: Shape(x.dims),
     "size": _size,
@@ -72,7 +75,7 @@ _PROPERTIES: dict[str, Callable[..., Any]] = {
     "dim": lambda x: len(x.dims),
     "ndim": lambda x: len(x.dims),
     "dtype": lambda x: x.dtype,
-    "device": lambda x: recording().device,
+    "device": lambda x: recording().device if recording().device.type == "cuda" else _A_GPU,
     "is_cuda": lambda x: True,
     "is_floating_point": lambda x: x.dtype.is_floating_point,
     "is_complex": lambda x: False,
@@ -93,8 +96,13 @@ _ADVICE = {
         "one trace serves every layout; do this outside",
 }  # fmt: skip
 
-_SETTINGS = frozenset(["_set_grad_enabled", "device", "finfo", "iinfo", "promote_types"])
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+SETTINGS = frozenset(["_set_grad_enabled", "device", "finfo", "iinfo", "promote_types"])
+APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+
+
+def name_of(func: Any) -> str:
+    name: str = func.__name__
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
 def _users_line() -> str:
@@ -107,7 +115,7 @@ def _users_line() -> str:
 def _check_no_autograd_function() -> None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not Tracer.run.__code__:
-        if frame.f_code is _APPLY:
+        if frame.f_code is APPLY:
             raise Refusal(
                 f"it is within {frame.f_locals['cls'].__name__}, whose own backward would be lost; "
                 "write that with detach(), as in x + (x.round() - x).detach()"
@@ -227,9 +235,8 @@ class Tracer(TorchFunctionMode):
         return proxy._held
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__name__
-        name = func.__self__.__name__ if name in ("__get__", "__set__") else name
-        if name in _SETTINGS and not any(isinstance(each, Tensor) for each in args):
+        name = name_of(func)
+        if name in SETTINGS and not any(isinstance(each, Tensor) for each in args):
             return func(*args, **kwargs or {})
         if name in _PROPERTIES and isinstance(held := self.proxy_of(args[0])._held, Value):
             return _PROPERTIES[name](held, *args[1:], **kwargs or {})

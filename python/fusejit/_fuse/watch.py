@@ -11,7 +11,7 @@ import builtins
 import enum
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from inspect import getattr_static
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, NoReturn
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from fusejit import _native
 from fusejit._errors import FusionError
 from fusejit._fuse.bytecode import COMPARES_IDENTITY, PASSES_SELF, reads_of
 
@@ -45,6 +46,11 @@ _PURE_PACKAGES = frozenset(
 """What their functions give depends on their arguments alone, or has no bearing on a result."""
 
 _IMPURE_BUILTINS = frozenset("open input eval exec globals id __import__".split())
+_EFFECTS = frozenset(
+    """manual_seed manual_seed_all set_rng_state set_default_dtype set_default_device
+    set_float32_matmul_precision use_deterministic_algorithms allow_tf32 synchronize""".split()
+)
+"""torch's functions that do more than give a value."""
 _SETTINGS = {
     name: getattr(torch, name)
     for name in (
@@ -60,7 +66,7 @@ _IMPLICIT = """__call__ __getitem__ __getattr__ __iter__ __len__ __bool__ __floa
     __contains__ __enter__""".split()
 _MAKERS = "__new__", "__init__", "__post_init__", "forward"
 """What runs if a function makes an instance, and calls that."""
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _MISSING = object()
 
 
@@ -78,10 +84,15 @@ def _package(item: Any) -> str:
 
 
 class Watch:
-    """`roots` are a function, its args and its kwargs."""
+    """`roots` are a function, its args and its kwargs.
 
-    def __init__(self, roots: tuple[Any, ...]) -> None:
-        self.function = roots[0]
+    `enters` says which modules' calls are traced, if not all. Floats are then watched as well.
+    """
+
+    def __init__(
+        self, roots: tuple[Any, ...], enters: Callable[[nn.Module], bool] | None = None
+    ) -> None:
+        self.function, self.enters = roots[0], enters
         self.names: set[str] = {*_IMPLICIT}
         """The attributes that any of the code may read."""
         self.strings: set[str] = set()
@@ -106,6 +117,8 @@ class Watch:
             self.visit(roots[0], 0, ROOT, None, getattr(roots[0], "__name__", "the function"))
             for each in self.objects:
                 self.look_inside(*each)
+        for name in self.names & _EFFECTS:
+            self.refuse(f"later calls would leave out its {name}; do that outside")
         for name in self.names & _SETTINGS.keys():
             self.add_setting(_SETTINGS[name])
 
@@ -116,6 +129,10 @@ class Watch:
         if len(self.steps) > MAX_STEPS:
             self.refuse(f"it can reach over {MAX_STEPS} values; pass what it needs as arguments")
         return len(self.steps) - 1
+
+    def guard(self) -> _native.Trace:
+        """Its `gather` gives a call's tensors and floats, if all else is as it was."""
+        return _native.Trace(self.steps, [], None, None, None, None)
 
     def refuse(self, why: str) -> NoReturn:
         code = getattr(self.function, "__code__", None)
@@ -132,7 +149,7 @@ class Watch:
             self.tensor(value, parent, read, key, "an argument")
         # Code that asks for types would see that a proxy is no float.
         elif isinstance(value, float) and not (
-            {"isinstance", "type"} & self.builtins or "is_tensor" in self.names
+            {"isinstance", "type"} & self.builtins or "is_tensor" in self.names or self.enters
         ):
             self.add(parent, read, key, NUMBER)
             self.numbers.append(value)
@@ -239,6 +256,9 @@ class Watch:
         if not isinstance(function, FunctionType) or ~id(function) in self.seen:
             return
         self.seen[~id(function)] = 0, function
+        if kind := vars(function).get("_stands_for"):  # A patched layer's method.
+            own, name = self.add(0, CONSTANT, kind, ANYTHING), function.__name__
+            return self.visit(getattr(kind, name), own, ATTRIBUTE, name, path)
         reads = reads_of(function.__code__)
         self.names |= reads.attributes
         self.strings |= reads.strings
@@ -311,11 +331,16 @@ class Watch:
                         f"{path}.{name}",
                     )
 
+    def is_entered(self, module: nn.Module) -> bool:
+        if module is self.owner:
+            return PASSES_SELF in self.habits
+        return self.enters is None or self.enters(module)
+
     def instance(self, value: Any, step: int, path: str) -> None:
         names = self.wanted()
-        if isinstance(value, nn.Module) and (value is not self.owner or PASSES_SELF in self.habits):
-            names += ["forward", *_HOOKS * (value is not self.owner)]
-            for name in _HOOKS:
+        if isinstance(value, nn.Module) and self.is_entered(value):
+            names += ["forward", *HOOKS * (value is not self.owner)]
+            for name in HOOKS:
                 hooks = getattr(nn.modules.module, f"_global{name}")
                 if id(hooks) not in self.seen:
                     self.visit(hooks, 0, CONSTANT, hooks, "a global hook")
@@ -348,6 +373,9 @@ class Watch:
                 continue
             elif isinstance(found, property):
                 self.code(found.fget, its_path)
+            elif isinstance(found, cached_property):  # Reading it would set it.
+                self.add(store_step("__dict__"), ITEM, name, ABSENT)
+                self.code(found.func, its_path)
             elif _is_method(found) and name not in getattr(value, "__dict__", ()):
                 if hasattr(value, "__dict__"):
                     self.add(store_step("__dict__"), ITEM, name, ABSENT)

@@ -1,121 +1,86 @@
 """patch(). A module keeps its identity, and takes on a subclass that has another forward()."""
 
-import functools
-import re
-import warnings
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from fusejit._models import _layers, _mixers
-from fusejit._models._layers import Replacement, UnfitError
-
-# By the family's folder in transformers.models, and the class's name.
-_REPLACEMENTS: dict[tuple[str, str], Replacement] = {
-    ("llama", "LlamaRMSNorm"): _layers.norm,
-    ("llama", "LlamaMLP"): _layers.mlp,
-    ("mistral", "MistralRMSNorm"): _layers.norm,
-    ("mistral", "MistralMLP"): _layers.mlp,
-    ("qwen2", "Qwen2RMSNorm"): _layers.norm,
-    ("qwen2", "Qwen2MLP"): _layers.mlp,
-    ("qwen3", "Qwen3RMSNorm"): _layers.norm,
-    ("qwen3", "Qwen3MLP"): _layers.mlp,
-    ("gemma", "GemmaRMSNorm"): _layers.gemma_norm,
-    ("gemma", "GemmaMLP"): _layers.mlp,
-    ("gemma2", "Gemma2RMSNorm"): _layers.gemma_norm,
-    ("gemma2", "Gemma2MLP"): _layers.mlp,
-    ("gemma3", "Gemma3RMSNorm"): _layers.gemma_norm,
-    ("gemma3", "Gemma3MLP"): _layers.mlp,
-    ("mamba", "MambaRMSNorm"): _layers.norm,
-    ("mamba", "MambaMixer"): _mixers.mamba,
-    ("falcon_mamba", "FalconMambaRMSNorm"): _layers.norm,
-    ("falcon_mamba", "FalconMambaWeightlessRMSNorm"): _layers.weightless_norm,
-    ("falcon_mamba", "FalconMambaMixer"): _mixers.mamba,
-    ("mamba2", "Mamba2RMSNorm"): _layers.norm,
-    ("mamba2", "MambaRMSNormGated"): _layers.gated_norm,
-    ("mamba2", "Mamba2RMSNormGated"): _layers.gated_norm,
-    ("mamba2", "Mamba2Mixer"): _mixers.mamba2,
-    ("jamba", "JambaRMSNorm"): _layers.norm,
-    ("jamba", "JambaMLP"): _layers.mlp,
-    ("jamba", "JambaMambaMixer"): _mixers.mamba,
-    ("lfm2", "Lfm2RMSNorm"): _layers.norm,
-    ("lfm2", "Lfm2MLP"): _layers.lfm2_mlp,
-    ("lfm2", "Lfm2ShortConv"): _mixers.short_conv,
-}
+from fusejit._models import _hub, _logits, _loss, _rehearsal
+from fusejit._models._children import is_plain_leaf
+from fusejit._models._reach import UnfitError, listeners
+from fusejit._models._recipes import Recipe, recipe_for, subclass
+from fusejit._models._survey import original_of, unwatchable
 
 
-def patch_modules(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
-    """Gives what it replaced and what it left, as PatchReport has them."""
+def _check(model: nn.Module, verb: str) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
-    if any(getattr(module, "_use_kernels", False) for module in model.modules()):
-        warnings.warn(
-            "transformers puts the Hub's kernels in this model's layers, also after fusejit.patch; "
-            "load it with use_kernels=False",
-            stacklevel=3,
-        )
-    replaced, left = {}, {}
+        raise TypeError(f"{verb} takes a torch.nn.Module, not {type(model).__name__}")
+
+
+def patch_modules(
+    model: nn.Module, logits: bool, replaced: dict[str, str], left: dict[str, str]
+) -> None:
+    """Fills in a PatchReport's two parts."""
+    _check(model, "patch")
+    unpatch_modules(model)
+    unwatchable.clear()
+    layers = []
     for name, module in model.named_modules():
-        original = vars(type(module)).get("_fusejit_original", type(module))
+        calls: list[str] = []
         try:
-            replacement = _replacement_of(original)
-            if replacement is None:
-                continue
-            replacement.check(module)
-            _adopt(module, _subclass(original))
+            _patch(module, logits, calls)
         except UnfitError as reason:
             left[name] = str(reason)
-            continue
-        replaced[name] = ", ".join(replacement.ops())
-        if kept := replacement.kept():
-            left[name] = kept
-    return replaced, left
+        if calls:
+            replaced[name] = ", ".join(calls)
+            listeners[module] = partial(left.__setitem__, name)
+            layers += [module] * hasattr(module, "_fusejit_original")
+    _rehearsal.expect(layers)
+    if not logits and not any(each.endswith("linear") for each in replaced.values()):
+        left.setdefault("", "it has no loss of transformers' to join its output projection to")
 
 
-def _replacement_of(kind: type) -> Replacement | None:
-    """A subclass or a copy of a class that we know may compute anything, so it does not count."""
-    family = re.fullmatch(r"transformers\.models\.(\w+)\.modeling_\1", kind.__module__)
-    found = _REPLACEMENTS.get((family[1], kind.__name__)) if family else None
-    if found is None and re.search("RMSNorm|MLP|Mixer|ShortConv|Experts", kind.__name__):
-        raise UnfitError(f"fusejit does not know {kind.__module__}.{kind.__name__}")
-    return found
+def _patch(module: Any, logits: bool, calls: list[str]) -> None:
+    """Adds to `calls` what it has changed, before it raises for anything that it has not."""
+    activations = [each for each in module.children() if not each._modules]
+    with _hub.set_aside([module, *activations]) as from_hub:
+        recipe, found, kept = recipe_for(module)
+        if has_loss := _loss.has_causal_loss(module):
+            module._loss_function = _loss.causal_lm_loss
+            calls.append("cross_entropy")
+        if has_loss and not logits:
+            recipe, found = recipe._replace(head=_logits.head_of(module)), [*found, "linear"]
+        if any(recipe) and module in from_hub and "forward" not in recipe.whole:
+            raise UnfitError("it keeps the Hub's kernel, which does all of its work")
+        if any(recipe):
+            _adopt(module, subclass(original_of(module), recipe))
+            from_hub.pop(module, None)
+            calls += found
+        for each in filter(is_plain_leaf, activations if recipe.staged else ()):
+            if hasattr(each, "kernel_layer_name"):  # So that kernelize() leaves it to us.
+                _adopt(each, subclass(original_of(each), Recipe()))
+                from_hub.pop(each, None)
+    if kept:
+        raise UnfitError(kept)
 
 
-def _subclass(original: Any) -> Any:
-    replacement = _replacement_of(original)
-    assert replacement is not None
-    return _make_subclass(original, replacement, original.forward, replacement.kept())
+def unpatch_modules(model: nn.Module) -> None:
+    _check(model, "unpatch")
+    for module in model.modules():
+        listeners.pop(module, None)
+        if vars(module).get("_loss_function") is _loss.causal_lm_loss:
+            del module._loss_function
+        if original_of(module) is not type(module):
+            _adopt(module, original_of(module), is_strict=False)
 
 
-@functools.cache
-def _make_subclass(original: Any, replacement: Replacement, *_depends_on: object) -> Any:
-    """It has the original's name, by which transformers and FSDP find layers."""
-
-    def reduce(self: Any, protocol: int) -> Any:
-        if type(self) is not made:  # Someone has derived from it since.
-            return original.__reduce_ex__(self, protocol)
-        return _revive, (original,), self.__getstate__()
-
-    members = {
-        "forward": replacement.forward(original),
-        "_fusejit_original": original,
-        "__reduce_ex__": reduce,
-        "__module__": __name__,
-    }
-    made = type(original.__name__, (original,), members)
-    return made
-
-
-def _revive(original: Any) -> Any:
-    return object.__new__(_subclass(original))
-
-
-def _adopt(module: nn.Module, subclass: Any) -> None:
+def _adopt(module: nn.Module, kind: Any, is_strict: bool = True) -> None:
     # accelerate's hooks put their own forward() on the module, and call this one.
     slot = "_old_forward" if "_old_forward" in vars(module) else "forward"
     own = vars(module).get(slot)
-    if own is not None and getattr(own, "__func__", None) is not type(module).forward:
+    is_usual = getattr(own, "__func__", None) is type(module).forward
+    if is_strict and own is not None and not is_usual:
         raise UnfitError("something else has replaced its forward()")
-    module.__class__ = subclass
-    if own is not None:
-        vars(module)[slot] = subclass.forward.__get__(module)
+    module.__class__ = kind
+    if is_usual:
+        vars(module)[slot] = kind.forward.__get__(module)

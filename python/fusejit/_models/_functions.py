@@ -1,48 +1,106 @@
-"""Reading and copying transformers' functions."""
+"""Has one class's forward call other functions than its module's, and leaves all others alone."""
 
 import functools
 import inspect
-from collections.abc import Callable
-from types import CellType, FunctionType
+from collections.abc import Callable, Collection
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-from fusejit._models._layers import UnfitError
+from fusejit._fuse.bytecode import reads_of
+from fusejit._models._reach import UnfitError
 
 Function = Callable[..., Any]
 
+_PREFIX = "_fusejit_"
 
-def _plain(function: Any) -> Any:
+
+def plain(function: Any) -> Any:
     """The kernels package hides a function in a module, whose forward() kernelize() replaces."""
-    if isinstance(function, nn.Module):
-        return inspect.getclosurevars(function.forward).nonlocals.get("func", function)
+    if isinstance(function, nn.Module) and type(function).__module__.startswith("kernels."):
+        forward = type(function).forward
+        return dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))[
+            "func"
+        ].cell_contents
     return function
 
 
 def parameters_of(function: Any) -> set[str]:
-    return set(inspect.signature(_plain(function)).parameters)
+    return set(inspect.signature(plain(function)).parameters)
 
 
-def helpers_of(function: Any) -> dict[str, Any]:
-    """The functions of its own module that it calls, but for those that a decorator wraps."""
-    scope = function.__globals__
-    found = {name: _plain(scope.get(name)) for name in function.__code__.co_names}
-    return {name: f for name, f in found.items() if getattr(f, "__globals__", None) is scope}
+def called_by(forward: Any) -> dict[str, Any]:
+    """The functions of its own module that it names, and those that these name."""
+    scope = getattr(inspect.unwrap(forward), "__globals__", {})
+
+    def named_in(function: Any) -> dict[str, Any]:
+        found = {
+            name: plain(scope.get(name)) for name in inspect.unwrap(function).__code__.co_names
+        }
+        return {
+            name: each
+            for name, each in found.items()
+            if isinstance(each, FunctionType)
+            and getattr(inspect.unwrap(each), "__globals__", None) is scope
+        }
+
+    first = named_in(forward) if scope else {}
+    return first | {name: it for each in first.values() for name, it in named_in(each).items()}
 
 
-def with_globals(function: Any, changes: dict[str, Function]) -> Function:
-    """A copy of a function, decorators and all, that sees these global names changed."""
-    scope, cells = function.__globals__, function.__closure__
+def calling(forward: Any, substitutes: dict[str, Function]) -> Function:
+    """A copy that calls these, also through a helper, until someone rebinds their names."""
+    scope, helpers = inspect.unwrap(forward).__globals__, called_by(forward)
+    copies = {
+        name: _renamed(each, substitutes)
+        for name, each in helpers.items()
+        if name not in substitutes and substitutes.keys() & each.__code__.co_names
+        if scope[name] is each
+    }
+    for name, ours in (copies | substitutes).items():
+        scope[_PREFIX + name] = _while_bound(scope, name, ours)
+    return _renamed(forward, copies | substitutes)
+
+
+def _while_bound(scope: dict[str, Any], name: str, ours: Function) -> Function:
+    theirs = scope[name]
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        return (ours if scope[name] is theirs else scope[name])(*args, **kwargs)
+
+    return substitute
+
+
+def _renamed(function: Any, names: Collection[str]) -> Function:
+    """A copy, decorators and all, that reads these globals under other names."""
+    code, cells = function.__code__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         if not any(cell.cell_contents is inner for cell in cells or ()):
             raise UnfitError("its forward() has a decorator that fusejit cannot see through")
-        copy = CellType(with_globals(inner, changes))
+        copy = CellType(_renamed(inner, names))
         cells = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
-    else:
-        # Given a module's name, torch.compile would look the others up in that module.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | changes
-    code = function.__code__.replace()  # torch.compile keeps what it compiles with the code object.
-    made = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
+        names = ()
+    if clashes := reads_of(code).attributes & {*names} & reads_of(code).globals.keys():
+        raise UnfitError(f"it uses {min(clashes)} both as a function and as an attribute")
+    code = _renamed_code(code, names)
+    made = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, cells)
     made.__kwdefaults__ = function.__kwdefaults__
-    return functools.wraps(function)(made)
+    functools.wraps(function)(made)
+    if inner:
+        made.__wrapped__ = copy.cell_contents  # type: ignore[attr-defined]
+    else:
+        del made.__wrapped__  # type: ignore[attr-defined]
+    return made
+
+
+def _renamed_code(code: CodeType, names: Collection[str]) -> CodeType:
+    """A new object in any case, since torch.compile keeps what it compiles with that."""
+    own = reads_of(code).globals.keys() & names
+    return code.replace(
+        co_names=tuple(_PREFIX + each if each in own else each for each in code.co_names),
+        co_consts=tuple(
+            _renamed_code(each, names) if isinstance(each, CodeType) else each
+            for each in code.co_consts
+        ),
+    )

@@ -4,25 +4,27 @@ that finds our functions under the names of the convolution and the scan."""
 import inspect
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusejit import compat
-from fusejit._models._functions import Function, helpers_of, parameters_of, with_globals
-from fusejit._models._layers import Replacement, UnfitError, is_stock
+from fusejit._models._functions import Function, parameters_of
 from fusejit._models._reach import obstacle, warn_of_original
+from fusejit._models._rehearsal import rehearsal
+from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
 from fusejit._ops.scan import selective_scan
 from fusejit._runtime.watchers import needs_gradient
+from fusejit.compat import selective_state_update
 
 _PASSED_ON = {"seq_idx", "cu_seqlens", "z"}
 """Options that change the result, though transformers' functions may take them as **kwargs."""
 _HINTS = {"chunk_size", "use_mambapy", "use_associative_scan"}
 """Options that do not."""
-_TENSOR_OPTIONS = {"bias", "D", "z", "delta_bias", "dt_bias", "initial_states"}
-"""The tensors that transformers may pass by name."""
+_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+_ACTIVATIONS: dict[str | None, Any] = {None: "none", "silu": "silu", "swish": "silu"}
 
 
 def _conv(
@@ -30,7 +32,7 @@ def _conv(
 ) -> Any:
     if bias is not None and bias.dtype != weight.dtype:
         weight, bias = weight.float(), bias.float()
-    return compat.causal_conv1d_fn(x, weight, bias, activation=activation)
+    return causal_conv1d(x, weight, bias, activation=_ACTIVATIONS[activation])
 
 
 def _conv_update(
@@ -43,10 +45,12 @@ def _conv_update(
     if bias is not None and bias.dtype != weight.dtype:
         weight, bias = weight.float(), bias.float()
     if state.dtype == x.dtype:
-        return compat.causal_conv1d_update(x, state, weight, bias, activation)
+        return causal_conv1d_update(x, state, weight, bias, activation=_ACTIVATIONS[activation])
     # The cache has the prompt's type, which autocast may since have changed. fp32 holds both.
     wide_state = state.float()
-    y = compat.causal_conv1d_update(x.float(), wide_state, weight, bias, activation)
+    y = causal_conv1d_update(
+        x.float(), wide_state, weight, bias, activation=_ACTIVATIONS[activation]
+    )
     if state.dtype != torch.float32:
         state.copy_(wide_state)
     return y.to(x.dtype)
@@ -61,16 +65,17 @@ def _scan(
         u, dt, z = u.float(), dt.float(), z.float()
     if B.dtype != C.dtype:
         B, C = B.float(), C.float()
-    return compat.selective_scan_fn(
-        u, dt, A, B, C, D, z, delta_bias, delta_softplus, return_last_state
-    )
+    return selective_scan(
+        u, dt, A, B, C, D, z, delta_bias,
+        delta_softplus=delta_softplus, return_last_state=return_last_state,
+    )  # fmt: skip
 
 
 def _scan_update(
     *tensors: Tensor, z: Tensor | None, dt_bias: Tensor | None, dt_softplus: bool, **_: Any
 ) -> Tensor:
     state, x, dt, A, B, C, D = tensors
-    return compat.selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus)
+    return selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus)
 
 
 def scan_with_heads(
@@ -98,91 +103,84 @@ def scan_with_heads(
     return (y, last.unflatten(1, (heads, width))) if return_final_states else y
 
 
-def _unless_unfit(ours: Function, original: Function, label: str, is_update: bool) -> Function:
-    """Calls that ours cannot serve go to the original, with a warning."""
-    unknown = sorted((parameters_of(original) | _PASSED_ON) - parameters_of(ours) - _HINTS)
-    named_tensors = sorted(parameters_of(ours) & _TENSOR_OPTIONS)
+def _conv_limit(*args: Any, **options: Any) -> str | None:
+    weight = options["weight"] if "weight" in options else args[2 if args[1].dim() == 3 else 1]
+    activation = options.get("activation", args[-1])
+    if isinstance(activation, str) and activation not in _ACTIVATIONS:
+        return "its activation is not silu"
+    return None if 2 <= weight.shape[-1] <= 8 else "its width is not 2 to 8"
 
-    def call(*arguments: Any, **options: Any) -> Any:
-        tensors = (*arguments, *map(options.get, named_tensors))
+
+def _states_in(place: int) -> Function:
+    """That argument ends with the state size."""
+    return lambda *args, **_: "its state size is over 256" if args[place].shape[-1] > 256 else None
+
+
+_OURS: dict[str, tuple[str, Function, Function]] = {
+    "causal_conv1d_fn": ("causal_conv1d", _conv, _conv_limit),
+    "causal_conv1d_update": ("causal_conv1d_update", _conv_update, _conv_limit),
+    "mamba_selective_scan": ("selective_scan", _scan, _states_in(2)),
+    "mamba_selective_state_update": ("selective_state_update", _scan_update, _states_in(0)),
+    "mamba2_chunk_scan": ("selective_scan", scan_with_heads, _states_in(3)),
+    "mamba2_selective_state_update": ("selective_state_update", _scan_update, _states_in(0)),
+}
+"""By the names of transformers' functions: the op, our function, and what the op cannot take."""
+
+
+def ops_for(helpers: dict[str, Any]) -> tuple[dict[str, str], str]:
+    """The op for each of these functions that we replace, and why any is kept."""
+    stock = {
+        name
+        for name, each in helpers.items()
+        if inspect.unwrap(each).__globals__.get("__name__", "").startswith("transformers.")
+    }
+    found = {name: op for name, (op, _, _) in _OURS.items() if name in stock}
+    if "mamba_selective_scan" in found and "mamba_inner_fn" in stock:
+        found["mamba_inner_fn"] = ""
+    if "mamba2_chunk_scan" in found and "mamba_ssm.ops.triton.ssd_combined" in sys.modules:
+        del found["mamba2_chunk_scan"]
+        return found, "prefill and training keep mamba_ssm's chunked scan, on the tensor cores"
+    return found, ""
+
+
+def _obstacle(given: Sequence[Any]) -> str | None:
+    tensors = [each for each in given if isinstance(each, Tensor)]
+    if reason := obstacle(tensors if isinstance(given[0], Tensor) else given[:1]):
+        return reason
+    for each in tensors:
+        if each.dtype not in _DTYPES:
+            return f"it was given {each.dtype}"
+    x = tensors[0]
+    return None if x.is_cuda or x.is_cpu or x.is_meta else f"it is on {x.device.type}"
+
+
+def substitute(name: str, original: Function, has_scan: bool = False) -> Function | None:
+    """Calls that ours cannot serve go to the original, with a warning."""
+    if name == "mamba_inner_fn":  # mamba_ssm's fused layer would take the work; None declines it.
+        return lambda *_, **__: None
+    if name not in _OURS:
+        return None
+    op, ours, limit = _OURS[name]
+    own = parameters_of(ours)
+    unknown = sorted((parameters_of(original) | _PASSED_ON) - own - _HINTS)
+
+    def call(*args: Any, **options: Any) -> Any:
+        given = (*args, *[each for key, each in options.items() if key in own])
         reason: str | None
-        if given := [name for name in unknown if options.get(name) is not None]:
-            reason = " and ".join(given)
-        elif is_update and needs_gradient(*tensors):
-            reason = "gradients on"
+        if extra := [key for key in unknown if options.get(key) is not None]:
+            reason = f"it was given {' and '.join(extra)}"
+        elif op.endswith("_update") and needs_gradient(*given):
+            reason = "gradients are on"
         else:
-            reason = obstacle(*tensors)
-        if reason is None:
-            return ours(*arguments, **options)
-        warn_of_original(reason, label)
-        return original(*arguments, **options)
+            reason = _obstacle(given) or limit(*args, **options)
+        if reason is not None:
+            warn_of_original(name, reason)
+            return original(*args, **options)
+        if torch.compiler.is_dynamo_compiling() or not rehearsal.is_on:
+            return ours(*args, **options)
+        rehearsal.add(partial(ours, *args, **options))
+        if op != "causal_conv1d" or not has_scan:
+            rehearsal.stop()
+        return torch.empty_like(args[0]).requires_grad_(needs_gradient(*given))
 
     return call
-
-
-class Mixer(Replacement):
-    """`functions` has the op and the function that take the place of each of transformers'."""
-
-    def __init__(self, functions: dict[str, tuple[str, Function]]) -> None:
-        self._functions: dict[str, tuple[str, Function]] = {
-            "causal_conv1d_fn": ("causal_conv1d", _conv),
-            "causal_conv1d_update": ("causal_conv1d_update", _conv_update),
-            **functions,
-        }
-
-    def functions(self) -> dict[str, tuple[str, Function]]:
-        return self._functions
-
-    def forward(self, original: Any) -> Function:
-        inner = inspect.unwrap(original.forward)
-        if not is_stock(inner):
-            raise UnfitError("something else has replaced its class's forward()")
-        # mamba_ssm's fused layer would take the work away from us, and None declines it.
-        changes: dict[str, Function] = {"mamba_inner_fn": lambda *_, **__: None}
-        helpers = helpers_of(inner)
-        called = {name for each in (inner, *helpers.values()) for name in each.__code__.co_names}
-        for name, (op, ours) in self.functions().items():
-            theirs = inner.__globals__.get(name)
-            if name not in called or not callable(theirs):
-                raise UnfitError(f"fusejit cannot find where this transformers calls {name}")
-            changes[name] = _unless_unfit(ours, theirs, name, op.endswith("_update"))
-        copies = {name: with_globals(helper, changes) for name, helper in helpers.items()}
-        return with_globals(original.forward, copies | changes)
-
-    def ops(self) -> Sequence[str]:
-        return [op for op, _ in self.functions().values()]
-
-    def check(self, module: Any) -> None:
-        is_patched = hasattr(module, "_fusejit_original")  # Then it calls ours, whatever they are.
-        for name, function in getattr(module, "_kernel_funcs", {}).items():
-            is_own = getattr(function.forward, "__func__", None) is type(function).forward
-            if not is_own and not is_patched:
-                raise UnfitError(f"kernelize() has replaced its {name}")
-        if not 2 <= getattr(module, "conv_kernel_size", 2) <= 8:
-            raise UnfitError("the convolution's width is not 2 to 8")
-        if getattr(module, "activation", "silu") not in ("silu", "swish"):
-            raise UnfitError("the convolution's activation is not silu")
-        if getattr(module, "ssm_state_size", 0) > 256:
-            raise UnfitError("the state size is over 256")
-
-
-class Mamba2Mixer(Mixer):
-    def kept(self) -> str:
-        if "mamba_ssm.ops.triton.ssd_combined" not in sys.modules:
-            return ""
-        return "prefill and training keep mamba_ssm's chunked scan, which uses the tensor cores"
-
-    def functions(self) -> dict[str, tuple[str, Function]]:
-        if self.kept():
-            return self._functions
-        return self._functions | {"mamba2_chunk_scan": ("selective_scan", scan_with_heads)}
-
-
-short_conv = Mixer({})
-mamba = Mixer(
-    {
-        "mamba_selective_scan": ("selective_scan", _scan),
-        "mamba_selective_state_update": ("selective_state_update", _scan_update),
-    }
-)
-mamba2 = Mamba2Mixer({"mamba2_selective_state_update": ("selective_state_update", _scan_update)})

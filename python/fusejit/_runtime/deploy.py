@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 from fusejit import _native
@@ -29,6 +31,8 @@ class Manifest:
     @classmethod
     def from_file(cls, path: StrPath) -> Manifest:
         """Reads a manifest file, the manifest that a bundle carries, or a model."""
+        if _native.is_model(os.fspath(path)):
+            return cls.from_model(path)
         manifest = cls()
         manifest._native = _native.Manifest.from_file(os.fspath(path))
         manifest._files.add(_real(path))
@@ -36,17 +40,29 @@ class Manifest:
 
     @classmethod
     def from_model(
-        cls, path: StrPath, *, dtype: Any = None, tensor_parallel: int = 1, training: bool = False
+        cls,
+        path: StrPath,
+        *,
+        dtype: Any = None,
+        tensor_parallel: int = 1,
+        training: bool = False,
+        trust_remote_code: bool = False,
     ) -> Manifest:
-        """The ops of a patched model, from its config.json or the folder that holds that.
+        """The kernels of a patched model, from its config.json or the folder that holds that.
 
-        `dtype` is by default the config's. `training` adds the backward passes.
+        `dtype` is by default the config's. `training` adds the backward passes. A checkpoint's own
+        code runs only with `trust_remote_code`.
         """
         name = "" if dtype is None else str(to_param("dtype", dtype)[1])
+        options = os.fspath(path), name, tensor_parallel, training
+        listed = "" if trust_remote_code else _native.Manifest.from_model(*options)
         manifest = cls()
-        manifest._native = _native.Manifest.from_model(
-            os.fspath(path), name, tensor_parallel, training
-        )
+        if not isinstance(listed, str):
+            manifest._native = listed
+        elif not all(map(find_spec, ("torch", "transformers"))):
+            raise InvalidArgumentError(listed or "trust_remote_code needs torch and transformers")
+        else:  # That layer is above this one, since it runs the model.
+            import_module("fusejit._models._listing").add(manifest, *options, trust_remote_code)
         return manifest
 
     @classmethod

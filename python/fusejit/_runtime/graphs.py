@@ -12,7 +12,6 @@ from torch import Tensor
 from fusejit import _native
 from fusejit._runtime.deploy import Manifest
 from fusejit._runtime.kernel import KernelInfo
-from fusejit._runtime.watchers import needs_gradient
 
 Flags = tuple[bool, ...]
 _PLAIN = Tensor, torch.nn.Parameter
@@ -42,6 +41,11 @@ class Program:
         """After this one's outputs, it gives its statistics and then its tables' indices."""
         return Program.of(self.graph.saving_statistics())
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Every reduction and column map has groups."""
+        return " groups=" not in self.text and "= columns" not in self.text
+
     def backward(self, wanted: Flags, given: Flags | None = None) -> Backward | None:
         """None if every gradient is zero. By default all outputs have one."""
         key = wanted, given or (True,) * len(self.outputs)
@@ -65,16 +69,11 @@ class Program:
         backward = self.backward(tuple(wanted))
         return [self] if backward is None else [self.saving, backward.program]
 
-    @staticmethod
-    def can_launch(inputs: Sequence[Tensor]) -> bool:
-        """Whether torch need not see the call."""
-        return is_unseen(inputs) and not needs_gradient(*inputs)
-
     def allocate(
         self, like: Tensor, rows: Sequence[Any], summed: Sequence[Any] = ()
     ) -> list[Tensor]:
         """`summed` has as many sizes as `rows` for each output that is a sum over rows."""
-        outputs, rest = [], [*summed]
+        outputs, rest = [], summed
         for dtype, width, is_sum in self.outputs:
             own, rest = (rest[: len(rows)], rest[len(rows) :]) if is_sum else (rows, rest)
             outputs.append(like.new_empty([*own, width], dtype=dtype))
@@ -89,7 +88,10 @@ class Program:
     ) -> list[Tensor]:
         """A graph with no inputs is given one all the same, for its device."""
         outputs = self.allocate(inputs[0], rows, summed)
-        own = [each.resolve_neg() for each in inputs[: len(self.input_places)]]
+        own = [
+            each.resolve_neg() if each.is_neg() else each
+            for each in inputs[: len(self.input_places)]
+        ]
         self.graph.run([*own, *outputs], numbers)
         return outputs
 
@@ -107,7 +109,7 @@ class Backward:
 
 def is_unseen(tensors: Sequence[Tensor]) -> bool:
     """Whether no tracer, transform or subclass has to see an op on these."""
-    return all(type(each) in _PLAIN for each in tensors) and not (
+    return all(type(each) in _PLAIN and not each.is_meta for each in tensors) and not (
         _native.is_watched() or torch._C._are_functorch_transforms_active()
     )
 
@@ -121,6 +123,9 @@ class Plan:
     @property
     def graphs(self) -> list[str]:
         return [each.text for each in self._programs]
+
+    def _parts(self) -> list[Plan]:
+        return [Plan([each]) for each in self._programs]
 
     def sources(self, arch: str) -> list[str]:
         """The CUDA of each kernel, for an architecture such as "sm_90"."""

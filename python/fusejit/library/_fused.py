@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
 from fusejit._runtime.graphs import Program, is_unseen
-from fusejit._runtime.watchers import check_no_tangents
+from fusejit._runtime.watchers import check_no_tangents, needs_gradient
 from fusejit.library._operators import Kernel, define, library
 
 
@@ -105,7 +105,7 @@ def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         [numbers[at] for at in backward.numbers],
         summed,
     )
-    is_direct = Program.can_launch(own[0])
+    is_direct = not needs_gradient(*own[0]) and is_unseen(own[0])
     results = backward.program.launch(*own) if is_direct else _backward(backward.program.text, *own)
     for at, result in zip(backward.of, results, strict=True):
         if at in program.tables:

@@ -23,24 +23,29 @@ def test_it_says_what_it_leaves():
     first = model.model.layers[0].input_layernorm
     first.__class__ = type("MyRMSNorm", (type(first),), {"__module__": "mine"})
     assert str(fusejit.patch(model)).splitlines() == [
-        "replaced model.layers.0.post_attention_layernorm and 2 more: rms_norm",
-        "left model.layers.0.mlp and 1 more: fusejit has no activation MishActivation",
-        "left model.layers.0.input_layernorm: fusejit does not know mine.MyRMSNorm",
+        "replaced the model: cross_entropy",
+        "replaced model.layers.0.self_attn and 1 more: fused(apply_rotary_pos_emb)",
+        "replaced model.layers.0.mlp and 1 more: fused(mish, mul)",
+        "replaced model.layers.0.input_layernorm and 3 more: fused(pow, mean, add, rsqrt, mul)",
         "left model.norm: something else has replaced its forward()",
     ]
-    wide = fusejit.patch(model_of(small_config("mamba", conv_kernel=9), "cpu"))
-    assert set(wide.left.values()) == {"the convolution's width is not 2 to 8"}
+    wide = model_of(small_config("mamba", conv_kernel=9), "cpu")
+    report = fusejit.patch(wide)
+    with pytest.warns(UserWarning, match="causal_conv1d_fn runs without fusejit"):
+        wide(tokens(wide, 1, 5))
+    assert set(report.left.values()) == {"a call ran the original: its width is not 2 to 8"}
     with pytest.warns(UserWarning, match="replaced nothing"):
         fusejit.patch(torch.nn.Linear(2, 2))
 
 
 def test_a_module_under_accelerates_hooks():
-    model = model_of(small_config("llama"), "cpu").model.norm
+    model = model_of(small_config("llama"), "meta").model.norm
     model._old_forward, model.forward = model.forward, lambda x: model._old_forward(x)
-    fusejit.patch(model)
-    with Watch() as watch:
-        model(torch.ones(2, 64))
-    assert watch.seen == {"rms_norm"}
+    for change, count in (fusejit.patch, 1), (fusejit.unpatch, 0):
+        change(model)
+        with Watch() as watch:
+            model(torch.ones(2, 64, device="meta"))
+        assert watch.count == count
 
 
 def test_a_module_that_once_had_accelerates_hooks_can_be_pickled():
@@ -51,26 +56,13 @@ def test_a_module_that_once_had_accelerates_hooks_can_be_pickled():
     assert torch.equal(pickle.loads(pickle.dumps(norm))(x), norm(x))
 
 
-def test_a_class_that_another_library_changes_later_is_left(monkeypatch):
-    plain, _ = pair(small_config("llama"), "cpu")
-    monkeypatch.setattr(type(plain.model.norm), "forward", lambda self, x: x)
-    assert "its class's forward()" in fusejit.patch(plain).left["model.norm"]
-
-
-def test_hooks_on_an_activation_still_run(recwarn):
-    logits = []
-    for model in pair(small_config("llama"), "cpu"):
-        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, x, y: y * 9)
-        logits.append(model(tokens(model, 1, 5)).logits)
-    torch.testing.assert_close(*logits)
-    assert "has hooks or has been changed, LlamaMLP runs without" in str(recwarn.pop().message)
-
-
-@pytest.mark.filterwarnings("ignore:with an activation")
-def test_global_hooks_still_see_an_activation():
-    _, model = pair(small_config("llama"), "cpu")
+def test_global_hooks_still_see_an_activation(device):
+    _, model = pair(small_config("llama"), device)
     seen = []
-    with torch.nn.modules.module.register_module_forward_hook(lambda m, x, y: seen.append(m)):
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda m, x, y: seen.append(m)),
+        pytest.warns(UserWarning, match="LlamaMLP runs without fusejit: its act_fn has hooks"),
+    ):
         model(tokens(model, 1, 5))
     assert model.model.layers[0].mlp.act_fn in seen
 
@@ -104,21 +96,20 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_customised_layer_is_left_and_reported(change, monkeypatch):
-    model = model_of(small_config("gemma", num_hidden_layers=1), "cpu")
-    CHANGES[change](model.model.layers[0], monkeypatch.setattr)
-    wanted = model(tokens(model, 1, 5)).logits
-    assert len(fusejit.patch(model).left) == 1
-    torch.testing.assert_close(model(tokens(model, 1, 5)).logits, wanted)
-
-
-@pytest.mark.filterwarnings("ignore:with an activation")
-@pytest.mark.parametrize("change", ["a namesake", "act.forward", "Act.forward"])
-def test_an_activation_may_change_after_patching(change, monkeypatch):
-    models = pair(small_config("gemma", num_hidden_layers=1), "cpu")
-    for model in models:
+@pytest.mark.parametrize("is_patched_first", [False, True])
+def test_a_layer_may_be_customised_before_or_after(device, change, is_patched_first, monkeypatch):
+    plain, patched = (model_of(small_config("gemma", num_hidden_layers=1), device) for _ in "ab")
+    prompt = tokens(plain, 1, 5)
+    if is_patched_first:
+        fusejit.patch(patched)
+    before = patched(prompt).logits
+    for model in (plain, patched) if change[0].islower() else (plain,):  # The others are classes'.
         CHANGES[change](model.model.layers[0], monkeypatch.setattr)
-    torch.testing.assert_close(*(model(tokens(model, 1, 5)).logits for model in models))
+    if not is_patched_first:
+        fusejit.patch(patched)
+    wanted = plain(prompt).logits
+    assert not torch.allclose(before, wanted, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(patched(prompt).logits, wanted, rtol=1e-4, atol=2e-5)
 
 
 def test_a_copy_keeps_a_subclass_made_after_patching():
@@ -128,27 +119,22 @@ def test_a_copy_keeps_a_subclass_made_after_patching():
     assert torch.equal(copy.deepcopy(norm)(x), norm(x))
 
 
-def test_a_mixer_keeps_a_decorator_and_is_left_with_another_forward(monkeypatch):
+def test_a_mixer_keeps_a_decorator(monkeypatch):
     mixer = type(model_of(small_config("mamba"), "cpu").backbone.layers[0].mixer)
     monkeypatch.setattr(mixer, "forward", doubled(mixer.forward))
     models = pair(small_config("mamba"), "cpu")
     torch.testing.assert_close(*(model(tokens(model, 1, 5)).logits for model in models))
-    monkeypatch.setattr(mixer, "forward", lambda self, x: x)
-    assert "its class's forward()" in fusejit.patch(models[0]).left["backbone.layers.0.mixer"]
+    assert type(models[1].backbone.layers[0].mixer) is not mixer
 
 
 def rewrite(monkeypatch, kind, source):
     """Gives a class the forward() of another version of transformers."""
     scope = dict(vars(sys.modules[kind.__module__]))
+    convolution = "torch.conv1d(x, weight[:, None], None, 1, 2, 1, 64)[..., :5]"
+    for name in "causal_conv1d_fn", "causal_conv1d_update":
+        exec(f"def {name}(x, weight): return {convolution}", scope)
     exec(textwrap.dedent(source), scope)
     monkeypatch.setattr(kind, "forward", scope["forward"])
-
-
-def test_a_norm_that_reads_more_than_ours_is_left(monkeypatch):
-    model = model_of(small_config("llama"), "cpu")
-    model.model.norm.groups = 2
-    rewrite(monkeypatch, type(model.model.norm), "def forward(self, x): return x * self.groups")
-    assert fusejit.patch(model).left["model.norm"].endswith("it also reads groups")
 
 
 def rewrite_short_conv(monkeypatch, source):
@@ -198,18 +184,6 @@ def test_a_helper_and_its_copy_compile_apart(monkeypatch):
         assert ("fusejit.causal_conv1d" in graphs[-1]) == is_patched
 
 
-def test_a_mixer_that_has_no_convolution_to_call_is_left(monkeypatch):
-    model = model_of(small_config("lfm2"), "cpu")
-    source = """
-        causal_conv1d_fn = causal_conv1d_update = None
-
-        def forward(self, x):
-            return (causal_conv1d_fn or causal_conv1d_update or self.conv)(x)
-    """
-    rewrite(monkeypatch, type(model.model.layers[0].conv), source)
-    assert "cannot find" in fusejit.patch(model).left["model.layers.0.conv"]
-
-
 @pytest.mark.parametrize("option", ["seq_idx", "cu_seqlens", "newer"])
 def test_an_option_that_our_op_lacks_goes_to_the_original(option, monkeypatch):
     source = """
@@ -222,29 +196,6 @@ def test_an_option_that_our_op_lacks_goes_to_the_original(option, monkeypatch):
     """
     _, patched = rewrite_short_conv(monkeypatch, source)
     x = torch.randn(2, 64, 5)
-    with pytest.warns(UserWarning, match=f"with {option}, causal_conv1d_fn runs without fusejit"):
+    with pytest.warns(UserWarning, match=f"causal_conv1d_fn runs without fusejit: .* {option}"):
         assert torch.equal(patched(x, **{option: 1}), x + 1)
     assert not torch.equal(patched(x, **{option: None}, unrelated=1), x + 1)
-
-
-def test_a_mixer_that_kernelize_changed_first_is_left():
-    plain, patched = pair(small_config("lfm2"), "cpu")
-    for model in plain, patched:
-        functions = vars(model.model.layers[0].conv).setdefault("_kernel_funcs", {})
-        function = functions.setdefault("causal_conv1d_forward", torch.nn.Identity())
-        function.forward = MethodType(lambda self, x: x, function)
-    left = fusejit.patch(plain).left
-    assert left == {"model.layers.0.conv": "kernelize() has replaced its causal_conv1d_forward"}
-    assert not fusejit.patch(patched).left
-
-
-@pytest.mark.filterwarnings("error:transformers puts")
-def test_it_warns_if_transformers_would_undo_the_patch(tmp_path):
-    model = model_of(small_config("llama"), "cpu")
-    model.save_pretrained(tmp_path)
-    model = type(model).from_pretrained(tmp_path, use_kernels=False)
-    assert fusejit.patch(model).replaced
-    model._use_kernels = True  # As use_kernels=True leaves it, which needs another package.
-    assert model.use_kernels
-    with pytest.warns(UserWarning, match="use_kernels=False"):
-        fusejit.patch(torch.nn.Sequential(model))

@@ -1,31 +1,35 @@
 import copy
-import json
+import gc
 import pickle
 import sys
+import weakref
 from collections import Counter
 from types import ModuleType
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 
 import fusejit
 from processes import run_python
 
 transformers = pytest.importorskip("transformers")
 
-from small_models import FAMILIES, Watch, generate, model_of, pair, small_config, tokens  # noqa: E402
+from small_models import (  # noqa: E402
+    FAMILIES,
+    LOSS,
+    NORM,
+    Watch,
+    generate,
+    logits_and_gradients,
+    model_of,
+    pair,
+    small_config,
+    tokens,
+)
 
+pytestmark = pytest.mark.filterwarnings("error:.*runs without fusejit")
 each_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def logits_and_gradients(model, prompt):
-    result = model.train()(prompt, labels=prompt, use_cache=False)
-    gradients = torch.autograd.grad(result.loss, list(model.parameters()))
-    return result.logits.detach().float(), torch.cat([each.float().flatten() for each in gradients])
-
-
-def ops_in(manifest):
-    return {each["op"] for each in json.loads(manifest.to_json())["ops"]}
 
 
 @each_family
@@ -33,8 +37,8 @@ def test_what_is_replaced_and_that_the_state_dict_stays(family):
     model = model_of(small_config(family), "cpu")
     before = model.state_dict(keep_vars=True)
     report = fusejit.patch(model)
-    assert Counter(report.replaced.values()) == FAMILIES[family][1]
-    assert list(report.left) == ["model.layers.1.feed_forward.experts"] * (family == "jamba")
+    assert Counter(report.replaced.values()) == FAMILIES[family][1] | {LOSS: 1}
+    assert not report.left
     after = model.state_dict(keep_vars=True)
     assert list(after) == list(before)
     assert all(after[name] is before[name] for name in before)
@@ -48,9 +52,8 @@ def test_in_fp32_it_agrees_with_the_original(device, family):
     mask = torch.ones_like(prompt)
     mask[0, :5] = 0
     options = {"attention_mask": mask, "output_logits": True, "return_dict_in_generate": True}
-    with torch.backends.cudnn.flags(allow_tf32=False):
-        steps = [generate(model, prompt, 6, **options) for model in (plain, patched)]
-        results = [logits_and_gradients(model, prompt) for model in (plain, patched)]
+    steps = [generate(model, prompt, 6, **options) for model in (plain, patched)]
+    results = [logits_and_gradients(model, prompt) for model in (plain, patched)]
     assert torch.equal(steps[0].sequences, steps[1].sequences)
     torch.testing.assert_close(steps[0].logits, steps[1].logits, rtol=1e-4, atol=2e-5)
     torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5)
@@ -89,44 +92,43 @@ def test_layers_of_real_sizes_are_no_further_from_fp32(family, sizes):
 
 
 @each_family
-def test_each_phase_calls_our_ops(device, family, tmp_path):
+def test_each_phase_calls_our_ops(device, family):
     def used(work):
-        """On a GPU, those whose kernels were launched."""
-        if device == "cpu":
-            with Watch() as watch:
-                work()
-            return watch.seen
-        (path := tmp_path / "used.json").unlink(missing_ok=True)
-        with fusejit.record(path):
+        with Watch() as watch:
             work()
-        return ops_in(fusejit.Manifest.from_file(path))
+        return watch.seen, watch.count
 
     model = model_of(small_config(family), device, torch.bfloat16)
-    ops = set(", ".join(fusejit.patch(model).replaced.values()).split(", "))
+    replaced = [each for each in fusejit.patch(model).replaced.values() if each != LOSS]
+    ops = {"fused"} | {op for each in replaced if "(" not in each for op in each.split(", ")}
+    count = sum(("(" in each) + ("rotary" in each) for each in replaced)  # RoPE has q and k.
     forward = {op for op in ops if not op.endswith("_update")}
     prompt, results = tokens(model, 2, 9), []
     with torch.no_grad():
-        assert used(lambda: results.append(model(prompt, use_cache=True))) == forward
+        assert used(lambda: results.append(model(prompt, use_cache=True))) == (forward, count)
         cache = {k: v for k, v in results[0].items() if isinstance(v, transformers.Cache)}
         decode = used(lambda: model(prompt[:, :1], use_cache=True, **cache))
-        assert decode == ops - {"causal_conv1d", "selective_scan"}
+        assert decode == (ops - {"causal_conv1d", "selective_scan"}, count)
     loss = model.train()(prompt, labels=prompt, use_cache=False).loss
-    assert used(loss.backward) == {f"{op}_backward" for op in forward}
+    assert used(loss.backward)[0] == {f"{op}_backward" for op in forward}
 
 
-@each_family
-def test_the_config_names_just_the_ops_that_are_called(family, tmp_path):
-    model = model_of(small_config(family), "cpu", torch.bfloat16)
-    model.config.save_pretrained(tmp_path)
-    fusejit.patch(model)
-    with Watch() as watch:
-        generate(model, tokens(model, 1, 3), 2)
-        logits_and_gradients(model, tokens(model, 1, 3))
-    manifest = fusejit.Manifest.from_model(tmp_path, dtype=torch.bfloat16, training=True)
-    assert watch.typed == {
-        (op["op"], op["dtype"], op["width"] if "mul" in op["op"] else op.get("hidden"))
-        for op in json.loads(manifest.to_json())["ops"]
-    }
+def test_rope_keeps_the_layout_and_leaves_other_models_alone(device, monkeypatch):
+    seen, attend = [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda q, *rest, **options: seen.append(q.stride()) or attend(q, *rest, **options),
+    )
+    plain, patched = pair(small_config("llama", num_hidden_layers=1), device)
+    for model in patched, plain:
+        with Watch() as watch:
+            model(tokens(model, 2, 5))
+    assert (seen[0], watch.count) == (seen[1], 0)
+    family = sys.modules[type(plain).__module__]
+    monkeypatch.setattr(family, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q * 9, k))
+    logits = [model(tokens(model, 2, 5)).logits for model in (plain, patched)]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.gpu
@@ -159,21 +161,28 @@ def test_under_autocast_the_types_are_the_originals(device, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba"])
-def test_copies_and_compiled_models_stay_patched_and_other_models_are_not(family):
-    plain, patched = pair(small_config(family), "cpu")
+def test_copies_and_compiled_models_stay_patched_and_other_models_are_not(device, family):
+    torch.compiler.reset()
+    plain, patched = pair(small_config(family), device)
     prompt, graphs = tokens(plain, 1, 5), []
+    for module in patched.modules():  # With these, which `kernels` adds, no model can be pickled.
+        vars(module).pop("_kernel_funcs", None)
     for model in plain, copy.deepcopy(patched), pickle.loads(pickle.dumps(patched)):
         with torch.no_grad(), Watch() as watch:
-            model(prompt)
-        assert len(watch.seen) == (0 if model is plain else 2 + (family == "mamba"))
+            wanted = model(prompt, labels=prompt)[:2]
+        assert watch.count == (0 if model is plain else 12 if family == "llama" else 4)
 
-    def backend(graph, _):
+    def compiler(graph, _):
         graphs.append(graph.code)
         return graph
 
     with torch.no_grad():
-        torch.compile(patched, backend=backend, fullgraph=True)(prompt, use_cache=False)
+        compiled = torch.compile(
+            patched, backend=aot_autograd(fw_compiler=compiler), fullgraph=True
+        )
+        torch.testing.assert_close(compiled(prompt, labels=prompt, use_cache=False)[:2], wanted)
     assert all(f"fusejit.{op}" in graphs[0] for op in watch.seen)
+    assert graphs[0].count("fusejit.fused.") == watch.count
 
 
 def test_a_multimodal_gemma3_agrees_with_the_original(device):
@@ -189,21 +198,15 @@ def test_a_multimodal_gemma3_agrees_with_the_original(device):
     for model in models:
         model.model.multi_modal_projector.mm_input_projection_weight.data.copy_(torch.eye(32, 64))
     report = fusejit.patch(models[1])
-    assert report.replaced["model.multi_modal_projector.mm_soft_emb_norm"] == "rms_norm"
-    assert all("vision_tower" in name for name in report.left)
+    assert report.replaced["model.multi_modal_projector.mm_soft_emb_norm"] == NORM
+    assert not report.left
     prompt = torch.tensor([[2, 95, 95, 95, 95, 7, 8]], device=device)
     image = torch.randn(1, 3, 16, 16, device=device)
-    logits = [model(prompt, pixel_values=image).logits for model in models]
+    with pytest.warns(
+        UserWarning, match="not the innermost"
+    ):  # The projector's input is transposed.
+        logits = [model(prompt, pixel_values=image).logits for model in models]
     torch.testing.assert_close(*logits, rtol=1e-4, atol=2e-5)
-
-
-def test_mamba2s_gated_norm_of_one_group():
-    plain, patched = pair(small_config("mamba2", n_groups=1), "cpu")
-    assert (
-        fusejit.patch(patched).replaced["backbone.layers.0.mixer.norm"] == "act_and_mul, rms_norm"
-    )
-    prompt = tokens(plain, 2, 9)
-    torch.testing.assert_close(plain(prompt).logits, patched(prompt).logits)
 
 
 def test_mamba2_keeps_an_installed_chunked_scan(monkeypatch):
@@ -235,3 +238,35 @@ def test_mamba2_trains_on_from_a_cache():
         logits = model(tokens(model, 1, 3), cache_params=cache, use_cache=True).logits
         gradients.append(torch.autograd.grad(logits.sum(), model.backbone.layers[0].mixer.A_log))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "mamba"])
+def test_the_first_call_compiles_side_by_side(family, empty_cache):
+    model = model_of(small_config(family, hidden_size=192, state_size=12), "cuda", torch.bfloat16)
+    fusejit.patch(model)
+    compiles = [fusejit.counters().compiles]
+    norm = next(each for name, each in model.named_modules() if name.endswith("norm"))
+    norm.register_forward_hook(lambda *_: compiles.append(fusejit.counters().compiles))
+    with torch.no_grad():
+        model(tokens(model, 2, 16))
+    assert compiles[1] - compiles[0] == (2 if family == "llama" else 3)
+    assert fusejit.counters().compiles - compiles[1] == 1  # RoPE; or the last norm, in fp32.
+
+
+@pytest.mark.parametrize("logits", [True, False])
+def test_no_tensor_waits_for_the_garbage_collector(device, logits):
+    model, kept = model_of(small_config("qwen3", hidden_size=40 + 8 * logits), device), []
+    fusejit.patch(model, logits=logits)
+    for each in model.modules():
+        if isinstance(each, torch.nn.Linear) and each is not model.lm_head:
+            each.register_forward_hook(lambda _, x, y: kept.extend(map(weakref.ref, [x[0], y])))
+    prompt = tokens(model, 2, 5)
+    gc.disable()
+    try:
+        for _ in range(2):
+            model(prompt, labels=prompt, use_cache=False).loss.backward()
+            assert kept
+            assert [each() for each in kept if each() is not None] == []
+    finally:
+        gc.enable()

@@ -6,8 +6,6 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-import fusejit
-
 transformers = pytest.importorskip("transformers")
 
 from small_models import FAMILIES, LAYERS, Watch, layer_pair, pair, small_config, tokens  # noqa: E402
@@ -166,16 +164,16 @@ def jagged(x):
 def test_other_tensors_go_to_the_original_with_a_warning(device, name, reason, make, read):
     plain, patched, count = layer_pair(name, device)
     inputs = [make(each) for each in torch.randn(count, 2, 5, 64, device=device)]
-    with pytest.warns(UserWarning, match=f"with {reason}, .* runs without fusejit"):
+    with pytest.warns(UserWarning, match=f"runs without fusejit: it was given {reason}"):
         ours = patched.to(inputs[0].dtype)(*inputs)
     assert torch.equal(read(ours), read(plain.to(inputs[0].dtype)(*inputs)))
 
 
 @pytest.mark.parametrize("name", ["norm", "mlp"])
-def test_a_nested_tensor_goes_to_the_original(name):
-    plain, patched, _ = layer_pair(name, "cpu")
-    x = jagged(torch.randn(2, 5, 64))
-    with pytest.warns(UserWarning, match="with a NestedTensor"):
+def test_a_nested_tensor_goes_to_the_original(device, name):
+    plain, patched, _ = layer_pair(name, device)
+    x = jagged(torch.randn(2, 5, 64, device=device))
+    with pytest.warns(UserWarning, match="given a NestedTensor"):
         assert torch.equal(patched(x).values(), plain(x).values())
 
 
@@ -186,7 +184,7 @@ def test_a_weight_may_be_of_a_subclass(device):
     patched.weight = type("Tagged", (torch.nn.Parameter,), {})(patched.weight.data)
     torch.testing.assert_close(patched(x), plain(x))
     patched.weight = torch.nn.Parameter(Halved(plain.weight.data))
-    with pytest.warns(UserWarning, match="with a Halved, LlamaRMSNorm"):
+    with pytest.warns(UserWarning, match="LlamaRMSNorm runs without fusejit: .* a Halved"):
         assert torch.equal(patched(x).stored / 2, plain(x))
 
 
@@ -194,7 +192,7 @@ def test_a_weight_may_be_of_a_subclass(device):
 @torch.no_grad()
 def test_a_model_in_fp64_decodes_as_the_original(device, family):
     results = []
-    with pytest.warns(UserWarning, match="with torch.float64"):  # noqa: PT031
+    with pytest.warns(UserWarning, match="given torch.float64"):  # noqa: PT031
         for model in pair(small_config(family), device, torch.float64):
             cache = cache_in(model(tokens(model, 2, 5), use_cache=True))
             results.append(model(tokens(model, 2, 1), use_cache=True, **cache).logits)
@@ -209,13 +207,13 @@ def test_a_model_on_the_meta_device_stays_on_our_ops(family):
         y = (layer.mlp if family == "llama" else layer)(torch.empty(2, 5, 64, device="meta"))
         y.sum().backward()
     assert y.shape == (2, 5, 64)
-    assert {"act_and_mul_backward", "selective_scan_backward"} & watch.seen
+    assert "fused_backward" in watch.seen
 
 
-def test_an_exported_layer_stays_on_our_ops():
-    _, patched, _ = layer_pair("norm", "cpu")
-    program = torch.export.export(patched, (torch.randn(2, 64),), strict=False)
-    assert "fusejit.rms_norm" in program.run_decompositions({}).graph_module.code
+def test_an_exported_layer_stays_on_our_ops(device):
+    _, patched, _ = layer_pair("mlp", device)
+    program = torch.export.export(patched, (torch.randn(2, 64, device=device),), strict=False)
+    assert "fusejit.fused" in program.run_decompositions({}).graph_module.code
 
 
 def by_func_grad(layer, x):
@@ -230,9 +228,10 @@ def by_forward_mode(layer, x):
 
 @pytest.mark.parametrize("name", ["norm", "mlp", "mixer"])
 @pytest.mark.parametrize("derivative", [by_func_grad, by_forward_mode])
-def test_derivatives_that_our_ops_lack_come_from_the_original(name, derivative):
-    plain, patched, _ = layer_pair(name, "cpu")
-    x = torch.randn(2, 5, 64)
+def test_derivatives_that_our_ops_lack_come_from_the_original(device, name, derivative):
+    plain, patched, _ = layer_pair(name, device)
+    x = torch.randn(2, 5, 64, device=device)
+    patched(x)
     with pytest.warns(UserWarning, match="runs without fusejit"):
         assert torch.equal(derivative(patched, x), derivative(plain, x))
 
@@ -240,23 +239,22 @@ def test_derivatives_that_our_ops_lack_come_from_the_original(name, derivative):
 @pytest.mark.parametrize("name", ["norm", "mlp"])
 def test_fx_traces_the_original(name):
     plain, patched, _ = layer_pair(name, "cpu")
-    with pytest.warns(UserWarning, match="with a Proxy"):
-        traced = torch.fx.symbolic_trace(patched)
+    traced = torch.fx.symbolic_trace(torch.nn.Sequential(patched))
     x = torch.randn(2, 64)
     assert torch.equal(traced(x), plain(x))
 
 
-def test_a_compiled_layer_warns_too_and_stays_one_graph():
+def test_a_compiled_layer_warns_too_and_stays_one_graph(device):
     torch.compiler.reset()
-    plain, patched, _ = layer_pair("norm", "cpu")
-    x = torch.randn(2, 64, dtype=torch.float64)
-    with pytest.warns(UserWarning, match="with torch.float64, LlamaRMSNorm"):
+    plain, patched, _ = layer_pair("norm", device)
+    x = torch.randn(2, 64, dtype=torch.float64, device=device)
+    with pytest.warns(UserWarning, match="LlamaRMSNorm runs without fusejit: .*float64"):
         assert torch.equal(torch.compile(patched, backend="eager", fullgraph=True)(x), plain(x))
 
 
 def test_a_step_keeps_the_gradient_of_a_bias_that_alone_is_trained():
     gradients = []
-    with pytest.warns(UserWarning, match="with gradients on"):  # noqa: PT031
+    with pytest.warns(UserWarning, match="gradients are on"):  # noqa: PT031
         for model in pair(small_config("mamba", num_hidden_layers=1), "cpu"):
             model.requires_grad_(False)
             cache = cache_in(model(tokens(model, 1, 5), use_cache=True))
@@ -268,18 +266,10 @@ def test_a_step_keeps_the_gradient_of_a_bias_that_alone_is_trained():
     assert_near(gradients[1][0], gradients[0][0])
 
 
-def test_a_norm_that_is_too_wide_for_the_op_is_left():
-    model = torch.nn.Sequential(*(layer_pair("norm", "cpu")[0] for _ in range(2)))
-    model[1].weight.data = torch.ones(2**20 + 1)
-    assert fusejit.patch(model).left == {"1": "its width is over 1048576"}
-
-
-def test_an_eps_that_is_learnt_gets_its_gradient_from_the_original():
-    plain, patched, _ = layer_pair("norm", "cpu")
-    x = torch.randn(2, 64)
+def test_an_eps_that_is_learnt_gets_its_gradient(device):
+    plain, patched, _ = layer_pair("norm", device)
+    x = torch.randn(2, 64, device=device)
     for layer in plain, patched:
-        layer.variance_epsilon = torch.nn.Parameter(torch.tensor(0.5))
-    plain(x).sum().backward()
-    with pytest.warns(UserWarning, match="with a tensor for eps"):
-        patched(x).sum().backward()
-    assert patched.variance_epsilon.grad == plain.variance_epsilon.grad != 0
+        layer.variance_epsilon = torch.nn.Parameter(torch.tensor(0.5, device=device))
+        layer(x).sum().backward()
+    torch.testing.assert_close(patched.variance_epsilon.grad, plain.variance_epsilon.grad)

@@ -1,6 +1,7 @@
 """Patched layers on DTensors, against the originals on the same."""
 
 import contextlib
+import os
 import sys
 import warnings
 
@@ -20,7 +21,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 pytest.importorskip("transformers")
 
-from processes import run_python
+from on_host import Host
+from processes import run_python, stand_in_folder
 from small_models import LAYERS, layer_pair
 
 NORMS = [name for name in LAYERS if "norm" in name]
@@ -40,7 +42,11 @@ def compare(plain, patched, inputs, is_ours):
     placements, wanted = results(plain, inputs)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*runs without fusejit")
-        with contextlib.nullcontext() if is_ours else pytest.warns(match="with a DTensor"):
+        with (
+            contextlib.nullcontext()
+            if is_ours
+            else pytest.warns(match="needs the ranks to communicate")
+        ):
             found = results(patched, inputs)
     assert found[0] == placements
     torch.testing.assert_close(found[1], wanted, rtol=1e-4, atol=2e-5)
@@ -110,18 +116,22 @@ def test_compiled_layers_call_our_ops_on_their_shards(mesh, dynamic):
 
     compiled = torch.compile(patched, backend=backend, fullgraph=True, dynamic=dynamic)
     compare(plain, compiled, spread(mesh, 1, 5, Shard(1)), is_ours=True)
-    assert all(f"fusejit.{op}" in graphs[0] for op in ("rms_norm", "act_and_mul"))
+    assert graphs[0].count("fusejit__fuse_compiled__run(") == 2
 
 
 def test_on_two_ranks_the_layers_agree_with_the_originals(tmp_path):
-    run_python(__file__, tmp_path / "store", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "LD_LIBRARY_PATH": stand_in_folder()}
+    run_python(__file__, tmp_path / "store", **variables)
 
 
 def rank_main(rank, store):
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
+    os.environ["FUSEJIT_CACHE_DIR"] = f"{store}-{rank}"
+    host = Host(1)
     check_norms(mesh)
     check_mlps(mesh)
+    assert host.kernels
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""Manifests derived from configs, against the modules that transformers builds from them."""
+"""deploy/families.json, against tracing the modules that transformers builds."""
 
 import json
 from types import SimpleNamespace
@@ -12,54 +12,52 @@ transformers = pytest.importorskip("transformers")
 
 from small_models import FAMILIES, small_config  # noqa: E402
 
+pytestmark = pytest.mark.filterwarnings("error:some of the model")
+
 
 def derived(folder, config, **options):
     (folder / "config.json").write_text(json.dumps(config))
     return json.loads(fusejit.Manifest.from_model(folder, **options).to_json())["ops"]
 
 
-def check_against_modules(ops, config):
-    if config.model_type == "lfm2":
-        config.layer_types[0] = "conv"  # By default it has none.
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(config)
-    built = set()
-    for name in fusejit.patch(model).replaced:
-        module = model.get_submodule(name)
-        if "Weightless" in type(module).__name__:
-            continue  # Its buffer does not have the width of its input.
-        if "Norm" in type(module).__name__:
-            eps = getattr(module, "eps", None) or module.variance_epsilon
-            built.add(("rms_norm", len(module.weight), f"{eps:.3g}"))
-        if "Gated" in type(module).__name__:
-            built.add(("act_and_mul", len(module.weight)))
-        if "MLP" in type(module).__name__:
-            built.add(("act_and_mul", next(module.children()).out_features))
-        if hasattr(module, "conv_kernel_size"):
-            built.add(("causal_conv1d", module.conv_kernel_size))
-        if hasattr(module, "ssm_state_size"):
-            built.add(("selective_scan", module.ssm_state_size))
-    assert built == {
-        (op["op"], op["hidden"], f"{op['eps']:.3g}")
-        if op["op"] == "rms_norm"
-        else (op["op"], op.get("width") or op["state_size"])
-        for op in ops
-        if not op["op"].endswith("_update") and op.get("weight", True)
-    }
+def manifest_of(ops):
+    return fusejit.Manifest.from_json(json.dumps({"version": 2, "ops": ops}))
+
+
+def check_against_tracing(folder, dtype, training=False, ranks=1):
+    """Other ops have the same names in both. Graphs are compared by building the listed ones."""
+    from fusejit._models import _listing
+
+    traced = fusejit.Manifest()
+    _listing.add(traced, str(folder), dtype, ranks, training, False)
+    traced = json.loads(traced.to_json())["ops"]
+    listed = fusejit.Manifest.from_model(
+        folder, dtype=dtype, training=training, tensor_parallel=ranks
+    )
+    listed = json.loads(listed.to_json())["ops"]
+    named = [each for each in traced if "op" in each]
+    assert named == [each for each in listed if not each["op"].startswith(("patched", "cross"))]
+    fusejit.warm(manifest_of([each for each in listed if each not in named]), archs="90")
+    graphs = [each for each in traced if "graph" in each]
+    assert len(graphs) >= 4
+    assert fusejit.warm(manifest_of(graphs), archs="90").compiled == 0
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
 def test_absent_fields_have_transformers_defaults(family, tmp_path):
-    ops = derived(tmp_path, {"model_type": family}, dtype=torch.bfloat16)
-    check_against_modules(ops, transformers.AutoConfig.for_model(family))
+    few = {"num_hidden_layers": 8 if family == "jamba" else 2}
+    few |= {"full_attn_idxs": [1]} if family == "lfm2" else {}
+    fields = {"text_config": few, "vision_config": few} if family == "gemma3" else few
+    derived(tmp_path, {"model_type": family} | fields, dtype="bf16")
+    check_against_tracing(tmp_path, "bf16")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_saved_config(family, tmp_path):
     small_config(family, dtype="float16").save_pretrained(tmp_path)
     ops = json.loads(fusejit.Manifest.from_file(tmp_path / "config.json").to_json())["ops"]
-    check_against_modules(ops, small_config(family))
     assert {op["dtype"] for op in ops} == ({"fp16", "fp32"} if "mamba" in family else {"fp16"})
+    check_against_tracing(tmp_path, "fp16", training=True)
 
 
 @pytest.mark.parametrize(
@@ -70,20 +68,20 @@ def test_a_saved_config(family, tmp_path):
     ],
 )
 def test_lfm2s_widths(fields, tmp_path):
-    ops = derived(tmp_path, {"model_type": "lfm2", "dtype": "bfloat16"} | fields)
-    check_against_modules(ops, transformers.AutoConfig.for_model("lfm2", **fields))
+    layers = {"num_hidden_layers": 2, "full_attn_idxs": [1]}
+    derived(tmp_path, {"model_type": "lfm2"} | layers | fields, dtype="bf16")
+    check_against_tracing(tmp_path, "bf16")
 
 
-def test_a_config_and_a_patch_agree_on_every_activation(tmp_path):
-    from fusejit._models._layers import _ACTIVATIONS
+@pytest.mark.parametrize("activation", ["swish", "relu", "gelu", "gelu_pytorch_tanh"])
+def test_each_listed_activation_on_two_ranks_in_fp32(activation, tmp_path):
+    small_config("llama", hidden_act=activation).save_pretrained(tmp_path)
+    check_against_tracing(tmp_path, "fp32", ranks=2)
 
-    classes = transformers.activations.ACT2CLS
-    for name, kind in classes.items():
-        ops = derived(tmp_path, {"model_type": "llama", "hidden_act": name}, dtype=torch.bfloat16)
-        patched = _ACTIVATIONS.get((kind[0] if isinstance(kind, tuple) else kind).__name__)
-        gates = [op["activation"] for op in ops if op["op"] == "act_and_mul"]
-        assert gates == ([patched] if patched else []), name
-    assert len(classes) > 15
+
+def test_another_activation_is_traced(tmp_path):
+    ops = derived(tmp_path, small_config("llama", hidden_act="mish").to_dict(), dtype="bf16")
+    assert any("softplus" in line for each in ops for line in each["graph"])
 
 
 @pytest.mark.parametrize("saved", [torch.float32, torch.float16, torch.bfloat16])
@@ -114,4 +112,4 @@ def test_lfm2s_null_multiplier_means_what_it_does_to_its_mlp(tmp_path):
     fields = {"hidden_size": 64, "intermediate_size": 1000, "block_ffn_dim_multiplier": None}
     mlp = Lfm2MLP(SimpleNamespace(**fields, block_auto_adjust_ff_dim=True))
     ops = derived(tmp_path, {"model_type": "lfm2", "dtype": "bfloat16"} | fields)
-    assert [op["width"] for op in ops if op["op"] == "act_and_mul"] == [mlp.w1.out_features]
+    assert [op["width"] for op in ops if op["op"] == "patched_gate"] == [mlp.w1.out_features]
