@@ -322,3 +322,30 @@ def test_unpatch_restores_the_classes():
     assert launches(model.to("meta"), torch.empty(2, 16, device="meta")) == 0
     with pytest.raises(TypeError, match="unpatch takes a torch"):
         fusejit.unpatch(functional.relu)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.jit.script(nn.LayerNorm(16)),
+        lambda: torch.jit.trace(Gate().eval(), torch.ones(2, 16)),
+        lambda: torch.compile(Gate(), backend="eager"),
+        lambda: torch.fx.symbolic_trace(Gate()),
+        lambda: nn.LazyLinear(16),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(16, 16)),
+        lambda: nn.utils.parametrize.register_parametrization(nn.LayerNorm(16), "bias", nn.Tanh()),
+    ],
+)
+def test_torchs_unusual_modules_may_be_among_its_layers(device, make):
+    def forward(self, x):
+        return self.child(self.norm(x)).tanh() * x
+
+    model = layer(forward, child=make(), norm=nn.LayerNorm(16)).eval()
+    assert "norm" in fusejit.patch(model).replaced
+    x = random(device, 2, 16)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*runs without fusejit")
+        patched = model.to(device)(x)
+    fusejit.unpatch(model)
+    torch.testing.assert_close(patched, model(x))

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from fusejit._models import _hub, _logits, _loss, _rehearsal
 from fusejit._models._children import is_plain_leaf
@@ -26,6 +27,8 @@ def patch_modules(
     unwatchable.clear()
     layers = []
     for name, module in model.named_modules():
+        if isinstance(module, ScriptModule):  # It has no Python to trace.
+            continue
         calls: list[str] = []
         try:
             _patch(module, logits, calls)

@@ -17,7 +17,7 @@ def set_aside(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Any]]:
         function = getattr(vars(module).get("forward"), "__func__", None)
         if function and any(function is each.forward for each in loaded.values()):
             from_hub[module] = vars(module).pop("forward")
-        elif function is type(module).forward and hasattr(module, "kernel_layer_name"):
+        elif hasattr(module, "kernel_layer_name") and function is type(module).forward:
             del vars(module)["forward"]  # The Hub had no kernel for it.
     try:
         yield from_hub

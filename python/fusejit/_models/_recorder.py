@@ -1,8 +1,7 @@
 """Turns one path through a layer's forward into steps, without running any of them.
 
-Row-wise operations wait until something else needs their result, and are then fused. Whenever the
-code could look at a step's result, the recorder needs that step's `outcome`. It stops at the first
-that it has not been given, so the caller can run the steps so far and record again.
+Whenever the code could look at a step's result, the recorder needs that step's `outcome`. It stops
+at the first that it has not been given, so the caller can run the steps so far and record again.
 """
 
 from __future__ import annotations
@@ -11,7 +10,6 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import count
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -22,37 +20,23 @@ from torch.overrides import TorchFunctionMode
 from fusejit._fuse.bytecode import HAS_HANDLER, reads_of, unpacked_count
 from fusejit._fuse.proxy import Proxy
 from fusejit._fuse.results import leaves_of, mapped
-from fusejit._fuse.shaping import VIEWS
 from fusejit._fuse.snapshot import unchanged
 from fusejit._fuse.tracer import APPLY, SETTINGS, name_of
 from fusejit._fuse.watch import Watch
 from fusejit._models import _kinds
 from fusejit._models._children import Path, changes, sealed
 from fusejit._models._reach import UnfitError
-from fusejit._models._steps import CONSTANTS, Place, Step, call, child_at, same
+from fusejit._models._scheduler import Node, Scheduler
+from fusejit._models._steps import CONSTANTS, Step, call, child_at, same
 
 MAX_CALLS = 12
 """Of children, whose results all stay in memory until the forward returns."""
 
 _BLANK = torch.empty((), device="cpu")
-_ORDER = count()
 
 
 class _Stop(BaseException):
     """No forward catches it."""
-
-
-class Node:
-    """A value that is in the list, or else the operation that will give it."""
-
-    def __init__(self, name: str = "", function: Any = None, *arguments: Any) -> None:
-        self.name, self.function, self.arguments = name, function, arguments
-        self.operands = [each for each in leaves_of(arguments) if isinstance(each, Node)]
-        self.place: int | None = None
-        self.order, self.was_fused = next(_ORDER), False
-        self.has_free_width: bool = any(each.has_free_width for each in self.operands)
-        self.base: Node = self.operands[0].base if self.operands and _kinds.is_free(name) else self
-        """What it may share its memory with."""
 
 
 class Symbol(Proxy):
@@ -67,7 +51,7 @@ class Symbol(Proxy):
         return id(self)
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(Scheduler, TorchFunctionMode):
     """The list starts with the module, if the function is a method, and the watched tensors."""
 
     def __init__(
@@ -78,16 +62,12 @@ class Recorder(TorchFunctionMode):
         inlined: Callable[[nn.Module], str | None],
     ) -> None:
         """`inlined` names the operation that a child counts as, if it may be fused."""
-        super().__init__()
-        self.watch, self.outcomes, self.fuse, self.inlined = watch, iter(outcomes), fuse, inlined
-        self.steps: list[Step] = []
+        super().__init__(1 + len(watch.tensors), fuse)
+        self.watch, self.outcomes, self.inlined = watch, iter(outcomes), inlined
         self.calls: list[int] = []
         """The places of the children's results."""
         self.has_ended = self.links_results = False
-        self.module, *self.tensors = self.inputs = [Node() for _ in range(1 + len(watch.tensors))]
-        for place, each in enumerate(self.inputs):
-            each.place = place
-        self.alive: list[weakref.ref[Symbol]] = []
+        self.module, *self.tensors = self.inputs
 
     def run(self, roots: tuple[Any, ...]) -> None:
         function, args, kwargs = roots
@@ -120,19 +100,9 @@ class Recorder(TorchFunctionMode):
     def hand_over(self, item: Any) -> None:
         """Others may put a hook on these, so autograd must see each use that is made of them."""
         wanted = self.nodes_in(item)
-        targets = [*dict.fromkeys(_viewed(each) for each in wanted)]
-        if any(each.place is None and each.was_fused for each in targets):
+        if self.has_used(wanted):
             self.hinder("it passes on a value that an earlier kernel has used")
-        while inner := [
-            it
-            for it in _waiting(
-                [op for each in targets if each.place is None for op in each.operands]
-            )
-            if it in targets
-        ]:
-            self.links_results = True
-            self.materialize(inner[:1])
-        self.materialize(wanted)
+        self.links_results |= self.materialize_in_turn(wanted)
 
     def refuse(self, reason: str) -> NoReturn:
         raise _Stop(reason)
@@ -189,12 +159,9 @@ class Recorder(TorchFunctionMode):
         if any(_containers((*args, *kwargs.values()))):
             self.refuse("it gives a child a list or a dict")
         self.hand_over((args, kwargs))
-        given = {each.base for each in self.nodes_in((args, kwargs))}
-        self.materialize(
-            [each for each in self.live() if self.reads(each, given) and each.base not in given]
-        )
+        self.materialize_readers(self.nodes_in((args, kwargs)))
         result = self.add(call, (found, *args), kwargs)
-        self.calls.append(self.place_of(result).at)
+        self.calls.append(self.next_place() - 1)
         if len(self.calls) > MAX_CALLS:
             self.refuse(f"it calls its children over {MAX_CALLS} times")
         return self.looked_at(result, self.outcome("", args, kwargs))
@@ -224,11 +191,6 @@ class Recorder(TorchFunctionMode):
         self.alive.append(weakref.ref(made))
         return made
 
-    def live(self) -> list[Node]:
-        """Those that wait, and that the function still has."""
-        symbols = [each() for each in self.alive]
-        return [each.node for each in symbols if each is not None and each.node.place is None]
-
     def node_of(self, item: Any) -> Any:
         if isinstance(item, Symbol):
             return item.node
@@ -252,19 +214,9 @@ class Recorder(TorchFunctionMode):
     def nodes_in(self, item: Any) -> list[Node]:
         return [each for each in map(self.node_of, leaves_of(item)) if isinstance(each, Node)]
 
-    def reads(self, node: Node, bases: set[Node]) -> bool:
-        return any(it.base in bases for each in _waiting([node]) for it in each.operands)
-
-    def place_of(self, item: Any) -> Any:
-        return Place(item.place) if isinstance(item, Node) else item  # type: ignore[arg-type]
-
     def add(self, function: Any, args: Any, kwargs: Any, node: Node | None = None) -> Node:
         args, kwargs = mapped(self.node_of, (args, kwargs))
-        self.materialize(self.nodes_in((args, kwargs)))
-        node = node or Node()
-        node.place = len(self.inputs) + len(self.steps)
-        self.steps.append(Step(function, *mapped(self.place_of, (args, kwargs))))
-        return node
+        return super().add(function, args, kwargs, node)
 
     def looked_at(self, node: Node, outcome: Any) -> Any:
         if outcome is Tensor:
@@ -280,34 +232,6 @@ class Recorder(TorchFunctionMode):
         ]
         return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
 
-    def materialize(self, wanted: Sequence[Node]) -> None:
-        """Views come last and by torch, so that they share what they would have."""
-        targets = [*dict.fromkeys(_viewed(each) for each in wanted if each.place is None)]
-        nodes = _waiting(targets)
-        if _kinds.gains([it.name for it in nodes]) and not any(it.has_free_width for it in nodes):
-            if any(each.was_fused for each in nodes):  # Or a chain would be computed ever again.
-                targets += {_viewed(each): 0 for each in self.live() if _viewed(each) in nodes}
-            self.fuse_nodes(nodes, [each for each in dict.fromkeys(targets) if each.place is None])
-        for each in _waiting(wanted):
-            each.place = len(self.inputs) + len(self.steps)
-            self.steps.append(Step(each.function, *mapped(self.place_of, each.arguments)))
-
-    def fuse_nodes(self, nodes: list[Node], targets: list[Node]) -> None:
-        inputs = [*{it: 0 for each in nodes for it in each.operands if it.place is not None}]
-        places = {each: Place(at) for at, each in enumerate([*inputs, *nodes])}
-
-        def within(item: Any) -> Any:
-            return mapped(lambda it: places[it] if isinstance(it, Node) else it, item)
-
-        steps = [Step(each.function, *within(each.arguments)) for each in nodes]
-        steps.append(Step(same, within([tuple(targets) if targets[1:] else targets[0]]), {}))
-        for each in nodes:
-            each.was_fused = True
-        function = self.fuse(steps, [each.name for each in nodes])
-        result = self.add(function, inputs, {}, None if targets[1:] else targets[0])
-        for i, each in enumerate(targets if targets[1:] else ()):
-            self.add(operator.getitem, (result, i), {}, each)
-
 
 def _call_last(x: Tensor, child: nn.Module) -> Any:
     return child(x)
@@ -320,20 +244,3 @@ def _containers(item: Any) -> Iterator[int]:
     if isinstance(item, (tuple, list, dict)):
         for each in item.values() if isinstance(item, dict) else item:
             yield from _containers(each)
-
-
-def _viewed(node: Node) -> Node:
-    while node.place is None and node.name in VIEWS:
-        node = node.operands[0]
-    return node
-
-
-def _waiting(wanted: Sequence[Node]) -> list[Node]:
-    """Those that have to be computed for these, in order."""
-    found: set[Node] = set()
-    rest = [*wanted]
-    while rest:
-        if (node := rest.pop()).place is None and node not in found:
-            found.add(node)
-            rest += node.operands
-    return sorted(found, key=lambda it: it.order)

@@ -21,7 +21,7 @@ from fusejit._fuse.bytecode import COMPARES_IDENTITY
 from fusejit._fuse.watch import Watch
 from fusejit._models import _kinds
 from fusejit._models._children import Path, is_plain_leaf
-from fusejit._models._reach import UnfitError
+from fusejit._models._reach import UnfitError, reason_for
 from fusejit._models._recorder import Recorder
 from fusejit._models._steps import Step, as_function, structure
 
@@ -132,8 +132,8 @@ def survey(function: Callable[..., Any], module: nn.Module | None = None) -> Fin
         return unwatchable[key]
     try:
         watch = watch_for_steps(roots)
-    except FusionError as error:
-        return unwatchable.setdefault(key, Finding(hindrance=str(error)))
+    except Exception as error:
+        return unwatchable.setdefault(key, Finding(hindrance=reason_for(error)))
     finding = _guess(roots, watch)
     _found[function] = [(watch.guard(), finding), *_found.get(function, ())[:15]]
     return finding
