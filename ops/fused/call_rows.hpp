@@ -46,6 +46,8 @@ class RowMapWriter {
     return axis_;
   }
 
+  const Word* outermost() const { return axis_; }
+
   /// Gives the number of rows.
   std::int64_t finish() const {
     for (Word* axis = map_ + 2; map_[1] > 1 && axis <= axis_; axis += 2 + tensors_)

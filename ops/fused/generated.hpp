@@ -27,6 +27,7 @@ struct ScheduledGraph {
   std::vector<fusion::Schedule> schedules;  ///< With clusters; then without, if that differs.
   std::vector<int> places;                  ///< By slot.
   Set tables = 0;
+  bool sums_in_order = false;  ///< So that no layout changes their bits. Some are then slower.
 };
 
 /// An op may have several forms, such as with and without a tensor, and a graph for each.

@@ -72,8 +72,15 @@ class GeneratedCall {
       }
     };
     add_axes(~summing.kept);
-    const Word* walked = tiling.sums ? map.turn_longest_outward() : nullptr;
-    const std::int64_t walk_stride = tiling.sums ? summing.walk_along(walked[0]) : 0;
+    const Word* walked = nullptr;
+    std::int64_t walk_stride = 0;
+    if (tiling.sums && scheduled_.sums_in_order) {
+      walked = map.outermost();
+      walk_stride = summing.walk_in_order(walked[0]);
+    } else if (tiling.sums) {
+      walked = map.turn_longest_outward();
+      walk_stride = summing.walk_along(walked[0]);
+    }
 
     bool is_aligned = true;
     std::array<float*, Signature::capacity> partials;

@@ -68,6 +68,15 @@ class Summing {
     return stride;
   }
 
+  /// Likewise, but each thread gets the rows that it would if they were all one axis. Where those
+  /// are not evenly spaced, it takes one a lap.
+  std::int64_t walk_in_order(std::int64_t size) {
+    if (walk_along(walk.length) == 0) return 0;
+    const std::int64_t across = walk.length / size, all = walk.blocks * block_rows();
+    walk.abreast = all < walk.length && all % across == 0 ? all : walk.length;
+    return walk.abreast / across;
+  }
+
   Geometry geometry() const {
     const fusion::Tiling& tiling = kernel_.tiling;
     // An H100 starts one block every 1.6 ns, so tiles with few rows share one.

@@ -39,7 +39,9 @@ ScheduledGraph define(const Spec& spec, int form) {
     places.push_back(place_of("dweight"));
   }
   const fusion::Graph graph(std::move(outputs));
-  return {graph, graph.input_places, places};
+  ScheduledGraph scheduled(graph, graph.input_places, places);
+  scheduled.sums_in_order = true;
+  return scheduled;
 }
 
 template <bool adds>

@@ -188,3 +188,19 @@ def test_the_norms_backward_passes_without_clusters():
         )
         torch.testing.assert_close([*found], [dx.float(), dx.float() / 2, dweight.float()])
     del host
+
+
+@on_host_and_gpu
+def test_no_layout_changes_the_bits_of_a_norms_weight_gradient(device):
+    for shape in (2, 3, 5, 128), (700, 3, 64), (3, 2100, 8), (300, 4, 520):
+        x, dy = (
+            torch.randn(shape[::-1]).to(device).permute(*range(len(shape))[::-1]) for _ in "xy"
+        )
+        weight = torch.randn(shape[-1]).to(device)
+        found = [
+            _native.ops["rms_norm_backward"](0, (its, each, weight, 1e-6, 0.0, True))[1]
+            for each, its in [(x, dy), (x.contiguous(), dy), (x.contiguous(), dy.contiguous())]
+        ]
+        assert all(torch.equal(each, found[0]) for each in found)
+        wanted = (dy * functional.rms_norm(x, shape[-1:], eps=1e-6)).double().flatten(0, -2).sum(0)
+        torch.testing.assert_close(found[0], wanted.float(), rtol=1e-4, atol=1e-3)

@@ -24,6 +24,7 @@ def distance(ours, exact):
     return [(a - b).norm() / b.norm() for a, b in zip(ours, exact, strict=True)]
 
 
+@pytest.mark.filterwarnings("ignore:ZayaQKNorm .* not the innermost")  # It follows a convolution.
 @pytest.mark.parametrize("family", SAMPLE if IS_SAMPLED else ALL)
 def test_a_family_agrees_with_its_original(device, family):
     plain = model_of(small_config(family), device)

@@ -35,6 +35,7 @@ _BY_NAME = {name: size for size, names in _SIZES.items() for name in names.split
 
 _CHANGES = {
     "axk1 deepseek_v3 youtu longcat_flash": {"head_dim": 8},
+    "cpmant": {"init_std": 0.02},  # At its default of 1, gradients magnify fp32's roundings.
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "falcon_h1": {"mamba_d_ssm": 128},

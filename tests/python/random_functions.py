@@ -155,6 +155,11 @@ def results(function, arguments, types, grads=None):
 def assert_as_close_as_eager(ours, eager, exact, what="", coarsest=None):
     """Both round at random, so on few elements either may be ahead by some roundings."""
     assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), what
+    # Only what is beyond the type's range may be infinite. Eager may make NaNs of it and its row.
+    is_beyond = exact.abs() > torch.finfo(ours.dtype).max
+    assert torch.equal(ours[is_beyond], exact[is_beyond].to(ours.dtype)), what
+    eager = torch.where(eager.isfinite(), eager, exact.to(eager.dtype))
+    ours, eager, exact = (each[~is_beyond] for each in (ours, eager, exact))
     error, eagers = ((each.double() - exact).norm().item() for each in (ours, eager))
     spacing = torch.finfo(coarsest or ours.dtype).eps
     scale = exact.norm().item() + exact.numel() ** 0.5 / 16

@@ -62,7 +62,7 @@ def model_of(config, device, dtype=torch.float32):
             if "norm" in name:
                 parameter += torch.randn_like(parameter) / 4
             parameter.copy_(parameter.bfloat16())
-    return model.to(dtype).eval()
+    return model.to(device, dtype).eval()  # Some families make a parameter on the CPU regardless.
 
 
 def tokens(model, batch, length):

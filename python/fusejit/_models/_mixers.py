@@ -99,7 +99,7 @@ def scan_with_heads(
         initial_state=None if initial_states is None else initial_states.flatten(1, 2).clone(),
         return_last_state=True,
     )
-    y = y.mT.unflatten(2, (heads, width))
+    y = y.mT.contiguous().unflatten(2, (heads, width))
     return (y, last.unflatten(1, (heads, width))) if return_final_states else y
 
 
