@@ -23,6 +23,36 @@ std::int64_t stored_bytes(const fusion::Node& node, const CallRows& rows) {
   return rows.count * node.width << size_shift(node.dtype);
 }
 
+/// How one launch of add_fused_sums covers some sums.
+struct SumsGrid {
+  explicit SumsGrid(std::span<const FusedSum> sums) : count(std::ssize(sums)) {
+    const auto threads_for = [](std::int64_t items, std::int64_t most) {
+      return static_cast<std::int64_t>(
+          std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(divide_up(items, 4), most)));
+    };
+    for (const FusedSum& sum : sums)
+      term_threads = std::max(term_threads, threads_for(sum.terms.rows, 64));
+    const std::int64_t room = GeneratedKernels::sums_threads / term_threads;
+    for (const FusedSum& sum : sums) lanes = std::max(lanes, threads_for(sum.width, room));
+    rows = std::min<std::int64_t>(room / lanes, 64);
+    for (const FusedSum& sum : sums) {
+      blocks = std::max<std::int64_t>(
+          blocks, divide_up(sum.rows.rows, rows) * divide_up(sum.width, 4 * lanes));
+    }
+  }
+
+  Geometry geometry() const { return {{blocks, count}, {lanes, term_threads, rows}}; }
+
+  std::int64_t count, blocks = 0, lanes = 1, term_threads = 1, rows = 1;
+};
+
+/// Many short sums beside one long one would leave most threads idle. A launch of their own costs
+/// as much as a thousand blocks.
+bool can_share_a_launch(std::span<const FusedSum> sums) {
+  const SumsGrid all(sums), others(sums.first(sums.size() - 1)), last(sums.last(1));
+  return all.blocks <= others.blocks + last.blocks + 1000;
+}
+
 class GeneratedCall {
  public:
   GeneratedCall(const ScheduledGraph& scheduled, const Call& call, const Launcher& launcher,
@@ -124,21 +154,15 @@ class GeneratedCall {
                                   float* const* partials) const {
     for (Set left = summing.tensors; left != 0;) {
       FusedSums all;
-      std::int64_t count = 0, terms = 1;
-      for (; left != 0 && count < std::ssize(all.sums); left &= left - 1) {
+      const std::span<FusedSum> sums = all.sums;
+      std::size_t count = 0;
+      for (; left != 0 && count < sums.size(); left &= left - 1, ++count) {
         const int tensor = std::countr_zero(left);
-        FusedSum& sum = all.sums[count++];
-        describe_sum(sum, kernel.body.tensors[tensor].slot, summing);
-        sum.partials = partials[tensor];
-        terms = std::max<std::int64_t>(terms, sum.terms.rows);
+        describe_sum(sums[count], kernel.body.tensors[tensor].slot, summing);
+        sums[count].partials = partials[tensor];
+        if (count > 0 && !can_share_a_launch(sums.first(count + 1))) break;
       }
-      const auto term_threads = static_cast<std::int64_t>(
-          std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(divide_up(terms, 4), 64)));
-      const std::int64_t lanes = GeneratedKernels::sums_threads / term_threads;
-      std::int64_t blocks = 0;
-      for (const FusedSum& sum : std::span(all.sums).first(count))
-        blocks = std::max<std::int64_t>(blocks, sum.rows.rows * divide_up(sum.width, 4 * lanes));
-      launcher_.launch(sums_kernel_, 0, {{blocks, count}, {lanes, term_threads}}, all);
+      launcher_.launch(sums_kernel_, 0, SumsGrid(sums.first(count)).geometry(), all);
     }
   }
 

@@ -79,9 +79,10 @@ class Summing {
 
   Geometry geometry() const {
     const fusion::Tiling& tiling = kernel_.tiling;
-    // An H100 starts one block every 1.6 ns, so tiles with few rows share one.
+    // An H100 starts one block every 1.6 ns, so pieces with few rows share one.
     std::int64_t blocks = runs * pieces(), side_by_side = 1;
-    while (tiling.can_split() && blocks % 2 == 0 && side_by_side < 64 &&
+    const bool can_share = tiling.can_split() || has_many_teams();
+    while (can_share && blocks % 2 == 0 && side_by_side < 64 &&
            2 * side_by_side * team_threads() <= (blocks > 256 ? tiling.block_threads() : 128)) {
       side_by_side *= 2;
       blocks /= 2;
@@ -108,10 +109,16 @@ class Summing {
  private:
   std::int64_t pieces() const { return kernel_.body.groups * kernel_.tiling.tiles << walk.splits; }
 
-  /// Fewer threads start and finish sooner. Reductions need whole warps.
+  /// As when a gradient is summed over only a few heads.
+  bool has_many_teams() const { return kernel_.tiling.block_rows > 1 && runs * pieces() > 256; }
+
+  /// Fewer threads start and finish sooner. Reductions need whole warps, which a piece of few rows
+  /// fills together with its neighbours.
   std::int64_t block_rows() const {
     const fusion::Tiling& tiling = kernel_.tiling;
     const int least = tiling.stages == 1 ? 1 : divide_up(32, lanes_);
+    if (walk.length < least && has_many_teams() && runs * pieces() % least == 0)
+      return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(walk.length));
     return std::clamp<std::int64_t>(divide_up(walk.length, least) * least, least,
                                     tiling.block_threads() / lanes_);
   }

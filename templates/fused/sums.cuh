@@ -1,7 +1,7 @@
 // Adds up the partial sums that a generated kernel left, in a fixed order.
 //
 // blockIdx.y is the tensor. A thread takes four of its elements, and every blockDim.y-th term of
-// those; the block then adds up its threads' totals.
+// those; the block then adds up its threads' totals. Narrow rows share a block (threadIdx.z).
 #include "templates/core/rows.cuh"
 #include "templates/fused/arguments.h"
 
@@ -15,11 +15,13 @@ FUSEJIT_DEVICE void store_total(char* place, float total) {
 template <class Spec>
 __global__ void __launch_bounds__(Spec::threads)
     add_fused_sums(const __grid_constant__ FusedSums all) {
-  __shared__ alignas(16) float totals[4 * Spec::threads];
+  __shared__ alignas(16) float all_totals[4 * Spec::threads];
+  const int team = blockDim.x * blockDim.y;
+  float* const totals = all_totals + 4 * team * threadIdx.z;
   const FusedSum& sum = all.sums[blockIdx.y];
   const int width = static_cast<int>(sum.width), columns = 4 * blockDim.x;
   const unsigned row_blocks = static_cast<unsigned>(width - 1) / columns + 1;
-  const int64 row = blockIdx.x / row_blocks;
+  const int64 row = int64{blockIdx.x / row_blocks} * blockDim.z + threadIdx.z;
   const int begin = blockIdx.x % row_blocks * columns, column = begin + 4 * threadIdx.x;
   const bool exists = row < sum.rows.rows;
 
@@ -72,7 +74,7 @@ __global__ void __launch_bounds__(Spec::threads)
   __syncthreads();
 
 #pragma unroll 1
-  for (int at = own; exists && at < columns && begin + at < width; at += Spec::threads) {
+  for (int at = own; exists && at < columns && begin + at < width; at += team) {
     float result = 0.0f;
 #pragma unroll 8
     for (unsigned y = 0; y < blockDim.y; ++y) result += totals[y * columns + at];

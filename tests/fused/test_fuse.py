@@ -173,6 +173,20 @@ def test_one_backward_kernel_serves_every_batch_and_length(device):
 
 
 @on_host_and_gpu
+def test_many_short_sums_beside_a_long_one(device):
+    @fusejit.fuse
+    def reject(x, direction, share):
+        unit = functional.normalize(direction, dim=-1)
+        return x - share * (x * unit).sum(-1, keepdim=True) * unit
+
+    for tokens, heads, width in (600, 3, 16), (601, 3, 16), (300, 2, 200), (300, 20, 16):
+        shapes = (tokens, 2, heads, width), (tokens, 2, 1, width), (2, heads, 1)
+        x, direction, share = (random(device, *each, trained=True) for each in shapes)
+        for shares in share, share.detach():
+            compare(reject.__wrapped__, x, direction, shares, fused=reject, rtol=1e-4, atol=1e-4)
+
+
+@on_host_and_gpu
 def test_empty_slices_scatter_and_writes_through_views(device):
     def partial_rope(x, cos):
         width = cos.shape[-1]
