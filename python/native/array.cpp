@@ -162,6 +162,9 @@ bool Torch::is_plain_tensor(nb::handle object) const {
 const Torch::Shortcuts* Torch::shortcuts(nb::handle tensor) const {
   if (shortcuts_) [[likely]]
     return *shortcuts_;
+  // Finding the symbols takes a tenth of a first call from disk, or about this many questions.
+  constexpr int questions_worth_a_search = 256;
+  if (++questions_ < questions_worth_a_search) return nullptr;
   static constinit Shortcuts its{};
   const auto implementation = nb::cast<std::uintptr_t>(tensor.attr("_cdata"));
   const nb::bytes path(

@@ -84,7 +84,8 @@ class Torch {
 
   explicit Torch(nb::handle module);
 
-  /// Null for a torch that does not keep an at::Tensor at the start of each of its Python objects.
+  /// Null in a process's first calls, and for a torch that does not keep an at::Tensor at the start
+  /// of each of its Python objects.
   const Shortcuts* shortcuts(nb::handle tensor) const;
   bool is_traced_before_dispatch() const;
   bool read_memory(nb::handle tensor, Array& array) const;
@@ -101,6 +102,7 @@ class Torch {
   std::vector<nb::object> dtypes_;                 ///< In the order of DType.
   const dlpack::ExchangeApi* exchange_ = nullptr;  ///< From torch 2.10 on.
   mutable std::optional<const Shortcuts*> shortcuts_;
+  mutable int questions_ = 0;
 };
 
 /// Runs a call that has all of its arguments, on torch's stream for the device of `like`.

@@ -155,11 +155,18 @@ def test_tracers_and_transforms_see_the_operator():
 def test_watchers_see_a_call_that_was_direct_before():
     pretend({1: 0})
     x = torch.randn(3, 64)
-    fusejit.rms_norm(x)
-    for pre_dispatch in False, True:
-        trace = make_fx(lambda x: fusejit.rms_norm(x), pre_dispatch=pre_dispatch)
-        assert "fusejit.rms_norm" in trace(x).code
-    assert "fusejit::rms_norm" in str(torch.jit.trace(lambda x: fusejit.rms_norm(x), x).graph)
+    for calls in 1, 1000:  # A process's first calls ask torch through Python.
+        out = torch.empty_like(x)
+        for _ in range(calls):
+            fusejit.rms_norm(x, out=out)
+        assert out._version == calls
+        for pre_dispatch in False, True:
+            trace = make_fx(lambda x: fusejit.rms_norm(x), pre_dispatch=pre_dispatch)
+            assert "fusejit.rms_norm" in trace(x).code
+        assert "fusejit::rms_norm" in str(torch.jit.trace(lambda x: fusejit.rms_norm(x), x).graph)
+        assert fusejit.rms_norm(x.clone().requires_grad_()).requires_grad
+        declined = fusejit._native.ops["rms_norm"](0, (torch._neg_view(x), None, 1e-6, 0.0, False))
+        assert declined is NotImplemented
 
 
 @on_stand_in_driver
