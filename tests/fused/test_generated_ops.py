@@ -13,7 +13,7 @@ from torch.nn import functional
 import fusejit
 from fused_examples import compare, compiles, listed, random
 from fusejit import _native
-from fusejit._runtime.graphs import Program
+from fusejit._runtime.graphs import Program, allocate
 from on_host import Host, on_host_and_gpu, pretend_cpu_is_gpu
 from processes import on_stand_in_driver
 
@@ -136,9 +136,9 @@ def test_python_and_cpp_define_the_same_graphs():
     pretend_cpu_is_gpu()
     launched = set()
 
-    def launch(program, inputs, rows, numbers, summed=()):
+    def launch(program, inputs, numbers, blanks):
         launched.add(f"fused_{sha256(program.text.encode()).hexdigest()[:16]}")
-        return program.allocate(inputs[0], rows, summed)
+        return allocate(inputs[0], blanks)
 
     Program.launch = launch
     fusejit._native.call_traces = lambda *_: NotImplemented

@@ -25,7 +25,7 @@ from fusejit._runtime.graphs import Program, is_unseen
 from fusejit._runtime.watchers import needs_gradient
 
 Shapes = list[tuple[torch.dtype, Sequence[int]]]
-Bound = Callable[[Sequence[Tensor], Sequence[float]], list[Tensor]]
+Bound = Callable[[Sequence[Tensor], Sequence[float]], Sequence[Tensor]]
 
 
 def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
@@ -116,21 +116,20 @@ class Launch:
             fetches.append((source.fetch, moves + layout.to_rows(its.shape, size_of)))
         rows, views = [*map(size_of, self.rows)], [each.from_rows(size_of) for each in self.outputs]
 
-        def run(tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-            inputs = [viewed(fetch(tensors), its) for fetch, its in fetches]
+        program, blanks = self.program, self.program.blanks(rows)
+        nodes: dict[Any, Any] = {}
+
+        def run(tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
+            inputs = [viewed(fetch(tensors), its) if its else fetch(tensors) for fetch, its in fetches]
+            inputs = inputs or [torch.empty(0, device=device)]
             own = [numbers[at] for at in self.numbers]
-            outputs = _call(self.program, inputs or [torch.empty(0, device=device)], rows, own)
-            return [*map(viewed, outputs, views)]
+            if not needs_gradient(*inputs) and is_unseen(inputs):
+                outputs: Sequence[Tensor] = program.launch(inputs, own, blanks)
+            else:
+                outputs = _through_torch()(program, inputs, rows, own, nodes)
+            return [*map(viewed, outputs, views)] if any(views) else outputs
 
         return run
-
-
-def _call(
-    program: Program, inputs: list[Tensor], rows: list[Any], numbers: list[float]
-) -> Sequence[Tensor]:
-    if not needs_gradient(*inputs) and is_unseen(inputs):
-        return program.launch(inputs, rows, numbers)
-    return _through_torch()(program, inputs, rows, numbers)
 
 
 @cache
@@ -178,6 +177,7 @@ class Trace:
         whole = [each.by_torch() for each in self.puts], result
         self.outputs = values_in(whole)
         self.result = with_outputs(whole, self.outputs)
+        self.is_plain = not self.puts and _is_plain(self.result[1])
 
         self.variables: dict[Axis, tuple[int, int]] = {}
         """Where a call has each size that the trace leaves free."""
@@ -214,6 +214,9 @@ class Trace:
         targets = [id(it) for each in self.launches for it in each.targets]
         order = [targets.index(id(each)) for each in self.outputs]
 
+        if len(runs) == 1 and not self.numbers_of:
+            return runs[0]
+
         def compute(tensors: Sequence[Tensor], given: Sequence[float]) -> list[Tensor]:
             numbers = self.numbers_of(given) if self.numbers_of else given
             made = [each for run in runs for each in run(tensors, numbers)]
@@ -224,8 +227,8 @@ class Trace:
     def finish(
         self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], given: Sequence[float]
     ) -> Any:
-        if type(self.result[1]) is Output and not self.puts:
-            return outputs[0]
+        if self.is_plain:
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
         return finished(self.result, outputs, tensors, given)[1]
 
     def length_of(self, tensors: Sequence[Tensor], dim: Dim) -> Any:
@@ -299,12 +302,17 @@ class Trace:
             for each in outputs
         ]
         plan = with_outputs(result, outputs)
-        is_plain = isinstance(plan, Output) or (
-            type(plan) is tuple
-            and len(plan) > 1
-            and [each.place for each in plan if isinstance(each, Output)] == [*range(len(plan))]
-        )
-        return launches, shapes, self.numbers_of, None if is_plain else partial(finished, plan)
+        finish = None if _is_plain(plan) else partial(finished, plan)
+        return launches, shapes, self.numbers_of, finish
+
+
+def _is_plain(plan: Any) -> bool:
+    """Whether the result is one output, or a tuple of all of them."""
+    return isinstance(plan, Output) or (
+        type(plan) is tuple
+        and len(plan) > 1
+        and [each.place for each in plan if isinstance(each, Output)] == [*range(len(plan))]
+    )
 
 
 def _number_function(recording: Recording) -> Callable[[Sequence[float]], Any] | None:

@@ -141,8 +141,8 @@ class Layer:
         if is_dynamo_compiling() or active.recording or not args:
             return self.usual(*args, **kwargs)
         x = args[0] if len(args) == 1 or type(args[0]) is Tensor else args[1]
-        order = order_of(x) if type(x) is Tensor else ()
-        if not order or not tensors_to_fuse(args, kwargs):
+        order = order_of(x) if type(x) is Tensor and not x.is_contiguous() else ()
+        if not order or not (x.is_cuda or tensors_to_fuse(args, kwargs)):
             return self.usual(*args, **kwargs)
         if order not in self.orders:
             with torch.no_grad():

@@ -14,6 +14,8 @@ from fusejit._runtime.deploy import Manifest
 from fusejit._runtime.kernel import KernelInfo
 
 Flags = tuple[bool, ...]
+Blanks = list[tuple[tuple[Any, ...], torch.dtype]]
+"""The shape and the type of each output."""
 _PLAIN = Tensor, torch.nn.Parameter
 
 
@@ -25,7 +27,7 @@ class Program:
     def __init__(self, graph: _native.Graph, text: str) -> None:
         graph.register()
         self.graph, self.text, self.outputs, self.tables = graph, text, graph.outputs, graph.tables
-        self.input_places, self.number_places = graph.places
+        self.input_count = len(graph.places[0])
         self._untrained: dict[Flags, list[int]] = {}
         self._gradients: dict[tuple[Flags, Flags], Backward | None] = {}
 
@@ -69,31 +71,26 @@ class Program:
         backward = self.backward(tuple(wanted))
         return [self] if backward is None else [self.saving, backward.program]
 
-    def allocate(
-        self, like: Tensor, rows: Sequence[Any], summed: Sequence[Any] = ()
-    ) -> list[Tensor]:
+    def blanks(self, rows: Sequence[Any], summed: Sequence[Any] = ()) -> Blanks:
         """`summed` has as many sizes as `rows` for each output that is a sum over rows."""
-        outputs, rest = [], summed
+        blanks, rest = [], summed
         for dtype, width, is_sum in self.outputs:
             own, rest = (rest[: len(rows)], rest[len(rows) :]) if is_sum else (rows, rest)
-            outputs.append(like.new_empty([*own, width], dtype=dtype))
-        return outputs
+            blanks.append(((*own, width), dtype))
+        return blanks
 
     def launch(
-        self,
-        inputs: Sequence[Tensor],
-        rows: Sequence[int],
-        numbers: Sequence[float],
-        summed: Sequence[int] = (),
+        self, inputs: Sequence[Tensor], numbers: Sequence[float], blanks: Blanks
     ) -> list[Tensor]:
         """A graph with no inputs is given one all the same, for its device."""
-        outputs = self.allocate(inputs[0], rows, summed)
-        own = [
-            each.resolve_neg() if each.is_neg() else each
-            for each in inputs[: len(self.input_places)]
-        ]
-        self.graph.run([*own, *outputs], numbers)
+        outputs = allocate(inputs[0], blanks)
+        own = [it.resolve_neg() if it.is_neg() else it for it in inputs[: self.input_count]]
+        self.graph.run(own + outputs, numbers)
         return outputs
+
+
+def allocate(like: Tensor, blanks: Blanks) -> list[Tensor]:
+    return [like.new_empty(shape, dtype=dtype) for shape, dtype in blanks]
 
 
 class Backward:
@@ -109,9 +106,10 @@ class Backward:
 
 def is_unseen(tensors: Sequence[Tensor]) -> bool:
     """Whether no tracer, transform or subclass has to see an op on these."""
-    return all(type(each) in _PLAIN and not each.is_meta for each in tensors) and not (
-        _native.is_watched() or torch._C._are_functorch_transforms_active()
-    )
+    for each in tensors:
+        if type(each) not in _PLAIN or each.is_meta:
+            return False
+    return not (_native.is_watched() or torch._C._are_functorch_transforms_active())
 
 
 class Plan:

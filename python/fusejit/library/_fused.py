@@ -2,47 +2,129 @@
 an exported program needs nothing else."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
-from fusejit._runtime.graphs import Program, is_unseen
+from fusejit._runtime.graphs import Backward, Blanks, Flags, Program, allocate, is_unseen
 from fusejit._runtime.watchers import check_no_tangents, needs_gradient
 from fusejit.library._operators import Kernel, define, library
 
 
-def _chosen(graph: str, saves: bool) -> Program:
-    return Program.of(graph).saving if saves else Program.of(graph)
+def _define(name: str, last: str, prepare: Any) -> Kernel:
+    """`prepare` gives the program to run, and its blanks."""
 
+    def fake(graph: str, inputs: Any, rows: Any, numbers: Any, other: Any) -> list[Tensor]:
+        return allocate(inputs[0], prepare(Program.of(graph), rows, other)[1])
 
-def _define(name: str, last: str, fake: Kernel, kernel: Kernel) -> Kernel:
+    def kernel(graph: str, inputs: Any, rows: Any, numbers: Any, other: Any) -> Any:
+        program, blanks = prepare(Program.of(graph), rows, other)
+        return program.launch(inputs, numbers, blanks)
+
     schema = f"(str graph, Tensor[] inputs, SymInt[] rows, float[] numbers, {last}) -> Tensor[]"
     return define(name, schema, fake, CUDA=kernel, CPU=kernel)  # On the CPU it gives an error.
 
 
-_forward = _define(
-    "fused",
-    "bool saves",
-    lambda graph, inputs, rows, numbers, saves: _chosen(graph, saves).allocate(inputs[0], rows),
-    lambda graph, inputs, rows, numbers, saves: _chosen(graph, saves).launch(inputs, rows, numbers),
-)
+def _prepare_forward(program: Program, rows: Sequence[Any], saves: bool) -> tuple[Program, Blanks]:
+    chosen = program.saving if saves else program
+    return chosen, chosen.blanks(rows)
+
+
+_forward = _define("fused", "bool saves", _prepare_forward)
 _backward = _define(
-    "fused_backward",
-    "SymInt[] summed",
-    lambda graph, inputs, rows, numbers, summed: Program.of(graph).allocate(
-        inputs[0], rows, summed
-    ),
-    lambda graph, inputs, rows, numbers, summed: Program.of(graph).launch(
-        inputs, rows, numbers, summed
-    ),
+    "fused_backward", "SymInt[] summed", lambda its, rows, summed: (its, its.blanks(rows, summed))
 )
+
+
+class Node:
+    """All of a call's place in autograd's graph that the inputs' shapes and flags decide."""
+
+    def __init__(self, program: Program, rows: Sequence[Any], inputs: Sequence[Tensor]) -> None:
+        self.program, self.rows, self.count = program, rows, len(program.outputs)
+        self.shapes = [each.shape for each in inputs]
+        self.wanted = tuple([each.requires_grad for each in inputs])
+        self.backward = program.backward(self.wanted)
+        self.passes: dict[Flags, tuple[Backward, list[Any], Blanks] | None] = {}
+        """By which outputs have a gradient: the program, its `summed` and its blanks."""
+
+    @cached_property
+    def blanks(self) -> Blanks:
+        return self.program.saving.blanks(self.rows)
+
+    def save(
+        self,
+        ctx: Any,
+        numbers: Sequence[float],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        """Keeps only the inputs that the backward pass reads, unless it runs the forward again."""
+        ctx.call = self, numbers
+        kept: Sequence[int] = self.backward.inputs if self.backward else ()
+        if len(outputs) < len(self.blanks):
+            kept = range(len(inputs))
+        own = [each if at in kept else None for at, each in enumerate(inputs)]
+        ctx.save_for_backward(*own, *outputs[self.count :])
+        ctx.set_materialize_grads(False)
+        if untrained := self.program.untrained_outputs(self.wanted):
+            ctx.mark_non_differentiable(*[outputs[at] for at in untrained])
+
+    def plan_pass(self, given: Flags) -> tuple[Backward, list[Any], Blanks] | None:
+        backward, rows = self.program.backward(self.wanted, given), self.rows
+        if backward is None:
+            return None
+        summed: list[Any] = []
+        for at, (_, _, is_sum) in zip(backward.of, backward.program.outputs, strict=True):
+            if is_sum and at in self.program.tables:
+                summed += rows
+            elif is_sum:
+                summed += [*[1] * len(rows), *self.shapes[at][:-1]][len(self.shapes[at]) - 1 :]
+        return backward, summed, backward.program.blanks(rows, summed)
+
+    def gradients(
+        self, saved: Sequence[Any], numbers: Sequence[float], grads: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        program, shapes, grads = self.program, self.shapes, grads[: self.count]
+        inputs, statistics = saved[: len(shapes)], saved[len(shapes) :]
+        found: list[Tensor | None] = [None] * len(shapes)
+        if (given := tuple([each is not None for each in grads])) not in self.passes:
+            self.passes[given] = self.plan_pass(given)
+        if (planned := self.passes[given]) is None:
+            return found
+        backward, summed, blanks = planned
+        if self.count + len(statistics) < len(self.blanks):  # It was exported without gradients.
+            detached = [each.detach() for each in inputs]
+            statistics = _forward(program.text, detached, self.rows, numbers, True)[self.count :]
+
+        known = [*inputs, *grads, *statistics]
+        own = [known[at] for at in backward.inputs] or [it for it in grads if it is not None]
+        numbers = [numbers[at] for at in backward.numbers]
+        if not needs_gradient(*own) and is_unseen(own):
+            results = backward.program.launch(own, numbers, blanks)
+        else:
+            results = _backward(backward.program.text, own, self.rows, numbers, summed)
+        for at, result in zip(backward.of, results, strict=True):
+            if at in program.tables:
+                index = statistics[program.tables.index(at) - len(program.tables)].squeeze(-1)
+                sums = result.new_zeros(shapes[at], dtype=torch.float32)
+                sums.index_put_((index,), result.float(), accumulate=True)
+                found[at] = sums.to(result.dtype)
+            else:
+                found[at] = result if result.dim() == len(shapes[at]) else result.view(shapes[at])
+        return found
 
 
 def call(
-    program: Program, inputs: list[Tensor], rows: list[Any], numbers: list[float]
+    program: Program,
+    inputs: list[Tensor],
+    rows: list[Any],
+    numbers: list[float],
+    nodes: dict[Flags, Node],
 ) -> Sequence[Tensor]:
+    """`nodes` is kept between calls with the same shapes."""
     check_no_tangents("a fused function", inputs)
     outputs: Sequence[Tensor]
     wanted = tuple([each.requires_grad for each in inputs])
@@ -50,92 +132,36 @@ def call(
     if not is_unseen(inputs):
         outputs = _forward(program.text, inputs, rows, numbers, saves)
     elif saves:
-        outputs = _Direct.apply(program, rows, numbers, *inputs)  # type: ignore[no-untyped-call]
+        node = nodes.get(wanted) or nodes.setdefault(wanted, Node(program, rows, inputs))
+        outputs = _Direct.apply((node, numbers), *inputs)  # type: ignore[no-untyped-call]
     else:
-        outputs = program.launch(inputs, rows, numbers)
+        outputs = program.launch(inputs, numbers, program.blanks(rows))
     return outputs
 
 
-def _save(
-    ctx: Any,
-    program: Program,
-    rows: Sequence[Any],
-    numbers: Sequence[float],
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-) -> None:
-    """Keeps only the inputs that the backward pass reads, unless it must run the forward again."""
-    ctx.wanted = tuple([each.requires_grad for each in inputs])
-    ctx.call = program, rows, numbers, [each.shape for each in inputs]
-    backward = program.backward(ctx.wanted)
-    kept = backward.inputs if backward else ()
-    if len(outputs) < len(program.saving.outputs):
-        kept = range(len(inputs))  # type: ignore[assignment]
-    own = [each if at in kept else None for at, each in enumerate(inputs)]
-    ctx.save_for_backward(*own, *outputs[len(program.outputs) :])
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*[outputs[at] for at in program.untrained_outputs(ctx.wanted)])
-
-
 def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-    program, rows, numbers, shapes = ctx.call
-    count, saved = len(program.outputs), ctx.saved_tensors
-    inputs, statistics, grads = [*saved[: len(shapes)]], saved[len(shapes) :], grads[:count]
-    found: list[Tensor | None] = [None] * len(shapes)
-    backward = program.backward(ctx.wanted, tuple([each is not None for each in grads]))
-    if backward is None:
-        return found
-    if count + len(statistics) < len(program.saving.outputs):  # It was exported without gradients.
-        statistics = _forward(
-            program.text, [each.detach() for each in inputs], rows, numbers, True
-        )[count:]
-
-    known = [*inputs, *grads, *statistics]
-    summed: list[Any] = []
-    for at, (_, _, is_sum) in zip(backward.of, backward.program.outputs, strict=True):
-        if is_sum:
-            summed += (
-                rows
-                if at in program.tables
-                else [*[1] * len(rows), *shapes[at][:-1]][len(shapes[at]) - 1 :]
-            )
-    own = (
-        [known[at] for at in backward.inputs] or [each for each in grads if each is not None],
-        rows,
-        [numbers[at] for at in backward.numbers],
-        summed,
-    )
-    is_direct = not needs_gradient(*own[0]) and is_unseen(own[0])
-    results = backward.program.launch(*own) if is_direct else _backward(backward.program.text, *own)
-    for at, result in zip(backward.of, results, strict=True):
-        if at in program.tables:
-            index = statistics[program.tables.index(at) - len(program.tables)].squeeze(-1)
-            sums = result.new_zeros(shapes[at], dtype=torch.float32)
-            found[at] = sums.index_put_((index,), result.float(), accumulate=True).to(result.dtype)
-        else:
-            found[at] = result if result.dim() == len(shapes[at]) else result.reshape(shapes[at])
-    return found
+    node: Node = ctx.call[0]
+    return node.gradients(ctx.saved_tensors, ctx.call[1], grads)
 
 
 class _Direct(torch.autograd.Function):
     """The same as the operator, without the dispatcher's cost."""
 
     @staticmethod
-    def forward(
-        ctx: Any, program: Program, rows: list[int], numbers: list[float], *inputs: Tensor
-    ) -> Any:
-        outputs = program.saving.launch(inputs, rows, numbers)
-        _save(ctx, program, rows, numbers, inputs, outputs)
-        return tuple(outputs[: len(program.outputs)])
+    def forward(ctx: Any, call: tuple[Node, list[float]], *inputs: Tensor) -> Any:
+        node, numbers = call
+        outputs = node.program.saving.launch(inputs, numbers, node.blanks)
+        node.save(ctx, numbers, inputs, outputs)
+        return tuple(outputs[: node.count])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, None, None, *_gradients(ctx, grads)
+        return None, *_gradients(ctx, grads)
 
 
 def _setup_context(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
     graph, tensors, rows, numbers, _ = inputs
-    _save(ctx, Program.of(graph), rows, numbers, tensors, output)
+    Node(Program.of(graph), rows, tensors).save(ctx, numbers, tensors, output)
 
 
 def _refuse(*_: Any) -> None:
@@ -147,8 +173,8 @@ torch.library.register_autograd(
     lambda ctx, grads: (
         None,
         _gradients(ctx, grads),
+        [] if not ctx.call[0].rows else None,
         [] if not ctx.call[1] else None,
-        [] if not ctx.call[2] else None,
         None,
     ),
     setup_context=_setup_context,
