@@ -49,9 +49,9 @@ def test_nearly_every_family_has_its_norms_fused():
     assert len(covered) > 160
 
 
-CONVOLVING = """bamba falcon_h1 falcon_mamba granitemoehybrid inkling_text jamba kimi_linear lfm2
-    lfm2_moe mamba mamba2 nemotron_h olmo_hybrid qwen3_5_text qwen3_5_moe_text qwen3_next
-    qwen4_exp_text zamba zamba2""".split()
+CONVOLVING = """bamba falcon_h1 falcon_mamba glm5_next granitemoehybrid inkling_text jamba
+    kimi_linear lfm2 lfm2_moe mamba mamba2 nemotron_h olmo_hybrid qwen3_5_text qwen3_5_moe_text
+    qwen3_next qwen4_exp_text zamba zamba2""".split()
 
 
 @pytest.mark.parametrize("family", CONVOLVING)
@@ -69,7 +69,8 @@ def test_it_does_so_on_a_gpu(family):
 
 
 def check_decoding(place, family):
-    plain = model_of(small_config(family), place)
+    kind = "AutoModelForCausalLM" if family in ALL else "AutoModelForImageTextToText"
+    plain = model_of(small_config(family), place, kind=getattr(transformers, kind))
     patched = copy.deepcopy(plain)
     fusejit.patch(patched)
     prompt, results = tokens(plain, 2, 7), []

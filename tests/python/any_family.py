@@ -40,6 +40,8 @@ _CHANGES = {
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {"num_kv_shared_layers": 0},
+    "glm5_next_text": {"qk_rope_head_dim": 0, "linear_num_heads": 4},
+    "glm5_next_vision": {"depth": 1, "out_hidden_size": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "hunyuan_v1_dense hunyuan_v1_moe ministral": {"head_dim": 16},
     "bamba": {"attn_layer_indices": [1]},

@@ -52,11 +52,11 @@ def small_config(family, **changes):
     return transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family][0] | changes)
 
 
-def model_of(config, device, dtype=torch.float32):
+def model_of(config, device, dtype=torch.float32, kind=transformers.AutoModelForCausalLM):
     """Its norms' weights vary, and all parameters are exact in bf16."""
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = kind.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Hashable
+from math import ceil
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from fusejit._models._children import Path, changes, has_hooks, redirected
 from fusejit._models._reach import UnfitError, obstacle, warn_of_original
 from fusejit._models._steps import CONSTANTS, Place, Step, as_function
 
-CHUNK_BYTES = 256 << 20
+CHUNK_BYTES = 512 << 20
 """Of logits at a time, and as many of their gradients."""
 
 _SCALINGS = frozenset("mul div true_divide tanh float".split())
@@ -92,6 +93,12 @@ def _product_type(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if is_on else x.dtype
 
 
+def _chunk_length(rows: int, row_bytes: int) -> int:
+    """The fewest chunks that fit, as even as the products' tiles of 128 rows allow."""
+    tiles, most = max(ceil(rows / 128), 1), max(CHUNK_BYTES // (128 * row_bytes), 1)
+    return 128 * ceil(tiles / ceil(tiles / most))
+
+
 class _ProjectedLoss(torch.autograd.Function):
     """Finds the gradients with the loss, so that no chunk of logits is computed twice."""
 
@@ -109,14 +116,15 @@ class _ProjectedLoss(torch.autograd.Function):
         x, matrix = hidden.detach().to(dtype), weight.detach().to(dtype)
         offset = None if bias is None else bias.detach().to(dtype)
         # Until the backward pass scales them, these sums are beyond fp16's range.
+        make = torch.empty_like if len(x) else torch.zeros_like
         dx, dweight, dbias = ctx.gradients = [
-            torch.zeros_like(it, dtype=it.dtype if it.dtype is torch.bfloat16 else torch.float32)
+            make(it, dtype=it.dtype if it.dtype is torch.bfloat16 else torch.float32)
             if it is not None and is_needed and has_gradients
             else None
             for it, is_needed in zip(inputs, ctx.needs_input_grad, strict=False)
         ]
         is_trained = any(each is not None for each in ctx.gradients)
-        length = max(CHUNK_BYTES // (len(matrix) * dtype.itemsize) // 128, 1) * 128
+        length = _chunk_length(len(x), len(matrix) * dtype.itemsize)
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(x), length):
             chunk = slice(start, start + length)
@@ -126,16 +134,19 @@ class _ProjectedLoss(torch.autograd.Function):
             total += loss.detach()
             if not is_trained:
                 continue
-            (dlogits,) = torch.autograd.grad(loss, logits)
+            # Handing so little work to autograd's thread takes longer than doing it.
+            with torch.autograd.set_multithreading_enabled(False):
+                (dlogits,) = torch.autograd.grad(loss, logits)
             del logits, loss
             if dx is not None:
                 dx[chunk] = dlogits @ matrix
             if dweight is not None and dweight.dtype is dtype:
-                dweight.addmm_(dlogits.T, x[chunk])
+                dweight.addmm_(dlogits.T, x[chunk], beta=1 if start else 0)
             elif dweight is not None:
-                dweight += dlogits.T @ x[chunk]
+                (dweight.add_ if start else dweight.copy_)(dlogits.T @ x[chunk])
             if dbias is not None:
-                dbias += dlogits.sum(0, dtype=torch.float32)
+                (dbias.add_ if start else dbias.copy_)(dlogits.sum(0, dtype=torch.float32))
+            del dlogits
         return total
 
     @staticmethod
