@@ -115,6 +115,8 @@ class Call : public Spec {
   void check_type(std::size_t index, const Signature::Form& form);
   bool matches(std::size_t index, const Signature::Form& form);
   bool allows(const Signature::Form& form) const;
+  bool is_known(const Signature::Dimension& dimension) const;
+  std::int64_t size_of(const Signature::Dimension& dimension) const;
   [[noreturn]] void reject_shape(std::size_t index) const;
   std::span<const std::int64_t> row_sizes() const;
   void check_memory(Workspace workspace);

@@ -5,11 +5,6 @@
 namespace fusejit {
 namespace {
 
-std::int64_t size_of(const Signature::Dimension& dimension, std::int64_t value) {
-  const std::int64_t size = value * dimension.times + dimension.plus;
-  return dimension.per == 1 ? size : divide_up(size, dimension.per);
-}
-
 Call::Origin origin_of(std::size_t tensor, std::size_t axis, int times = 1) {
   return {static_cast<std::uint8_t>(tensor), static_cast<std::uint8_t>(axis),
           static_cast<std::uint16_t>(times)};
@@ -47,9 +42,10 @@ void Call::check_inputs() {
     const int follows = signature.variables[i].follows;
     if ((assigned_ & set_of(i)) == 0 && follows >= 0) assign(i, values_[follows]);
   }
-  for (Set left = signature.activations; left != 0; left &= left - 1) {
-    const Variable& option = signature.variables[std::countr_zero(left)];
-    const std::int64_t given = values_[std::countr_zero(left)];
+  for (const int variable : signature.options) {
+    const Variable& option = signature.variables[variable];
+    const std::int64_t given = values_[variable];
+    if (option.type != Variable::Type::activation) continue;
     if (given >= std::ssize(activation_names)) reject("{} is not an Activation", given);
     if ((option.activations & set_of(given)) == 0)
       reject("the activation is {}; it must be {}", activation_names[given],
@@ -123,6 +119,16 @@ std::span<const std::int64_t> Call::row_sizes() const {
   return {shape.begin(), rows_ < 0 ? 0 : shape.size() - rows_origin_.axis};
 }
 
+bool Call::is_known(const Signature::Dimension& dimension) const {
+  return dimension.variable < 0 || (assigned_ & set_of(dimension.variable)) != 0;
+}
+
+std::int64_t Call::size_of(const Signature::Dimension& dimension) const {
+  const auto [variable, times, plus, per] = dimension;
+  const std::int64_t size = (variable < 0 ? 0 : std::int64_t{values_[variable]}) * times + plus;
+  return per == 1 ? size : divide_up(size, per);
+}
+
 /// The first tensor that has a size sets it, and the others must agree.
 bool Call::matches(std::size_t index, const Signature::Form& form) {
   const Dims& shape = tensors_[index].shape();
@@ -141,12 +147,7 @@ bool Call::matches(std::size_t index, const Signature::Form& form) {
   if (form.without != 0) assign(std::countr_zero(form.without), 1);
   absent_ |= form.without;
   for (const Signature::Dimension& dimension : form.dimensions) {
-    const int variable = dimension.variable;
-    if (variable < 0) {
-      if (shape[axis++] != dimension.plus) return false;
-      continue;
-    }
-    if ((assigned_ & set_of(variable)) == 0) {
+    if (const int variable = dimension.variable; !is_known(dimension)) {
       const std::int64_t size = dimension.times == 1 ? shape[axis] : shape[axis] / dimension.times;
       if (size * dimension.times != shape[axis]) return false;
       const Variable& range = op_->signature.variables[variable];
@@ -157,7 +158,7 @@ bool Call::matches(std::size_t index, const Signature::Form& form) {
       assign(variable, bits_of(size));
       origins_[variable] = origin_of(index, shape.size() - axis, dimension.times);
     }
-    if (shape[axis++] != size_of(dimension, values_[variable])) return false;
+    if (shape[axis++] != size_of(dimension)) return false;
   }
   return true;
 }
@@ -175,23 +176,17 @@ bool Call::matches(std::size_t index, const Signature::Form& form) {
     } else if (form.has_rows) {
       for (const std::int64_t size : row_sizes()) sizes.push_back(std::to_string(size));
     }
-    const auto is_known = [&](auto each) {
-      return each.variable < 0 || (assigned_ & set_of(each.variable)) != 0;
-    };
-    const bool is_close = form.has_rows || form.dimensions.size() == shape.size() ||
-                          std::ranges::all_of(form.dimensions, is_known);
+    const bool is_close =
+        form.has_rows || form.dimensions.size() == shape.size() ||
+        std::ranges::all_of(form.dimensions, [&](auto each) { return is_known(each); });
     for (const Signature::Dimension& each : form.dimensions) {
-      if (each.variable < 0) {
-        sizes.push_back(std::to_string(each.plus));
-        continue;
-      }
-      const std::string& name = op_->signature.variables[each.variable].name;
-      sizes.push_back(is_close && is_known(each)
-                          ? std::to_string(size_of(each, values_[each.variable]))
-                      : each.times > 1 ? formatted("{} * {}", each.times, name)
-                      : each.plus != 0 ? formatted("{} - {}", name, -each.plus)
-                      : each.per > 1   ? formatted("{} / {}", name, each.per)
-                                       : name);
+      const auto name = [&] { return op_->signature.variables[each.variable].name; };
+      sizes.push_back(each.variable < 0 || (is_close && is_known(each))
+                          ? std::to_string(size_of(each))
+                      : each.times > 1 ? formatted("{} * {}", each.times, name())
+                      : each.plus != 0 ? formatted("{} - {}", name(), -each.plus)
+                      : each.per > 1   ? formatted("{} / {}", name(), each.per)
+                                       : name());
     }
     wanted.push_back('[' + join(sizes, ", ") + ']');
     if (form.has_rows) break;  // It would have taken any rank.
@@ -212,8 +207,7 @@ DType Call::dtype_of(const Signature::Form& form) const {
 
 Dims Call::shape_of(const Signature::Form& form) const {
   Dims shape = form.has_rows ? Dims(row_sizes()) : Dims();
-  for (const auto& each : form.dimensions)
-    shape.push_back(size_of(each, each.variable < 0 ? 0 : values_[each.variable]));
+  for (const auto& each : form.dimensions) shape.push_back(size_of(each));
   return shape;
 }
 

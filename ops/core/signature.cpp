@@ -38,7 +38,7 @@ class SignatureParser {
  public:
   explicit SignatureParser(Signature& signature) : its_(signature), rest_(signature.text) {
     while (!trim(rest_).empty()) read_line();
-    for (const auto& [place, model] : models_) its_.tensors[place].model = tensor(model);
+    for (const auto& [place, model] : models_) its_.tensors[place].model = its_.place_of(model);
   }
 
  private:
@@ -58,11 +58,6 @@ class SignatureParser {
   }
 
   int number() { return std::stoi(std::string(word())); }
-
-  int tensor(std::string_view name) const {
-    if (const int found = index_of(its_.tensors, name); found >= 0) return found;
-    reject("the signature has no tensor '{}'", name);
-  }
 
   template <class Item>
   static void append(std::vector<Item>& list, Item item) {
@@ -99,7 +94,8 @@ class SignatureParser {
       reject("the type and sizes of {} must follow from the inputs", read.name);
     if (take("; same layout")) read.keeps_layout = true;
     if (take("; if ")) read.presence = variable(word(), Type::boolean);
-    for (bool more = take("; over "); more; more = take(",")) read.over |= set_of(tensor(word()));
+    for (bool more = take("; over "); more; more = take(","))
+      read.over |= set_of(its_.place_of(word()));
     append(its_.tensors, std::move(read));
     if (!is_output) its_.inputs = its_.tensors.size();
   }
@@ -153,12 +149,14 @@ Signature::Signature(std::string source, std::vector<Variable> parameters)
     if (tensor.presence < 0) tensor.presence = index_of(variables, tensor.name);
     written |= Set{tensor.is_written} << i++;
   }
-  for (std::size_t i = 0; Variable & variable : variables) {
-    activations |= Set{variable.type == Type::activation} << i++;
-    variable.follows = index_of(variables, variable.fallback);
-  }
+  for (Variable& variable : variables) variable.follows = index_of(variables, variable.fallback);
   tensor_names = names_of(tensors);
   variable_names = names_of(variables);
+}
+
+int Signature::place_of(std::string_view tensor) const {
+  if (const int found = index_of(tensors, tensor); found >= 0) return found;
+  reject("the signature has no tensor '{}'", tensor);
 }
 
 std::vector<std::string> Variable::choices() const {

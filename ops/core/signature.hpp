@@ -99,14 +99,14 @@ struct Signature {
   Signature(std::string source, std::vector<Variable> parameters);
 
   std::span<const Variable> parameters() const { return {variables.data(), params}; }
+  int place_of(std::string_view tensor) const;  ///< Throws if there is none.
 
   std::string text;
   std::vector<Tensor> tensors;      ///< The inputs come first.
   std::vector<Variable> variables;  ///< The parameters come first.
   std::vector<int> options;         ///< Their variables.
   std::size_t inputs = 0, params;
-  Set activations = 0;  ///< The variables of that type.
-  Set written = 0;      ///< The tensors that are.
+  Set written = 0;  ///< The tensors that are.
   Names variable_names, tensor_names;
 };
 
