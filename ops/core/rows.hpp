@@ -37,8 +37,9 @@ class RowTiling {
       threads = warp;
     } else if (threads > rules.threads) {
       // Equal slices leave the fewest threads idle.
-      slices_ = divide_up(threads, rules.threads);
-      threads = divide_up(threads, slices_);
+      const int slices = divide_up(threads, rules.threads);
+      threads = divide_up(threads, slices);
+      row_blocks_ = rules.sums ? 1 : slices;
     }
     row_threads_ =
         threads <= warp ? 1 << log2_of(2 * threads - 1) : divide_up(threads, warp) * warp;
@@ -63,9 +64,10 @@ class RowTiling {
             {"block_rows", 1 << rows_log2_}, {"aligned", aligned != 0}};
   }
 
-  Dim3 block() const { return {row_threads_, 1 << rows_log2_}; }
-  int slices() const { return slices_; }
-  std::int64_t blocks_for(std::int64_t rows) const { return ((rows - 1) >> rows_log2_) + 1; }
+  /// A kernel that sums walks a row's slices in one block. The others have a block for each.
+  Geometry geometry(std::int64_t rows) const {
+    return {(((rows - 1) >> rows_log2_) + 1) * row_blocks_, {row_threads_, 1 << rows_log2_}};
+  }
 
  private:
   static constexpr int warp = 32;
@@ -73,7 +75,7 @@ class RowTiling {
 
   static int log2_of(int value) { return 31 - std::countl_zero(static_cast<unsigned>(value)); }
 
-  int columns_, pack_log2_, loads_log2_, row_threads_, rows_log2_ = 0, slices_ = 1;
+  int columns_, pack_log2_, loads_log2_, row_threads_, rows_log2_ = 0, row_blocks_ = 1;
 };
 
 /// The kernel in templates/`file`.cuh that has its op's name. Its variant is whether the rows are
@@ -93,16 +95,21 @@ struct RowArgument {
   std::int64_t stride;
 };
 
+/// Launches a row_kernel that takes a Row of each tensor, and then `map`.
+void launch_rows(const Launcher& launcher, const OpKernel& kernel, const RowTiling& tiling,
+                 const auto& map, const auto&... tensors) {
+  launcher.launch(kernel, tiling.is_aligned(tensors...), tiling.geometry(map.rows),
+                  RowArgument(tensors)..., map);
+}
+
 /// Maps the rows of tensors that have the same leading dimensions, and are not empty.
 template <class... Operands>
 RowMap<sizeof...(Operands)> map_rows(const Operands&... operands) {
-  const std::array tensors{&operands...};
-  const Dims& shape = tensors[0]->shape();
+  const Dims& shape = std::array{&operands...}[0]->shape();
 
   RowMap<sizeof...(Operands)> map;  // The axes past its rank are never read.
   map.rows = map.rank = map.axes[0].size = 1;
-  for (std::size_t t = 0; t < tensors.size(); ++t)
-    map.axes[0].stride[t] = tensors[t]->shape().back();
+  std::ranges::copy(std::array{operands.shape().back()...}, map.axes[0].stride);
   if ((operands.contiguous() && ...)) [[likely]] {
     for (std::size_t dim = 0; dim + 1 < shape.size(); ++dim)
       map.axes[0].size = map.rows *= shape[dim];
@@ -110,19 +117,15 @@ RowMap<sizeof...(Operands)> map_rows(const Operands&... operands) {
   }
   for (std::size_t dim = shape.size() - 1; dim-- > 0; map.rows *= shape[dim]) {
     auto* axis = &map.axes[map.rank - 1];
-    const auto continues_axis = [&] {
-      for (std::size_t t = 0; t < tensors.size(); ++t) {
-        if (tensors[t]->stride(dim) != axis->size * axis->stride[t]) return false;
-      }
-      return true;
-    };
-    if (shape[dim] == 1 || continues_axis()) [[likely]] {
+    const std::array strides{operands.stride(dim)...};
+    const auto continued = [&](std::int64_t stride) { return axis->size * stride; };
+    if (shape[dim] == 1 || std::ranges::equal(axis->stride, strides, {}, continued)) [[likely]] {
       axis->size *= shape[dim];
       continue;
     }
     if (map.rows > 1) axis = &map.axes[map.rank++];
     axis->size = shape[dim];
-    for (std::size_t t = 0; t < tensors.size(); ++t) axis->stride[t] = tensors[t]->stride(dim);
+    std::ranges::copy(strides, axis->stride);
   }
   for (int i = 0; map.rank > 1 && i < map.rank; ++i)
     map.axes[i].reciprocal = UINT64_MAX / static_cast<std::uint64_t>(map.axes[i].size);

@@ -11,12 +11,8 @@ RowTiling tiling_of(const Spec& spec) {
 
 const OpKernel kernel = row_kernel("rows/act_and_mul", tiling_of);
 
-template <class... Operands>
-void launch(const Call& call, const Launcher& launcher, const Operands&... tensors) {
-  const RowTiling tiling = tiling_of(call);
-  launcher.launch(kernel, tiling.is_aligned(tensors...),
-                  {tiling.blocks_for(call.rows()) * tiling.slices(), tiling.block()},
-                  RowArgument(tensors)..., map_rows(tensors...));
+void launch(const Call& call, const Launcher& launcher, const auto&... tensors) {
+  launch_rows(launcher, kernel, tiling_of(call), map_rows(tensors...), tensors...);
 }
 
 /// The first or second half of its last dimension.

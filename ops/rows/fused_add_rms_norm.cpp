@@ -11,16 +11,12 @@ const OpKernel kernel = row_kernel("rows/fused_add_rms_norm", tiling_of);
 
 [[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
   const auto [x, residual, weight, out, sum] = call.tensors<5>();
-  const RowTiling tiling = tiling_of(call);
-  launcher.launch(kernel, tiling.is_aligned(x, residual, weight, out, sum),
-                  {tiling.blocks_for(call.rows()), tiling.block()}, RowArgument(out),
-                  RowArgument(sum), RowArgument(x), RowArgument(residual), RowArgument(weight),
-                  map_rows(out, sum, x, residual));
+  const auto map = map_rows(out, sum, x, residual);
+  launch_rows(launcher, kernel, tiling_of(call), map, out, sum, x, residual, weight);
 }
 
 void settle(Spec& spec) {
-  settle_add_norm(spec);
-  if (!spec.flag("weight")) spec.set("round_before_weight", false);
+  settle_add_norm(spec, {"round_before_weight"});
   if (spec.dtype("residual_dtype") == DType::fp32) spec.set("round_sum", false);
 }
 

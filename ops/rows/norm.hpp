@@ -18,12 +18,15 @@ inline std::vector<Variable> norm_params(std::vector<Variable> more) {
   return more;
 }
 
-inline void settle_norm(Spec& spec) {
+/// `weight_flags` are the op's own parameters that make no difference without a weight.
+inline void settle_norm(Spec& spec, std::initializer_list<Name> weight_flags = {}) {
   const float eps = spec.real("eps"), offset = spec.real("weight_offset");
   if (!std::isfinite(eps) || eps < 0) reject("eps is {}; it must be finite and not negative", eps);
   if (!std::isfinite(offset) || (!spec.flag("weight") && offset != 0))
     reject("weight_offset is {}; it must be finite, and 0 without a weight", offset);
-  if (!spec.flag("weight")) spec.set("weight_dtype", spec.dtype());
+  if (spec.flag("weight")) return;
+  spec.set("weight_dtype", spec.dtype());
+  for (const Name flag : weight_flags) spec.set(flag, false);
 }
 
 /// For a norm of x + alpha residual.
@@ -33,8 +36,8 @@ inline std::vector<Variable> add_norm_params(std::vector<Variable> more) {
   return norm_params(std::move(more));
 }
 
-inline void settle_add_norm(Spec& spec) {
-  settle_norm(spec);
+inline void settle_add_norm(Spec& spec, std::initializer_list<Name> weight_flags) {
+  settle_norm(spec, weight_flags);
   if (const DType its = spec.dtype("residual_dtype"); its != spec.dtype() && its != DType::fp32)
     reject("the residual is {}; it must be fp32 or x's type, {}", name_of(its),
            name_of(spec.dtype()));

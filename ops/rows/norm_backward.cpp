@@ -11,12 +11,9 @@ constexpr int with_dsum = 1, with_dresidual = 2;
 /// It computes r again, behind the same barrier as mean(g x), so the forward pass saves nothing.
 template <bool adds>
 ScheduledGraph define(const Spec& spec, int form) {
-  const auto place_of = [&](std::string_view name) {
-    const auto& all = spec.op().signature.tensors;
-    return static_cast<int>(std::ranges::find(all, name, &Signature::Tensor::name) - all.begin());
-  };
+  const Signature& its = spec.op().signature;
   const auto read = [&](std::string_view name, DType dtype, bool is_broadcast = false) {
-    return cast(fusion::input({place_of(name), dtype, spec.size("hidden"), is_broadcast}),
+    return cast(fusion::input({its.place_of(name), dtype, spec.size("hidden"), is_broadcast}),
                 DType::fp32);
   };
   const DType sum_dtype = adds ? spec.dtype("residual_dtype") : spec.dtype();
@@ -29,14 +26,14 @@ ScheduledGraph define(const Spec& spec, int form) {
   if ((form & with_dsum) != 0) dx = dx + read("dresidual_out", sum_dtype);
 
   std::vector<fusion::Output> outputs{{dx.node(), spec.dtype()}};
-  std::vector places{place_of("dx")};
+  std::vector places{its.place_of("dx")};
   if ((form & with_dresidual) != 0) {
     outputs.push_back({(dx * spec.real("alpha")).node(), sum_dtype});
-    places.push_back(place_of("dresidual"));
+    places.push_back(its.place_of("dresidual"));
   }
   if (spec.flag("weight_grad")) {
     outputs.push_back({(dy * n).node(), spec.dtype("weight_dtype"), fusion::Output::Role::sum});
-    places.push_back(place_of("dweight"));
+    places.push_back(its.place_of("dweight"));
   }
   const fusion::Graph graph(std::move(outputs));
   ScheduledGraph scheduled(graph, graph.input_places, places);
@@ -79,12 +76,6 @@ void run_fused(const Call& call, const Launcher& launcher) {
   fused_kernels.launch(call, launcher, form, workspace(call));
 }
 
-template <void (*settle_forward)(Spec&)>
-void settle(Spec& spec) {
-  settle_forward(spec);
-  if (!spec.flag("weight")) spec.set("weight_grad", false);
-}
-
 const Variable weight_grad{"weight_grad", "weight", "whether dweight is wanted"};
 
 const Op& plain = add_op({
@@ -100,7 +91,7 @@ const Op& plain = add_op({
         -> dx: like x; over dy, x
         -> dweight?: like weight; if weight_grad)",
                   norm_params({weight_grad})},
-    .settle = settle<settle_norm>,
+    .settle = [](Spec& spec) { settle_norm(spec, {"weight_grad"}); },
     .kernels = plain_kernels.all(),
     .run = run_plain,
     .workspace = workspace,
@@ -126,7 +117,7 @@ const Op& fused = add_op({
         -> dresidual?: like residual_out; if residual_grad; over dy, dresidual_out, residual_out
         -> dweight?: like weight; if weight_grad)",
                   add_norm_params({weight_grad})},
-    .settle = settle<settle_add_norm>,
+    .settle = [](Spec& spec) { settle_add_norm(spec, {"weight_grad"}); },
     .kernels = fused_kernels.all(),
     .run = run_fused,
     .workspace = workspace,

@@ -15,15 +15,7 @@ const OpKernel kernel = row_kernel("rows/rms_norm", tiling_of);
 
 [[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
   const auto [x, weight, out] = call.tensors<3>();
-  const RowTiling tiling = tiling_of(call);
-  launcher.launch(kernel, tiling.is_aligned(x, weight, out),
-                  {tiling.blocks_for(call.rows()), tiling.block()}, RowArgument(out),
-                  RowArgument(x), RowArgument(weight), map_rows(out, x));
-}
-
-void settle(Spec& spec) {
-  settle_norm(spec);
-  if (!spec.flag("weight")) spec.set("round_before_weight", false);
+  launch_rows(launcher, kernel, tiling_of(call), map_rows(out, x), out, x, weight);
 }
 
 const Op& op = add_op({
@@ -37,7 +29,7 @@ const Op& op = add_op({
         round_before_weight: bool
         -> out: like x; over x)",
                   norm_params({rounding_param})},
-    .settle = settle,
+    .settle = [](Spec& spec) { settle_norm(spec, {"round_before_weight"}); },
     .kernels = {&kernel},
     .run = run,
     .gradient = "rms_norm_backward",

@@ -34,9 +34,9 @@ struct TableArgument {
   };
   const RowTiling tiling = tiling_of(call);
   const auto map = map_rows(out, x, Operand(first_head(cos)), Operand(first_head(sin)));
-  launcher.launch(kernel, tiling.is_aligned(x, cos, sin, weight, out),
-                  {tiling.blocks_for(map.rows), tiling.block()}, RowArgument(out), RowArgument(x),
-                  TableArgument(cos), TableArgument(sin), RowArgument(weight), map);
+  launcher.launch(kernel, tiling.is_aligned(x, cos, sin, weight, out), tiling.geometry(map.rows),
+                  RowArgument(out), RowArgument(x), TableArgument(cos), TableArgument(sin),
+                  RowArgument(weight), map);
 }
 
 void check(Call& call) {
