@@ -149,10 +149,13 @@ bool is_against_the_grain(const Call& call, const Operand& input) {
   return &input == &dy && dy.stride(3 - along) == 1 && dy.stride(along) > 1;
 }
 
-void expect_no_states(const Call& call, Name final_states, bool has_final_states) {
-  if (!call.flag("seq_idx") || !(has_final_states || call["initial_states"].present())) return;
-  reject("seq_idx and {} cannot be used together",
-         has_final_states ? final_states.text : "initial_states");
+template <bool backward>
+void check(Call& call) {
+  if (!call.flag("seq_idx")) return;
+  if (backward ? call["dfinal_states"].present() : call.flag("return_final_states"))
+    reject("seq_idx and {} cannot be used together", backward ? "dfinal_states" : "final_states");
+  if (call["initial_states"].present())
+    reject("seq_idx and initial_states cannot be used together");
 }
 
 const std::string inputs = R"(
@@ -177,10 +180,7 @@ const Op& forward = add_op({
         -> out: like x; same layout
         -> final_states?: dtype[batch, channels, width - 1]; if return_final_states)",
                   params},
-    .check =
-        [](Call& call) {
-          expect_no_states(call, "final_states", call.flag("return_final_states"));
-        },
+    .check = check<false>,
     .kernels = {&forward_kernel},
     .run = run_forward,
     .gradient = "causal_conv1d_backward",
@@ -199,10 +199,7 @@ const Op& backward = add_op({
         -> dbias?: like bias
         -> dinitial_states?: like initial_states)",
                   params},
-    .check =
-        [](Call& call) {
-          expect_no_states(call, "dfinal_states", call["dfinal_states"].present());
-        },
+    .check = check<true>,
     .kernels = {&backward_kernel, &PartialSummer::kernel},
     .run = run_backward,
     .workspace = [](const Call& call) { return has_sums(call) ? partial_bytes(call) : 0; },

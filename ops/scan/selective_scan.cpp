@@ -9,40 +9,36 @@ namespace {
 /// GPU idle.
 constexpr int widths = 4;
 
-/// The constants that selective_scan.cuh reads from a Spec.
-struct ScanTiling {
-  ScanTiling(const Spec& spec, int width, Arch arch)
-      : dtype(spec.dtype()),
-        bc_dtype(spec.dtype("bc_dtype")),
-        states(std::max(static_cast<int>(std::bit_ceil<unsigned>(spec.size("state_size"))), 8)) {
-    struct Row {
-      int block_states, scanners, own_channels, feeders, steps, stretch, resident_blocks;
-    };
-    constexpr std::array<Row, widths + 1> table{{{128, 64, 1, 256, 64, 16, 1},
-                                                 {256, 128, 1, 256, 64, 16, 1},
-                                                 {512, 128, 1, 256, 64, 16, 1},
-                                                 {1024, 128, 1, 128, 32, 8, 2},
-                                                 {4096, 256, 2, 256, 16, 4, 1}}};
-    // With 8 states, blocks start a row earlier. They then have as many channels as with 16, and a
-    // call is spread over as many multiprocessors.
-    const bool starts_earlier = states == 8 && width < widths - 1;
-    const Row& row = table[width + (starts_earlier ? 0 : 1)];
-    prefetches = row.block_states <= 512;
-    own_channels = row.own_channels;
-    feeders = row.feeders;
-    resident_blocks = row.resident_blocks;
-    channels = std::clamp(row.block_states / states, 8, row.scanners * own_channels / 2);
-    parts = row.scanners * own_channels / channels;
+/// A block of one of those widths, before it is fitted to the states and to shared memory.
+struct Block {
+  int block_states, scanners, own_channels, feeders, steps, stretch, resident_blocks;
+};
 
+constexpr std::array<Block, widths + 1> blocks{{{128, 64, 1, 256, 64, 16, 1},
+                                                {256, 128, 1, 256, 64, 16, 1},
+                                                {512, 128, 1, 256, 64, 16, 1},
+                                                {1024, 128, 1, 128, 32, 8, 2},
+                                                {4096, 256, 2, 256, 16, 4, 1}}};
+
+/// The constants that selective_scan.cuh reads from a Spec.
+struct ScanTiling : Block {
+  // With 8 states, blocks start a row earlier. They then have as many channels as with 16, and a
+  // call is spread over as many multiprocessors.
+  ScanTiling(const Spec& spec, int width, Arch arch)
+      : Block(blocks[spec.size("state_size") <= 8 && width < widths - 1 ? width : width + 1]),
+        dtype(spec.dtype()),
+        bc_dtype(spec.dtype("bc_dtype")),
+        states(std::max(static_cast<int>(std::bit_ceil<unsigned>(spec.size("state_size"))), 8)),
+        channels(std::clamp(block_states / states, 8, scanners * own_channels / 2)),
+        parts(scanners * own_channels / channels) {
     const int room = has_large_shared_memory(arch) ? (226 << 10) / resident_blocks : 99 << 10;
-    steps = row.steps;
     while (steps > 8 && bytes() > room) steps /= 2;
     while (channels > 8 && bytes() > room) channels /= 2;
     if (bytes() > room) {
       parts /= own_channels;
       own_channels = 1;
     }
-    stretch = std::clamp(64 * parts / states / own_channels, 4, std::min(row.stretch, steps));
+    stretch = std::clamp(64 * parts / states / own_channels, 4, std::min(stretch, steps));
   }
 
   int threads() const { return feeders + channels / own_channels * parts; }
@@ -55,8 +51,7 @@ struct ScanTiling {
   }
 
   DType dtype, bc_dtype;
-  int states, parts, channels, own_channels, feeders, steps, stretch, resident_blocks;
-  bool prefetches;
+  int states, channels, parts;
 };
 
 Program plan(const Spec& spec, int width, Arch arch) {
@@ -70,7 +65,7 @@ Program plan(const Spec& spec, int width, Arch arch) {
                        {"own_channels", tiling.own_channels},
                        {"feeders", tiling.feeders},
                        {"threads", tiling.threads()},
-                       {"prefetches", tiling.prefetches},
+                       {"prefetches", tiling.block_states <= 512},
                        {"steps", tiling.steps},
                        {"stretch", tiling.stretch},
                        {"resident_blocks", tiling.resident_blocks},
