@@ -14,7 +14,7 @@ namespace fusejit {
 namespace {
 
 constexpr int max_ranks = std::size(ExchangeArgs{}.inboxes);
-constexpr std::string_view protocol = "fusejit communicator 2";
+constexpr std::string_view protocol = "fusejit communicator 3";
 
 /// The message of what `work` threw, or nothing.
 std::string problem_with(auto work) {
@@ -26,29 +26,6 @@ std::string problem_with(auto work) {
   }
 }
 
-/// Calls visit(rank, reader) on each rank's bytes.
-void gather(const Communicator::AllGather& all_gather, const ExchangeArgs& group,
-            const ByteWriter& bytes, auto visit) {
-  const auto head = [&](int rank) {
-    return formatted("{}: rank {} of {}\n", protocol, rank, group.ranks);
-  };
-  const std::vector<std::string> all = all_gather(head(group.rank) + bytes.bytes());
-  if (std::ssize(all) != group.ranks) {
-    fail(ErrorKind::communication, "the all-gather gave {} parts for {} ranks", all.size(),
-         group.ranks);
-  }
-  for (int rank = 0; const std::string& part : all) {
-    if (!part.starts_with(head(rank))) {
-      fail(ErrorKind::communication,
-           "part {0} of the all-gather is not from rank {0} of {1}; the ranks must agree on their "
-           "order, their number and the version of fusejit",
-           rank, group.ranks);
-    }
-    ByteReader reader(std::string_view(part).substr(head(rank).size()));
-    visit(rank++, reader);
-  }
-}
-
 /// Keeps the first rank's problem.
 void note(std::string& first, int rank, std::string_view problem) {
   if (first.empty() && !problem.empty()) first = formatted("rank {}: {}", rank, problem);
@@ -56,19 +33,20 @@ void note(std::string& first, int rank, std::string_view problem) {
 
 }  // namespace
 
+/// What a rank says in a round.
 struct CommunicatorState::Greeting {
   auto texts() {
     return std::array{&problem,       &no_peer_memory, &no_nccl,   &nccl_id,
                       &inbox.machine, &inbox.process,  &inbox.gpu, &inbox.ipc_handle};
   }
 
-  ByteWriter encode() {
+  std::string encode() {
     ByteWriter writer;
     for (const std::string* text : texts()) writer.string(*text);
-    return writer.u64(inbox.context).u64(inbox.address);
+    return writer.u64(inbox.context).u64(inbox.address).take();
   }
 
-  void decode(ByteReader& reader) {
+  void decode(ByteReader reader) {
     for (std::string* text : texts()) *text = reader.string();
     inbox.context = reader.u64();
     inbox.address = reader.u64();
@@ -99,20 +77,48 @@ CommunicatorState::CommunicatorState(const Engine& engine, int rank, int size,
     mine.problem = error.what();
     own_failure = std::current_exception();
   }
-  std::vector<Greeting> greetings;
-  std::string problem;
-  gather(all_gather, exchange, mine.encode(), [&](int from, ByteReader& reader) {
-    Greeting& greeting = greetings.emplace_back();
-    greeting.decode(reader);
-    note(problem, from, greeting.problem);
-    note(no_peer_memory, from, greeting.no_peer_memory);
-    note(no_nccl, from, greeting.no_nccl);
-  });
+  const std::vector<Greeting> greetings = meet(all_gather, mine);
   if (own_failure) std::rethrow_exception(own_failure);
-  if (!problem.empty()) fail(ErrorKind::communication, "Communicator: {}", problem);
+  if (!problem_.empty()) fail(ErrorKind::communication, "Communicator: {}", problem_);
 
-  connect(DeviceScope(nullptr, device), greetings);
-  agree(all_gather);
+  const Greeting outcome = connect(DeviceScope(nullptr, device), greetings);
+  meet(all_gather, outcome);
+  if (!no_nccl.empty()) nccl.reset();
+  if (!no_peer_memory.empty() && !no_nccl.empty()) {
+    fail(ErrorKind::communication,
+         "Communicator: the ranks have no route. Peer memory: {}. NCCL: {}", no_peer_memory,
+         no_nccl);
+  }
+  if (!no_peer_memory.empty()) log::info("all-reduces go without peer memory: {}", no_peer_memory);
+  if (!no_nccl.empty()) log::info("all-reduces go without NCCL: {}", no_nccl);
+}
+
+/// One round. A problem that any rank reports becomes that of all.
+auto CommunicatorState::meet(const Communicator::AllGather& all_gather, Greeting mine)
+    -> std::vector<Greeting> {
+  const auto head = [&](int rank) {
+    return formatted("{}: rank {} of {}\n", protocol, rank, exchange.ranks);
+  };
+  const std::vector<std::string> all = all_gather(head(exchange.rank) + mine.encode());
+  if (std::ssize(all) != exchange.ranks) {
+    fail(ErrorKind::communication, "the all-gather gave {} parts for {} ranks", all.size(),
+         exchange.ranks);
+  }
+  std::vector<Greeting> greetings;
+  for (int rank = 0; const std::string_view part : all) {
+    if (!part.starts_with(head(rank))) {
+      fail(ErrorKind::communication,
+           "part {0} of the all-gather is not from rank {0} of {1}; the ranks must agree on their "
+           "order, their number and the version of fusejit",
+           rank, exchange.ranks);
+    }
+    Greeting& its = greetings.emplace_back();
+    its.decode(ByteReader(part.substr(head(rank).size())));
+    note(problem_, rank, its.problem);
+    note(no_peer_memory, rank, its.no_peer_memory);
+    note(no_nccl, rank++, its.no_nccl);
+  }
+  return greetings;
 }
 
 CommunicatorState::Greeting CommunicatorState::prepare(const DeviceScope& scope,
@@ -133,8 +139,8 @@ CommunicatorState::Greeting CommunicatorState::prepare(const DeviceScope& scope,
 
   const std::size_t inbox_bytes =
       2 * sizeof(std::uint64_t) * capacity * static_cast<std::size_t>(exchange.ranks);
-  PeerMemory& own = *memory.shares.emplace_back(
-      PeerMemory::allocate(scope, sizeof(RankState), sizeof(RankReport)));
+  PeerMemory& own =
+      *shares.emplace_back(PeerMemory::allocate(scope, sizeof(RankState), sizeof(RankReport)));
   exchange.state = static_cast<RankState*>(own.on_device());
   exchange.report = static_cast<RankReport*>(own.on_host());
   exchange.timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(timeout_).count());
@@ -152,43 +158,28 @@ CommunicatorState::Greeting CommunicatorState::prepare(const DeviceScope& scope,
   return greeting;
 }
 
-/// Tries each route that is still open, and notes this rank's own problem with it.
-void CommunicatorState::connect(const DeviceScope& scope, const std::vector<Greeting>& greetings) {
+/// Tries each route that is still open, and says how that went for this rank.
+CommunicatorState::Greeting CommunicatorState::connect(const DeviceScope& scope,
+                                                       const std::vector<Greeting>& greetings) {
   const PeerBlock& mine = greetings.at(static_cast<std::size_t>(exchange.rank)).inbox;
-  PeerMemory& own = *memory.shares.front();
+  const PeerMemory::Share own = shares.front();
   ranks_on_gpu = static_cast<int>(std::ranges::count_if(
       greetings, [&](const Greeting& other) { return other.inbox.gpu == mine.gpu; }));
-  for (std::size_t peer = 0; peer < greetings.size() && no_peer_memory.empty(); ++peer) {
-    note(no_peer_memory, exchange.rank, problem_with([&] {
-           within(formatted("rank {} is out of reach", peer), [&] {
-             exchange.inboxes[peer] = static_cast<unsigned long long*>(
-                 own.map(scope, greetings[peer].inbox, exchange.rank, memory.shares));
-           });
-         }));
-  }
-  if (!no_nccl.empty()) return;
-  note(no_nccl, exchange.rank, problem_with([&] {
-         nccl->join(greetings[0].nccl_id, exchange.rank, exchange.ranks, timeout_,
-                    {memory.shares.front(), exchange.report});
-       }));
-}
-
-void CommunicatorState::agree(const Communicator::AllGather& all_gather) {
-  ByteWriter outcome;
-  outcome.string(std::exchange(no_peer_memory, {})).string(std::exchange(no_nccl, {}));
-  gather(all_gather, exchange, outcome, [&](int /*from*/, ByteReader& reader) {
-    for (std::string* first : {&no_peer_memory, &no_nccl}) {
-      if (const std::string_view problem = reader.string(); first->empty()) *first = problem;
+  Greeting outcome;
+  outcome.no_peer_memory = problem_with([&] {
+    for (std::size_t peer = 0; peer < greetings.size() && no_peer_memory.empty(); ++peer) {
+      within(formatted("rank {} is out of reach", peer), [&] {
+        exchange.inboxes[peer] = static_cast<unsigned long long*>(
+            own->map(scope, greetings[peer].inbox, exchange.rank, shares));
+      });
     }
   });
-  if (!no_nccl.empty()) nccl.reset();
-  if (!no_peer_memory.empty() && !no_nccl.empty()) {
-    fail(ErrorKind::communication,
-         "Communicator: the ranks have no route. Peer memory: {}. NCCL: {}", no_peer_memory,
-         no_nccl);
-  }
-  if (!no_peer_memory.empty()) log::info("all-reduces go without peer memory: {}", no_peer_memory);
-  if (!no_nccl.empty()) log::info("all-reduces go without NCCL: {}", no_nccl);
+  outcome.no_nccl = problem_with([&] {
+    if (no_nccl.empty())
+      nccl->join(greetings[0].nccl_id, exchange.rank, exchange.ranks, timeout_,
+                 {own, exchange.report});
+  });
+  return outcome;
 }
 
 void CommunicatorState::check() const {

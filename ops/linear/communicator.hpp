@@ -19,20 +19,14 @@ class CommunicatorState {
 
   void check() const;
 
-  /// Frees what it can when it ends, also if the constructor throws.
-  struct Memory {
-    Memory() { PeerMemory::free_unused(); }
-    ~Memory() {
-      shares.clear();
-      PeerMemory::free_unused();
-    }
-    Memory(const Memory&) = delete;
-    Memory& operator=(const Memory&) = delete;
-
-    std::vector<PeerMemory::Share> shares;  ///< This rank's first.
+  /// Frees what it can as this begins and ends, also if the constructor throws.
+  struct Sweeper {
+    Sweeper() { PeerMemory::free_unused(); }
+    ~Sweeper() { PeerMemory::free_unused(); }
   };
 
-  Memory memory;  ///< It outlasts NCCL.
+  Sweeper sweeper;                        ///< It outlasts the shares, and they outlast NCCL.
+  std::vector<PeerMemory::Share> shares;  ///< This rank's first.
   const Engine engine;
   const std::vector<DType> dtypes;
   int device = current_device;
@@ -47,10 +41,11 @@ class CommunicatorState {
   struct Greeting;
 
   Greeting prepare(const DeviceScope& scope, const CommunicatorOptions& options);
-  void connect(const DeviceScope& scope, const std::vector<Greeting>& greetings);
-  void agree(const Communicator::AllGather& all_gather);
+  Greeting connect(const DeviceScope& scope, const std::vector<Greeting>& greetings);
+  std::vector<Greeting> meet(const Communicator::AllGather& all_gather, Greeting mine);
 
   std::chrono::milliseconds timeout_;
+  std::string problem_;  ///< Why a rank could not get ready.
 };
 
 inline CommunicatorState& state_of(const Communicator& communicator) {

@@ -33,7 +33,7 @@ bool suits_wide_tiles(const ProductCall& call, std::int64_t multiprocessors) {
 /// tanh one. Otherwise it leaves fp32 sums in the workspace, and our kernel finishes.
 std::optional<MatrixProduct> whole_product(const Call& call) {
   if (call.activation() != Activation::none) return std::nullopt;
-  return ProductCall(call, call["residual"]).whole_product();
+  return ProductCall{call, call["residual"]}.whole_product();
 }
 
 std::size_t workspace(const Call& call) {
@@ -59,7 +59,7 @@ std::size_t workspace(const Call& call) {
 }
 
 [[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
-  const ProductCall its(call, call["residual"]);
+  const ProductCall its{call, call["residual"]};
   if (its.rows > few_rows && run_by_library(call, launcher, its)) return;
   const std::int64_t multiprocessors = launcher.device().multiprocessors;
   const ProductKind kind = its.kind(suits_wide_tiles(its, multiprocessors));

@@ -9,19 +9,14 @@ namespace {
 constexpr const char* name = "linear_allreduce";
 constexpr int capacity = CommunicatorState::capacity;
 
-/// The variants. Every kernel has to be loaded in advance, so there is only the width that suits
-/// most shapes: wide for fp32, and otherwise narrow.
-enum class Tile : std::uint8_t { short_rows, tall, strided };
+/// Every kernel has to be loaded in advance, so a variant stands for a narrow and a wide kind. It
+/// is the one that suits most shapes: wide for fp32, and otherwise narrow.
+int variant_of(ProductKind kind) { return static_cast<int>(kind) / 2; }
 
-ProductTiling tiling_of(Tile tile, DType dtype) {
-  const bool is_wide = dtype == DType::fp32 && tile != Tile::strided;
-  return ProductTiling::of(static_cast<ProductKind>(2 * static_cast<int>(tile) + (is_wide ? 1 : 0)),
-                           dtype);
-}
-
-Program plan(const Spec& spec, int tile, Arch /*arch*/) {
-  return spec.program("linear/linear_allreduce", name,
-                      tiling_of(static_cast<Tile>(tile), spec.dtype()).constants());
+Program plan(const Spec& spec, int variant, Arch /*arch*/) {
+  const auto kind = static_cast<ProductKind>(2 * variant + (spec.dtype() == DType::fp32 ? 1 : 0));
+  const auto tiling = ProductTiling::of(std::min(kind, ProductKind::strided), spec.dtype());
+  return spec.program("linear/linear_allreduce", name, tiling.constants());
 }
 
 Program plan_guard(const Spec& spec, int after, Arch /*arch*/) {
@@ -42,8 +37,8 @@ unsigned tag_of(const ProductCall& call, std::int64_t rows_left) {
 /// The rows that `exchange` names. With one rank in it, this is a plain product.
 void launch(const Launcher& launcher, const CommunicatorState& group, const ProductCall& call,
             const ExchangeArgs& exchange) {
-  const auto tile = static_cast<Tile>(static_cast<int>(call.kind(false)) / 2);
-  const ProductTiling tiling = tiling_of(tile, call.x.dtype());
+  const ProductKind kind = call.kind(call.x.dtype() == DType::fp32);
+  const ProductTiling tiling = ProductTiling::of(kind, call.x.dtype());
   // Ranks that share a GPU must all be resident, whichever kernels they run.
   const int room = launcher.scope().multiprocessors();
   const int resident = group.ranks_on_gpu == 1 || exchange.ranks == 1
@@ -51,27 +46,25 @@ void launch(const Launcher& launcher, const CommunicatorState& group, const Prod
                            : std::max(room / group.ranks_on_gpu, 1);
   const LinearArgs args = call.arguments(tiling.even_columns(call.out_features, resident));
   const std::int64_t tiles = divide_up(exchange.rows, tiling.rows) * args.row_tiles.value;
-  launcher.launch(kernel, tile, {divide_up(tiles, divide_up(tiles, resident)), tiling.threads()},
-                  args, exchange);
+  launcher.launch(kernel, variant_of(kind),
+                  {divide_up(tiles, divide_up(tiles, resident)), tiling.threads()}, args, exchange);
 }
 
 void sum_over_peer_memory(const Launcher& launcher, const CommunicatorState& group,
                           const ProductCall& call) {
   ExchangeArgs exchange = group.exchange;
+  if (call.out.empty()) {  // It takes its turn too, or the ranks could fall out of step unnoticed.
+    exchange.tag = empty_tag;
+    const int threads = ProductTiling::of(ProductKind::strided, call.x.dtype()).threads();
+    launcher.launch(kernel, variant_of(ProductKind::strided), {1, threads}, LinearArgs{}, exchange);
+    return;
+  }
   for (; exchange.first_row < call.rows; exchange.first_row += exchange.rows) {
     const std::int64_t left = call.rows - exchange.first_row;
     exchange.rows = std::min(left, capacity / call.out_features);
     exchange.tag = tag_of(call, left);
     launch(launcher, group, call, exchange);
   }
-}
-
-/// An empty call takes its turn too, or the ranks could fall out of step unnoticed.
-void meet_over_peer_memory(const Launcher& launcher, const CommunicatorState& group, DType dtype) {
-  ExchangeArgs exchange = group.exchange;
-  exchange.tag = empty_tag;
-  launcher.launch(kernel, Tile::strided, {1, tiling_of(Tile::strided, dtype).threads()},
-                  LinearArgs{}, exchange);
 }
 
 void sum_by_nccl(const Launcher& launcher, const CommunicatorState& group,
@@ -107,20 +100,18 @@ std::pair<const Engine*, int> check_group(const Call& call) {
   return {&group.engine, group.device};
 }
 
-void run(const Call& call, const Launcher& launcher) {
+[[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
   const CommunicatorState& group = state_of(call.communicator());
-  const ProductCall its(call);
+  const ProductCall its{call};
   group.check();
-  lend_to_graph(launcher.scope(), launcher.stream(), group.memory.shares);
+  lend_to_graph(launcher.scope(), launcher.stream(), group.shares);
   const bool is_small =
       its.out.empty() || (its.rows <= few_rows && its.rows * its.out_features <= capacity);
   if (!group.nccl || (is_small && group.no_peer_memory.empty())) {
     static constinit std::atomic_flag warned;
     if (its.rows > few_rows && !is_small && !warned.test_and_set())
       log::warn("{}: over {} rows will be slow without NCCL: {}", name, few_rows, group.no_nccl);
-    its.out.empty() ? meet_over_peer_memory(launcher, group, call.dtype())
-                    : sum_over_peer_memory(launcher, group, its);
-    return;
+    return sum_over_peer_memory(launcher, group, its);
   }
   // NCCL launches from a thread of its own, where that name means another stream.
   if (launcher.stream() == CU_STREAM_PER_THREAD)

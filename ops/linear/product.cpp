@@ -23,26 +23,6 @@ bool rounds_once(const MatrixProduct& product, bool has_bias) {
 
 }  // namespace
 
-ProductTiling ProductTiling::of(ProductKind kind, DType dtype) {
-  // With equal warps and depths, a sum's terms meet in one order, whatever the rows and columns.
-  static constexpr std::array<ProductTiling, 5> for_16_bits{{{8, 16, 8, 4, 2},
-                                                             {8, 24, 8, 4, 2},
-                                                             {16, 16, 8, 4, 2},
-                                                             {16, 24, 8, 4, 2},
-                                                             {16, 16, 8, 1, 2, false}}};
-  static constexpr std::array<ProductTiling, 5> for_fp32{{{4, 8, 16, 4, 1},
-                                                          {4, 8, 8, 4, 2},
-                                                          {16, 8, 16, 1, 1},
-                                                          {16, 32, 8, 2, 1},
-                                                          {4, 16, 8, 1, 2, false}}};
-  return (dtype == DType::fp32 ? for_fp32 : for_16_bits)[static_cast<std::size_t>(kind)];
-}
-
-Params ProductTiling::constants() const {
-  return {{"rows", rows},   {"columns", columns}, {"warps", warps},
-          {"depth", depth}, {"aligned", aligned}, {"resident_blocks", resident_blocks}};
-}
-
 ProductKind ProductCall::kind(bool wide) const {
   using enum ProductKind;
   const int piece = 16 >> size_shift(x.dtype());

@@ -18,9 +18,26 @@ enum class ProductKind : std::uint8_t { short_narrow, short_wide, tall_narrow, t
 
 /// The constants that product.cuh reads from a Spec.
 struct ProductTiling {
-  static ProductTiling of(ProductKind kind, DType dtype);
+  static ProductTiling of(ProductKind kind, DType dtype) {
+    // With equal warps and depths, a sum's terms meet in one order, whatever the rows and columns.
+    static constexpr std::array<ProductTiling, 5> for_16_bits{{{8, 16, 8, 4, 2},
+                                                               {8, 24, 8, 4, 2},
+                                                               {16, 16, 8, 4, 2},
+                                                               {16, 24, 8, 4, 2},
+                                                               {16, 16, 8, 1, 2, false}}};
+    static constexpr std::array<ProductTiling, 5> for_fp32{{{4, 8, 16, 4, 1},
+                                                            {4, 8, 8, 4, 2},
+                                                            {16, 8, 16, 1, 1},
+                                                            {16, 32, 8, 2, 1},
+                                                            {4, 16, 8, 1, 2, false}}};
+    return (dtype == DType::fp32 ? for_fp32 : for_16_bits)[static_cast<std::size_t>(kind)];
+  }
 
-  Params constants() const;
+  Params constants() const {
+    return {{"rows", rows},   {"columns", columns}, {"warps", warps},
+            {"depth", depth}, {"aligned", aligned}, {"resident_blocks", resident_blocks}};
+  }
+
   int threads() const { return 32 * warps; }
 
   /// The tiles' width that makes the last wave as full as the others. A few blocks on their own
@@ -43,17 +60,6 @@ inline const Variable product_dtype{"dtype", "", "the type of all tensors: fp32,
 
 /// A call's tensors and sizes, by name.
 struct ProductCall {
-  explicit ProductCall(const Call& call, const Operand& residual = std::nullopt)
-      : call(call),
-        x(call.tensor(0)),
-        weight(call.tensor(1)),
-        bias(call.tensor(2)),
-        out(call["out"]),
-        residual(residual),
-        rows(call.rows()),
-        in_features(x.shape().back()),
-        out_features(weight.shape()[0]) {}
-
   ProductKind kind(bool wide) const;
   LinearArgs arguments(std::int64_t tile_columns) const;
 
@@ -67,9 +73,10 @@ struct ProductCall {
                            const std::optional<MatrixProduct>& product) const;
 
   const Call& call;
-  const Operand &x, &weight, &bias, &out;
-  Operand residual;
-  std::int64_t rows, in_features, out_features;
+  Operand residual = std::nullopt;
+  const Operand &x = call.tensor(0), &weight = call.tensor(1), &bias = call.tensor(2);
+  const Operand& out = call["out"];
+  std::int64_t rows = call.rows(), in_features = x.shape().back(), out_features = weight.shape()[0];
 };
 
 /// Their Op::wants_copy: a factor that cuBLASLt could not read where it lies.
