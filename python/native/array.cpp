@@ -122,24 +122,7 @@ const Torch* Torch::get() {
   return instance;
 }
 
-Torch::Torch(nb::handle module)
-    : module_(module),
-      tensor_type_(module.attr("Tensor")),
-      parameter_type_(module.attr("nn").attr("Parameter")),
-      is_grad_enabled_(module.attr("is_grad_enabled")),
-      count_modes_(module.attr("_C").attr("_len_torch_dispatch_stack")),
-      count_function_modes_(module.attr("_C").attr("_len_torch_function_stack")),
-      is_key_on_(module.attr("_C").attr("_dispatch_tls_is_dispatch_key_included")),
-      pre_dispatch_key_(module.attr("_C").attr("DispatchKey").attr("PreDispatch")),
-      is_tracing_(nb::getattr(module.attr("_C"), "_is_tracing", nb::none())),
-      increment_version_(module.attr("_C").attr("_increment_version")),
-      empty_like_(module.attr("empty_like")),
-      new_empty_(tensor_type_.attr("new_empty")),
-      forward_ad_(module.attr("autograd").attr("forward_ad")),
-      python_dispatch_(module.attr("utils").attr("_python_dispatch")),
-      current_level_(nb::steal(PyUnicode_InternFromString("_current_level"))),
-      in_mode_(nb::steal(PyUnicode_InternFromString("_is_in_torch_dispatch_mode"))),
-      exchange_(find_exchange_api(tensor_type_)) {
+Torch::Torch(nb::handle module) : module_(module), exchange_(find_exchange_api(tensor_type_)) {
   for (const TypeNames& names : types) dtypes_.push_back(module.attr(names.torch));
 }
 
@@ -164,8 +147,7 @@ const Torch::Shortcuts* Torch::shortcuts(nb::handle tensor) const {
     return *shortcuts_;
   static constinit Shortcuts its{};
   const auto implementation = nb::cast<std::uintptr_t>(tensor.attr("_cdata"));
-  const nb::bytes path(
-      nb::module_::import_("os").attr("fsencode")(module_.attr("_C").attr("__file__")));
+  const nb::bytes path(nb::module_::import_("os").attr("fsencode")(core_.attr("__file__")));
   void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   const auto find = [&]<class Function>(Function*& function, const char* symbol) {
     return (function = reinterpret_cast<Function*>(dlsym(library, symbol))) != nullptr;
@@ -261,7 +243,7 @@ void Torch::read_attributes(nb::handle tensor, Array& array) const {
 
 Stream Torch::current_stream(int device) const {
   if (exchange_ == nullptr) [[unlikely]] {
-    const nb::object number = module_.attr("_C").attr("_cuda_getCurrentRawStream")(device);
+    const nb::object number = core_.attr("_cuda_getCurrentRawStream")(device);
     return reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(number));
   }
   void* stream = nullptr;

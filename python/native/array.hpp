@@ -93,11 +93,22 @@ class Torch {
   Array read_new(const nb::object& tensor) const;
 
   nb::handle module_;
-  nb::object tensor_type_, parameter_type_;
-  nb::object is_grad_enabled_, count_modes_, count_function_modes_, is_key_on_, pre_dispatch_key_;
-  nb::object is_tracing_, increment_version_, empty_like_, new_empty_;
-  nb::object forward_ad_, python_dispatch_;
-  nb::object current_level_, in_mode_;             ///< Names, interned.
+  nb::object core_ = module_.attr("_C");
+  nb::object tensor_type_ = module_.attr("Tensor");
+  nb::object parameter_type_ = module_.attr("nn").attr("Parameter");
+  nb::object is_grad_enabled_ = module_.attr("is_grad_enabled");
+  nb::object count_modes_ = core_.attr("_len_torch_dispatch_stack");
+  nb::object count_function_modes_ = core_.attr("_len_torch_function_stack");
+  nb::object is_key_on_ = core_.attr("_dispatch_tls_is_dispatch_key_included");
+  nb::object pre_dispatch_key_ = core_.attr("DispatchKey").attr("PreDispatch");
+  nb::object is_tracing_ = nb::getattr(core_, "_is_tracing", nb::none());
+  nb::object increment_version_ = core_.attr("_increment_version");
+  nb::object empty_like_ = module_.attr("empty_like");
+  nb::object new_empty_ = tensor_type_.attr("new_empty");
+  nb::object forward_ad_ = module_.attr("autograd").attr("forward_ad");
+  nb::object python_dispatch_ = module_.attr("utils").attr("_python_dispatch");
+  nb::object current_level_ = nb::steal(PyUnicode_InternFromString("_current_level"));
+  nb::object in_mode_ = nb::steal(PyUnicode_InternFromString("_is_in_torch_dispatch_mode"));
   std::vector<nb::object> dtypes_;                 ///< In the order of DType.
   const dlpack::ExchangeApi* exchange_ = nullptr;  ///< From torch 2.10 on.
   mutable std::optional<const Shortcuts*> shortcuts_;
