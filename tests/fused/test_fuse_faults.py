@@ -134,3 +134,17 @@ def test_scatter_reports_an_index_out_of_range():
         with pytest.raises(fusejit.DriverError):
             one_hot(torch.zeros(1, 4), torch.tensor([[index]]))
     del host
+
+
+def test_an_operator_is_not_taken_for_torchs_of_the_same_name():
+    @torch.library.custom_op("fuse_tests::softmax", mutates_args=())
+    def softmax(x: torch.Tensor, dim: int) -> torch.Tensor:
+        return x + dim
+
+    @torch.overrides.wrap_torch_function(lambda x: (x,))
+    def sigmoid(x):
+        return x + 1
+
+    for function in lambda x: torch.ops.fuse_tests.softmax(x, -1), lambda x: sigmoid(x):
+        with pytest.raises(fusejit.FusionError, match="not among the operations"):
+            fusejit.fuse(function).plan(torch.ones(2, 4))

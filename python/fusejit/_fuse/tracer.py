@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusejit._errors import FusionError, InvalidArgumentError
-from fusejit._fuse import reductions  # noqa: F401
+from fusejit._fuse import products, reductions  # noqa: F401
 from fusejit._fuse.axes import BATCH, mark
 from fusejit._fuse.constants import CASTS
 from fusejit._fuse.indexing import assigned, put
@@ -86,8 +86,8 @@ _PROPERTIES: dict[str, Callable[..., Any]] = {
 _ADVICE = {
     "__bool__ item tolist __float__ __int__ __index__ numpy __array__ __format__ equal allclose":
         "it needs a tensor's value, which is not known while tracing; choose with torch.where",
-    "matmul linear mm bmm einsum addmm __rmatmul__ scaled_dot_product_attention conv1d conv2d":
-        "a product is not row-wise; pass its result as an argument",
+    "matmul mm bmm einsum addmm __rmatmul__ scaled_dot_product_attention conv1d conv2d":
+        "of the products only linear can be fused; pass this one's result as an argument",
     "rand rand_like randn randn_like randint bernoulli normal multinomial":
         "a fused function has no random numbers; pass them as an argument",
     "requires_grad register_hook retain_grad":
@@ -101,7 +101,11 @@ APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
 def name_of(func: Any) -> str:
+    """A custom operator, or another package's function, may have the name of one of torch's."""
     name: str = func.__name__
+    module = getattr(func, "__module__", None) or "torch"
+    if module.partition(".")[0] != "torch" or module.startswith("torch._ops."):
+        return name if module == "torch._ops.aten" else f"{module}.{name}"
     return func.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
