@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fusejit/activation.hpp"
+#include "fusejit/attention.hpp"
 #include "fusejit/communicator.hpp"
 #include "fusejit/config.hpp"
 #include "fusejit/conv.hpp"

@@ -159,9 +159,10 @@ std::vector<ConstTensor> add_examples(Call& call, const nb::tuple& given, bool i
       if (!dtype) {
         const Signature::Tensor& tensor =
             its.tensors.at(i < its.inputs ? i : i - its.options.size());
-        const bool is_index = !tensor.forms.empty() && tensor.forms[0].fixed == DType::int32;
+        const auto fixed = tensor.forms.empty() ? std::nullopt : tensor.forms[0].fixed;
         reject("{}: {} is {}; it must be {}", name, tensor.name,
-               nb::str(nb::object(given[i][0])).c_str(), is_index ? "int32" : "fp32, fp16 or bf16");
+               nb::str(nb::object(given[i][0])).c_str(),
+               fixed ? name_of(*fixed) : "fp32, fp16 or bf16");
       }
       tensors[i].dtype = *dtype;
       for (const nb::handle size : given[i][1])

@@ -36,8 +36,9 @@ extern "C" char* anchor() {{ static thread_local char place; return &place; }}
 def _for_host(text):
     def call(found):
         operands = re.findall(r'"[=+]?[a-z]"\(((?:[^()]|\([^()]*\))*)\)', found[2])
-        name = found[1].replace(".", "_")
-        return f"ptx::{name}({', '.join(operands)});" if name and ":" not in name else ";"
+        name = re.sub(r"\W+", "_", found[1])
+        is_needed = name.startswith("ld_") or (name and ":" not in found[1])
+        return f"ptx::{name}({', '.join(operands)});" if is_needed else ";"
 
     text = re.sub(r'\basm(?: volatile)?\("([\w.:]*)[^"]*"(.*?)\);', call, text, flags=re.S)
     return re.sub(r"__shared__ (alignas\(\d+\) )?", r"\1static thread_local ", text)

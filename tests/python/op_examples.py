@@ -53,7 +53,10 @@ def draw(op, choose):
         else:
             dtype, dimensions = choose(re.findall(r"(\w*)\[(.*?)\]", kind))
             shape = [each for words in dimensions.split(", ") for each in sizes(words)]
-            found[name] = torch.int32 if dtype == "int32" else torch.float32, shape
+            found[name] = (
+                {"int32": torch.int32, "bool": torch.bool}.get(dtype, torch.float32),
+                shape,
+            )
     return found | {name: found[model] for name, model in models.items()}
 
 
@@ -76,6 +79,8 @@ def arguments_of(name, which, make):
 
     def tensor(key, dtype, shape):
         made = make(*shape)
+        if dtype == torch.bool:
+            return made.detach() > -0.5
         if dtype == torch.int32:
             numbers = torch.arange(made.numel(), dtype=dtype, device=made.device)
             return numbers.reshape(shape) // (2 * len(shape) - 1)

@@ -15,6 +15,7 @@
 #define threadIdx (thread_place()->thread)
 #define blockIdx (thread_place()->block)
 #define blockDim (thread_place()->block_size)
+#define gridDim (thread_place()->grid_size)
 
 extern "C" {
 float expf(float), expm1f(float), exp2f(float), logf(float), log1pf(float), sqrtf(float),
@@ -28,6 +29,7 @@ float expf(float), expm1f(float), exp2f(float), logf(float), log1pf(float), sqrt
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline unsigned __float2uint_rn(float value) { return static_cast<unsigned>(rintf(value)); }
+inline int min(int a, int b) { return a < b ? a : b; }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float __frsqrt_rn(float x) { return static_cast<float>(1 / __builtin_sqrt(x)); }
 inline float rsqrtf(float x) { return __frsqrt_rn(x); }
@@ -35,6 +37,9 @@ inline float normcdff(float x) {
   return static_cast<float>(__builtin_erfc(-x / __builtin_sqrt(2)) / 2);
 }
 
+inline unsigned __umulhi(unsigned a, unsigned b) {
+  return static_cast<unsigned>(1ULL * a * b >> 32);
+}
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return static_cast<unsigned long long>(static_cast<unsigned __int128>(a) * b >> 64);
 }
@@ -47,6 +52,15 @@ inline int __shfl_xor_sync(unsigned mask, int value, int distance) {
 }
 inline float __shfl_xor_sync(unsigned /*mask*/, float value, int distance) {
   return __uint_as_float(static_cast<unsigned>(shuffle_xor(__float_as_uint(value), distance)));
+}
+
+inline float __shfl_sync(unsigned mask, float value, int source, unsigned width) {
+  return __shfl_xor_sync(mask, value, static_cast<int>(threadIdx.x % width) ^ source);
+}
+inline bool __any_sync(unsigned mask, int holds) {
+  for (int distance = 1; distance < 32; distance *= 2)
+    holds |= __shfl_xor_sync(mask, holds, distance);
+  return holds != 0;
 }
 
 namespace ptx {
@@ -72,6 +86,45 @@ inline void rcp_approx_ftz_f32(float& out, float x) { out = 1 / x; }
 inline void div_full_f32(float& out, float a, float b) { out = a / b; }
 inline void max_NaN_f32(float& out, float a, float b) { out = a > b || a != a ? a : b; }
 inline void min_NaN_f32(float& out, float a, float b) { out = a < b || a != a ? a : b; }
+
+inline void ld_global_L1_no_allocate_L2_256B_v4_u32(unsigned& a, unsigned& b, unsigned& c,
+                                                    unsigned& d, const void* address) {
+  struct alignas(16) Words {
+    unsigned a, b, c, d;
+  };
+  const Words words = *static_cast<const Words*>(address);
+  a = words.a, b = words.b, c = words.c, d = words.d;
+}
+
+/// Lane 4 i + j has columns 2 j, 2 j + 1, 2 j + 8 and 2 j + 9 of A's rows i and i + 8, the same of
+/// B's column i, and gets those two rows' sums in columns 2 j and 2 j + 1.
+template <float (*widen)(unsigned short)>
+void multiply_tiles(float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1,
+                    unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+  struct Lane {
+    unsigned words[2][6];  // A lane may be one product ahead of another.
+    int turn;
+  };
+  static thread_local Lane lanes[1024];
+  Lane* const warp = lanes + threadIdx.x / 32 * 32;
+  const unsigned own = threadIdx.x % 32, given[]{a0, a1, a2, a3, b0, b1};
+  const int turn = warp[own].turn ^= 1;
+  for (int i = 0; i < 6; ++i) warp[own].words[turn][i] = given[i];
+  shuffle_xor(0, 0);
+  float* const sums[]{&d0, &d1, &d2, &d3};
+  for (unsigned out = 0; out < 4; ++out) {
+    for (unsigned k = 0; k < 16; ++k) {
+      const unsigned a = warp[own / 4 * 4 + k % 8 / 2].words[turn][out / 2 + k / 8 * 2];
+      const unsigned b = warp[(own % 4 * 2 + out % 2) * 4 + k % 8 / 2].words[turn][4 + k / 8];
+      *sums[out] += widen(a >> k % 2 * 16) * widen(b >> k % 2 * 16);
+    }
+  }
+}
+
+inline float from_fp16(unsigned short x) { return __builtin_bit_cast(_Float16, x); }
+inline float from_bf16(unsigned short x) { return __uint_as_float(unsigned{x} << 16); }
+constexpr auto mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32 = multiply_tiles<from_fp16>;
+constexpr auto mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32 = multiply_tiles<from_bf16>;
 
 /// Reads it, so that an address outside the tensors would show.
 inline void prefetch_global_L2(const void* address) {

@@ -86,13 +86,14 @@ void run_warp(std::size_t first, std::size_t end) {
   }
 }
 
-void run_block(Index3 index, const unsigned* size, std::barrier<>& cluster) {
+void run_block(Index3 index, Index3 grid, const unsigned* size, std::barrier<>& cluster) {
   const std::size_t threads = std::size_t{size[0]} * size[1] * size[2];
   while (own->fibers.size() < threads) add_fiber();
   for (unsigned i = 0; i < threads; ++i) {
     own->fibers[i].index = {{i % size[0], i / size[0] % size[1], i / size[0] / size[1]},
                             index,
-                            {size[0], size[1], size[2]}};
+                            {size[0], size[1], size[2]},
+                            grid};
     own->fibers[i].state = ready;
   }
   for (Fiber::State waits = ready; waits != done;) {
@@ -120,7 +121,8 @@ bool run_grid(void (*function)(const void*), const void* its_argument, char* (*s
     own = &blocks.at(rank);
     own->anchor = shared_anchor();
     for (unsigned y = 0; y < grid[1]; ++y) {
-      for (unsigned x = rank; x < grid[0]; x += cluster) run_block({x, y, 0}, block, meeting);
+      for (unsigned x = rank; x < grid[0]; x += cluster)
+        run_block({x, y, 0}, {grid[0], grid[1], 1}, block, meeting);
     }
   };
   {

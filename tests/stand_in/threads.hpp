@@ -7,7 +7,7 @@ struct Index3 {
 };
 
 struct ThreadPlace {
-  Index3 thread, block, block_size;
+  Index3 thread, block, block_size, grid_size;
 };
 
 extern "C" {

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusejit._definitions.attention import by_group, probabilities
 from fusejit._definitions.common import SLOPES, widened
 from fusejit._definitions.rows import halves, rms_norm, rotated
 from fusejit._errors import InvalidArgumentError
@@ -94,7 +95,21 @@ def linear(
     return (*restored(product(dsum, x, weight, x_grad, weight_grad, bias_grad), scale), dy)
 
 
+def decode_attention(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None,
+    scale: float,
+) -> Gradients:  # fmt: skip
+    with torch.autocast(dy.device.type, enabled=False):
+        p, dy = probabilities(q, k, mask, bias, scale), by_group(dy, k)
+        dp = dy @ widened(v).mT
+        dscores = p * (dp - (p * dp).sum(-1, keepdim=True))
+        dq, dk, dv = scale * dscores @ widened(k), scale * dscores.mT @ by_group(q, k), p.mT @ dy
+    dbias = None if bias is None else dscores.reshape(bias.shape).to(bias.dtype)
+    return dq.reshape(q.shape).to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, dbias
+
+
 COMPOSITES: dict[str, Callable[..., Any]] = {
+    "decode_attention": decode_attention,
     "fused_add_rms_norm": fused_add_rms_norm,
     "rms_norm_split_rope": rms_norm_split_rope,
     "linear": linear,

@@ -99,7 +99,7 @@ class Node:
             detached = [each.detach() for each in inputs]
             statistics = _forward(program.text, detached, self.rows, numbers, True)[self.count :]
 
-        known = [*inputs, *grads, *statistics]
+        known: list[Any] = [*inputs, *grads, *statistics]
         own = [known[at] for at in backward.inputs] or [it for it in grads if it is not None]
         numbers = [numbers[at] for at in backward.numbers]
         if not needs_gradient(*own) and is_unseen(own):
