@@ -75,9 +75,9 @@ struct ColumnMap {
 
 class Lowering {
  public:
-  /// Thrown for a reduction that an earlier kernel must store.
+  /// Thrown for a reduction or a product that an earlier kernel must store.
   struct Needs {
-    NodePtr reduction;
+    NodePtr node;
   };
 
   Lowering(const std::vector<Target>& targets, std::int64_t groups, const Stored& stored)
@@ -85,6 +85,32 @@ class Lowering {
     body_.groups = groups;
     survey(targets);
     for (const auto& [output, slot] : targets) write(output, slot);
+  }
+
+  Lowering(const std::vector<Segment>& segments, Slot factor, const Stored& stored)
+      : stored_(stored) {
+    const auto& operands = segments.front().products.front()->operands;
+    const auto add_factor = [&](Slot slot) {
+      const int tensor = add_tensor(slot, operands[1]->dtype, false);
+      align(tensor, 16 / bytes_of(operands[1]->dtype));
+      return tensor;
+    };
+    body_.factor = add_factor(factor);
+    body_.factor_width = operands[0]->width;
+    for (const Segment& segment : segments) {
+      const auto loop = static_cast<int>(body_.loops.size());
+      body_.loops.push_back({segment.products.front()->width, 1});
+      const Index t = terms().variable({.code = "t", .loop = loop, .uses_others = true},
+                                       body_.loops[loop].packs - 1);
+      own_column_ = {loop, t, t};
+      values_.clear();
+      for (int i = 0; const NodePtr& product : segment.products) {
+        body_.loops[loop].weights.push_back(add_factor(product->operands[1]->place()));
+        values_[{product.get(), product->width == 1 ? Index() : t}] =
+            terms().add({.code = formatted("sums[{}]", i++), .type = "float", .loop = loop});
+      }
+      for (const auto& [output, slot] : segment.targets) write(output, slot);
+    }
   }
 
   Body take() { return std::move(body_); }
@@ -121,6 +147,7 @@ class Lowering {
 
   /// What a thread takes of a row of this width in one step.
   std::vector<Place> places(std::int64_t width) {
+    if (own_column_) return {*own_column_};
     const std::int64_t columns = width / body_.groups;
     const auto [cat_groups, cat_part] = maps_[width];
     std::int64_t part = columns, parts = 1;
@@ -194,6 +221,8 @@ class Lowering {
         return elementwise(node, column);
       case Role::reduction:
         return reduced(pointer, column);
+      case Role::product:
+        throw Needs{pointer};  // NOLINT
       default:
         return mapped(node, column);
     }
@@ -253,7 +282,8 @@ class Lowering {
   }
 
   int reduced(const NodePtr& node, const Index& column) {
-    if (node->groups() != body_.groups || column != group()) throw Needs{node};  // NOLINT
+    if (own_column_ || node->groups() != body_.groups || column != group())
+      throw Needs{node};  // NOLINT
     const std::string_view type = type_of(node->kind());
     const NodePtr& operand = node->operands[0];
     if (const auto its = exponentials_.find({operand.get(), node->groups()});
@@ -296,7 +326,7 @@ class Lowering {
       if (!term.uses_element) alignment = power_dividing(factor, alignment);
       loop = std::max(loop, term.loop);
     }
-    if (loop < 0) return alone();
+    if (loop < 0 || own_column_) return alone();
 
     const int pack = body_.loops[loop].pack;
     const auto offsets = terms()[terms().term_of(offset)].by_element;
@@ -352,6 +382,7 @@ class Lowering {
   Body body_;
   const Stored& stored_;
   int pack_ = max_pack;
+  std::optional<Place> own_column_;         ///< In an epilogue.
   std::map<std::int64_t, ColumnMap> maps_;  ///< By width.
   std::map<std::pair<const Node*, std::int64_t>, NodePtr> exponentials_;
   std::map<std::pair<const Node*, Index>, int> values_;
@@ -404,7 +435,14 @@ std::variant<Body, NodePtr> lower(const std::vector<Target>& targets, std::int64
                                   const Stored& stored) try {
   return Lowering(targets, groups, stored).take();
 } catch (const Lowering::Needs& needs) {
-  return needs.reduction;
+  return needs.node;
+}
+
+std::variant<Body, NodePtr> lower_epilogue(const std::vector<Segment>& segments, Slot factor,
+                                           const Stored& stored) try {
+  return Lowering(segments, factor, stored).take();
+} catch (const Lowering::Needs& needs) {
+  return needs.node;
 }
 
 std::string device_type(DType dtype) {

@@ -17,6 +17,7 @@ struct Body {
   struct Loop {
     std::int64_t packs;
     int pack;
+    std::vector<int> weights = {};  ///< In an epilogue, the tensors whose products it finishes.
   };
 
   struct Tensor {
@@ -63,6 +64,8 @@ struct Body {
 
   /// The kernel works on each of this many equal parts of a row by itself.
   std::int64_t groups = 1;
+  int factor = -1;  ///< In an epilogue, the tensor that its weights are multiplied by.
+  std::int64_t factor_width = 0;
   int function_registers = 0;  ///< About what functions such as exp of each element take.
   Terms terms;
   std::vector<Loop> loops;
@@ -77,13 +80,24 @@ struct Target {
   Slot slot;
 };
 
-/// The reductions that earlier kernels have left in the workspace.
+/// The reductions and products that earlier kernels have left in the workspace.
 using Stored = std::map<const Node*, Slot>;
 
 /// Gives the kernel that writes `targets`; or else a reduction that it needs in a thread that takes
 /// no part in it, and so an earlier kernel must store.
 std::variant<Body, NodePtr> lower(const std::vector<Target>& targets, std::int64_t groups,
                                   const Stored& stored);
+
+/// Targets of one width, and the one or two products that they are elementwise functions of.
+struct Segment {
+  std::vector<Target> targets;
+  std::vector<NodePtr> products;
+};
+
+/// Likewise for the end of a kernel that multiplies the row in `factor`. There a thread has one
+/// column of one segment, which is one of the Body's loops.
+std::variant<Body, NodePtr> lower_epilogue(const std::vector<Segment>& segments, Slot factor,
+                                           const Stored& stored);
 
 /// As a kernel spells it.
 std::string device_type(DType dtype);

@@ -163,6 +163,10 @@ Graph Graph::traced(std::vector<Output> outputs) {
   return graph;
 }
 
+bool Graph::has_products() const {
+  return std::ranges::any_of(nodes, [](const NodePtr& it) { return it->is(Role::product); });
+}
+
 void Graph::rewrite(const std::function<void(const Node& old, Node& copy)>& change) {
   NodePool pool;
   std::unordered_map<const Node*, NodePtr> made;

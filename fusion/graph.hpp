@@ -44,6 +44,8 @@ class Graph {
   static Graph parse(std::string_view text);
   std::string text() const;
 
+  bool has_products() const;
+
   std::vector<Output> outputs;
   std::vector<NodePtr> nodes;   ///< Each after its operands.
   std::vector<NodePtr> inputs;  ///< By their places, which are 0, 1 and so on.

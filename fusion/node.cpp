@@ -20,6 +20,13 @@ std::int64_t width_of(const Node& node) {
   const auto [groups, first, second] = node.attributes;
   if (node.is(Role::input) || node.is(Role::columns)) return node.width;
   if (node.operands.empty()) return 1;
+  if (node.is(Role::product)) {
+    const Node &x = *node.operands[0], &matrix = *node.operands[1];
+    expect(matrix.is(Role::input) && matrix.operands.empty() && matrix.dtype <= DType::bf16, node,
+           "a weight that is an argument, in fp32, fp16 or bf16");
+    expect(matrix.width % x.width == 0, node, "a weight whose rows are as wide as x");
+    return matrix.width / x.width;
+  }
   std::int64_t widest = 1, total = 0;
   for (const NodePtr& each : node.operands) {
     widest = std::max(widest, each->width);

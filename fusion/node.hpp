@@ -46,6 +46,7 @@ struct Primitive {
     cat,
     gather,
     reduction,
+    product,  ///< Of a row and a matrix. That is an input, with its rows end to end.
   };
 
   enum class Typing : std::uint8_t {

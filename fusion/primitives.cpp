@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "fusion/node.hpp"
+#include "support/error.hpp"
 #include "support/text.hpp"
 
 namespace fusejit::fusion {
@@ -82,6 +83,10 @@ Expr of_activation(const Reverse& its) {
   if (its.node.attributes[0] == static_cast<int>(Activation::relu))
     return where(its.a <= 0, 0.0f, its.dy);
   return its.dy * apply("slope", {its.a}, its.node.attributes);
+}
+
+Expr of_product(const Reverse& /*its*/) {
+  reject("a fused product has no backward pass; to train, call linear between two functions");
 }
 
 constexpr float erf_slope = 2 * std::numbers::inv_sqrtpi_v<float>;
@@ -167,6 +172,8 @@ constexpr Primitive table[]{
   // The sum of exp(x - amax(x)), found in the same pass as the maximum. That counts as a constant.
   with("groups", {"sum_exp", reduction, 1, real, "SumExp",
                   FUSEJIT_D(spread(dy, a) * exp(a - spread(detach(restructure("amax", {a}, {y.width()})), a)))}),
+
+  {"product", product, 2, real, "", of_product},
 };
 // clang-format on
 

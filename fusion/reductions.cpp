@@ -37,6 +37,17 @@ Expr sum(const Expr& x, int dim) {
 }
 Expr mean(const Expr& x, int dim) { return sum(real(x, "mean"), dim) / size_along(x, dim); }
 
+Expr linear(const Expr& x, const Expr& weight) {
+  const Dims& sizes = weight.shape();
+  if (sizes.size() != 2) reject("linear's weight must have two dimensions");
+  if (x.width() != sizes[1] || x.dtype() != weight.dtype()) {
+    reject("linear's x is {} of width {}, but its weight's rows are {} of width {}",
+           name_of(x.dtype()), x.width(), name_of(weight.dtype()), sizes[1]);
+  }
+  const NodePtr rounded = cast(x, x.dtype()).node();
+  return flat(make_node({&primitive("product"), {rounded, weight.node()}, {}, x.dtype()}));
+}
+
 Expr amax(const Expr& x, int dim) {
   return retyped(reduce("amax", is_real(x) ? x : cast(x, DType::int64), dim), x.dtype());
 }

@@ -40,9 +40,24 @@ struct TiledBody {
   /// has no room, is made in each stage that uses it instead.
   std::vector<int> held_loads() const;
 
+  bool has_products() const { return body.factor >= 0; }
+
   Body body;
   Tiling tiling;
+
+  /// With products, `body` is their epilogue. This makes their factor, unless that is in memory.
+  std::shared_ptr<const TiledBody> prologue = {};
 };
+
+/// A kernel with products takes up to this many rows, and this many segments.
+inline constexpr int max_product_rows = 16, max_segments = 8;
+
+/// How many rows of a prologue's result fit in a block's shared memory. For a call with more, a
+/// launch of its own leaves them in the workspace.
+inline int held_factor_rows(const Body& epilogue) {
+  const auto bytes = epilogue.factor_width * size_of(epilogue.tensors[epilogue.factor].dtype);
+  return static_cast<int>(std::min<std::size_t>((32 << 10) / bytes, 2));
+}
 
 /// Most graphs need one kernel. One that reduces over groups of several sizes needs more.
 struct Schedule {
@@ -52,18 +67,23 @@ struct Schedule {
   bool can_overwrite(Slot input, Slot output) const;
 
   std::vector<TiledBody> kernels;  ///< In the order of their launches.
-  std::vector<NodePtr> stored;     ///< The reductions in the workspace, by their slots.
+  std::vector<NodePtr> stored;     ///< The values in the workspace, by their slots.
 };
 
 /// None if the kernel sums over rows, and a row is too wide to hold.
 std::optional<Tiling> choose_tiling(const Body& body, bool has_clusters);
 
+/// A block of a kernel with products makes each row by itself. None if it cannot hold one.
+std::optional<Tiling> prologue_tiling(const Body& body);
+inline constexpr Tiling product_tiling{.row_threads = 256, .resident_blocks = 2};
+
 /// The one that its source includes.
-inline std::string_view template_of(const Tiling& tiling) {
-  return tiling.sums ? "fused/row_walk" : "fused/kernel";
+inline std::string_view template_of(const TiledBody& kernel) {
+  if (kernel.has_products()) return "fused/products";
+  return kernel.tiling.sums ? "fused/row_walk" : "fused/kernel";
 }
 
-/// The CUDA of a template `name<Spec>`, which takes one FusedArguments.
+/// The CUDA of a template `name<Spec>`, which takes one FusedArguments or ProductArguments.
 std::string source_of(const TiledBody& kernel, std::string_view name, std::size_t numbers);
 
 }  // namespace fusejit::fusion

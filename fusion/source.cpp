@@ -2,11 +2,7 @@
 #include <algorithm>
 #include <set>
 
-#include <fmt/args.h>
-
-#include "fusion/schedule.hpp"
-#include "support/format.hpp"
-#include "support/text.hpp"
+#include "fusion/code.hpp"
 
 namespace fusejit::fusion {
 
@@ -14,100 +10,20 @@ namespace {
 
 using Sink = Body::Sink;
 
-/// Lines of code, and the names that are in scope.
-class Code {
- public:
-  explicit Code(const Terms& terms) : terms_(terms) {}
-
-  template <class... Args>
-  void line(fmt::format_string<const Args&...> format, const Args&... args) {
-    const std::string text = formatted(format, args...);
-    text_ +=
-        std::string(text.empty() || text[0] == '#' ? 0 : 2 * scopes_.size(), ' ') + text + '\n';
-  }
-
-  template <class Inside>
-  void block(const std::string& head, Inside inside) {
-    line("{} {{", head);
-    scopes_.emplace_back();
-    inside();
-    scopes_.pop_back();
-    line("}}");
-  }
-
-  /// Declares what `roots` need: the values of the whole row, or else those that are shared or
-  /// long.
-  void declare(const std::vector<int>& roots, bool whole_row) {
-    std::map<int, int> uses;
-    const auto count = [&](const auto& self, int id) -> void {
-      if (is_named(id) || uses[id]++ > 0) return;
-      const Term& term = terms_[id];
-      for (const int each : term.operands) {
-        self(self, each);
-        const bool crosses = term.loop >= 0 && terms_[each].loop < 0;
-        if ((crosses || term.code == "{0} * {0}") && !is_named(each)) ++uses[each];
-      }
-    };
-    for (const int root : roots) {
-      count(count, root);
-      if (whole_row && !is_named(root)) ++uses[root];
-    }
-    for (const auto& [id, times] : uses) {
-      const Term& term = terms_[id];
-      if (term.operands.empty() || (whole_row && term.loop >= 0) || term.load >= 0) continue;
-      if (const std::string text = of(id); times > 1 || text.size() > 56) {
-        line("const {} v{} = {};", term.type, id, text);
-        scopes_.back().insert(id);
-      }
-    }
-  }
-
-  std::string of(int id) const {
-    if (is_named(id)) return formatted("v{}", id);
-    const Term& term = terms_[id];
-    fmt::dynamic_format_arg_store<fmt::format_context> operands;
-    for (const int each : term.operands) {
-      const bool encloses = is_infix(term) && is_infix(terms_[each]) && !is_named(each);
-      operands.push_back(encloses ? '(' + of(each) + ')' : of(each));
-    }
-    return formatted_list(term.code, operands);
-  }
-
-  const std::string& text() const { return text_; }
-
- private:
-  static bool is_infix(const Term& term) {
-    return !term.operands.empty() && !term.code.ends_with(')') && !term.code.ends_with(']');
-  }
-
-  bool is_named(int id) const {
-    return std::ranges::any_of(scopes_, [&](const auto& names) { return names.contains(id); });
-  }
-
-  const Terms& terms_;
-  std::vector<std::set<int>> scopes_;
-  std::string text_;
-};
-
 class Printer {
  public:
-  explicit Printer(const TiledBody& kernel)
+  Printer(const TiledBody& kernel, Code& code)
       : body_(kernel.body),
         tiling_(kernel.tiling),
-        code_(body_.terms),
+        code_(code),
         last_(body_.last_stage()),
         to_hold_(kernel.held_loads()) {}
 
-  std::string print(std::string_view name, std::size_t numbers) {
-    code_.line("#include \"templates/{}.cuh\"\n\nnamespace fusejit {{\n", template_of(tiling_));
-    code_.line(
-        "template <class Spec>\n__global__ void __launch_bounds__({}, Spec::resident_blocks)",
-        tiling_.block_threads());
-    code_.block(formatted("    {}(const __grid_constant__ FusedArguments<{}, {}> arguments)", name,
-                          body_.tensors.size(), numbers),
-                [&] { sums() ? print_many_rows() : print_one_row(); });
-    code_.line("\n}}  // namespace fusejit");
-    return code_.text();
+  void print() { sums() ? print_many_rows() : print_one_row(); }
+
+  void print_prologue() {
+    turn_ = "row";
+    for (int stage = 0; stage <= last_; ++stage) print_stage(stage);
   }
 
  private:
@@ -115,7 +31,7 @@ class Printer {
 
   void print_one_row() {
     code_.line("const auto [row, g, lane] = own_row<Spec>();");
-    print_rows("row");
+    print_rows(code_, body_, "row");
     code_.line("wait_for_previous_kernel();");
     if (tiling_.block_rows > 1) code_.line("if (row >= arguments.map.rows) return;");
     for (int stage = 0; stage <= last_; ++stage) print_stage(stage);
@@ -130,7 +46,7 @@ class Printer {
     }
     if (tiling_.cluster > 1) code_.line("open_mailboxes<Spec>();");
     code_.block("for (; walk.has_lap(); walk.next_lap())", [&] {
-      print_rows("walk.start_lap()");
+      print_rows(code_, body_, "walk.start_lap()");
       code_.line("wait_for_previous_kernel();");
       code_.line("release_next_kernel();");
       code_.block("for (; walk.goes_on(); walk.advance())", [&] {
@@ -141,7 +57,7 @@ class Printer {
       });
     });
     code_.line("");
-    print_rows("walk.run_start()");
+    print_rows(code_, body_, "walk.run_start()");
     for (const Sink& sink : body_.sinks) {
       if (sink.kind != Sink::Kind::sum_over_rows) continue;
       each_step(sink.loop, [&] {
@@ -153,16 +69,6 @@ class Printer {
             sink.pitch);
       });
     }
-  }
-
-  void print_rows(std::string_view row) {
-    std::vector<std::string> names;
-    for (const Body::Tensor& each : body_.tensors) {
-      names.push_back(formatted("row{}", names.size()));
-      code_.line("auto {} = first_row<{}{}>(arguments.tensors[{}]);", names.back(),
-                 each.is_written ? "" : "const ", device_type(each.dtype), names.size() - 1);
-    }
-    code_.line("find_rows(arguments.map, {}, {});", row, join(names, ", "));
   }
 
   /// Loads, then values and stores, then the reductions that the next stage waits for.
@@ -201,8 +107,7 @@ class Printer {
       print_loops(stage);
     }
     if (reductions.empty()) return;
-    code_.line("reduce_row<Spec, {}>({}, {});", stage, sums() ? "walk.turn" : "0",
-               join(reductions, ", "));
+    code_.line("reduce_row<Spec, {}>({}, {});", stage, turn_, join(reductions, ", "));
     if (stage + 1 == last_ && !sums()) code_.line("release_next_kernel();");
     if (!carries_into(stage + 1)) keep_packed();
   }
@@ -424,16 +329,44 @@ class Printer {
 
   const Body& body_;
   const Tiling& tiling_;
-  Code code_;
+  Code& code_;
   int last_;
+  std::string_view turn_ = sums() ? "walk.turn" : "0";
   std::vector<int> to_hold_;
   std::set<int> declared_, held_;  ///< Loads.
 };
 
 }  // namespace
 
+void print_rows(Code& code, const Body& body, std::string_view row) {
+  std::vector<std::string> names;
+  for (const Body::Tensor& each : body.tensors) {
+    names.push_back(formatted("row{}", names.size()));
+    code.line("auto {} = first_row<{}{}>(arguments.tensors[{}]);", names.back(),
+              each.is_written ? "" : "const ", device_type(each.dtype), names.size() - 1);
+  }
+  code.line("find_rows(arguments.map, {}, {});", row, join(names, ", "));
+}
+
+void print_prologue(Code& code, const TiledBody& prologue) {
+  Printer(prologue, code).print_prologue();
+}
+
 std::string source_of(const TiledBody& kernel, std::string_view name, std::size_t numbers) {
-  return Printer(kernel).print(name, numbers);
+  const std::size_t tensors = kernel.body.tensors.size();
+  const std::string parameter =
+      kernel.has_products() ? formatted("ProductArguments<{}, {}, {}> all", tensors, numbers,
+                                        kernel.prologue ? kernel.prologue->body.tensors.size() : 0)
+                            : formatted("FusedArguments<{}, {}> arguments", tensors, numbers);
+  Code code(kernel.body.terms);
+  code.line("#include \"templates/{}.cuh\"\n\nnamespace fusejit {{\n", template_of(kernel));
+  code.line("template <class Spec>\n__global__ void __launch_bounds__({}, Spec::resident_blocks)",
+            kernel.tiling.block_threads());
+  code.block(formatted("    {}(const __grid_constant__ {})", name, parameter), [&] {
+    kernel.has_products() ? print_products(code, kernel) : Printer(kernel, code).print();
+  });
+  code.line("\n}}  // namespace fusejit");
+  return code.text();
 }
 
 }  // namespace fusejit::fusion

@@ -171,6 +171,16 @@ int resident_blocks(const Body& body, const Demand& demand, const Tiling& tiling
 
 }  // namespace
 
+std::optional<Tiling> prologue_tiling(const Body& body) {
+  const Demand demand(body);
+  Tiling tiling = product_tiling;
+  tiling.steps = static_cast<int>(ceiling(demand.packs, tiling.team()));
+  tiling.stages = body.last_stage() + 1;
+  if (demand.registers > 64 * tiling.team() || tiling.steps > demand.most_steps)
+    return std::nullopt;
+  return tiling;
+}
+
 std::optional<Tiling> choose_tiling(const Body& body, bool has_clusters) {
   const Demand demand(body);
   const bool sums = body.has(Sink::Kind::sum_over_rows);

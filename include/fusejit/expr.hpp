@@ -123,6 +123,10 @@ FUSEJIT_API Expr var(const Expr& x, double correction = 0, int dim = -1);
 FUSEJIT_API Expr norm(const Expr& x, double p = 2, int dim = -1);
 FUSEJIT_API Expr logsumexp(const Expr& x, int dim = -1);
 
+/// x weight^T, for a call of at most 16 rows. `weight` is a Weight. As in PyTorch, x is rounded to
+/// its type first. It has no gradient.
+FUSEJIT_API Expr linear(const Expr& x, const Expr& weight);
+
 // What those make.
 
 FUSEJIT_API Expr softmax(const Expr& x, int dim = -1);

@@ -19,6 +19,11 @@ struct Number : Expr {
   explicit Number(const Expr& value) : Expr(value) {}
 };
 
+/// A contiguous tensor of [outputs, inputs], for `linear`. All rows share it.
+struct Weight : Expr {
+  explicit Weight(const Expr& value) : Expr(value) {}
+};
+
 /// `{a, b}` or a container, for the length of a call.
 template <class T>
 struct List : std::span<const T> {
@@ -41,7 +46,7 @@ class FUSEJIT_API Fused {
   void operator()(const Engine& engine, Stream stream, List<Tensor> outputs, Tensors inputs,
                   Numbers numbers = {}, Workspace workspace = {}) const;
 
-  /// It is 0 unless the function reduces over groups of several sizes.
+  /// It is 0 unless the function has products, or reduces over groups of several sizes.
   std::size_t workspace(List<Tensor> outputs, Tensors inputs, Numbers numbers = {}) const;
 
   /// Writes each of `gradients` that is there, which has its input's shape and type. An output that
@@ -62,7 +67,7 @@ class FUSEJIT_API Fused {
   friend Fused fuse(Function function);
   struct State;
 
-  enum class Parameter : std::uint8_t { tensor, optional_tensor, number, constant };
+  enum class Parameter : std::uint8_t { tensor, optional_tensor, weight, number, constant };
 
   /// What a trace gives a parameter.
   struct Given {
@@ -77,14 +82,16 @@ class FUSEJIT_API Fused {
   static constexpr Parameter parameter_of =
       std::is_same_v<T, Expr>                  ? Parameter::tensor
       : std::is_same_v<T, std::optional<Expr>> ? Parameter::optional_tensor
+      : std::is_same_v<T, Weight>              ? Parameter::weight
       : std::is_same_v<T, Number>              ? Parameter::number
                                                : Parameter::constant;
 
   template <class T>
   static T argument(const Given& given) {
     if constexpr (parameter_of<T> == Parameter::constant) {
-      static_assert(std::is_integral_v<T>,
-                    "a parameter is an Expr, an optional one, a Number, an integer or a bool");
+      static_assert(
+          std::is_integral_v<T>,
+          "a parameter is an Expr, an optional one, a Weight, a Number, an integer or a bool");
       return static_cast<T>(given.constant);
     } else if constexpr (parameter_of<T> == Parameter::optional_tensor) {
       return given.value;
@@ -112,9 +119,9 @@ class FUSEJIT_API Fused {
   std::shared_ptr<State> state_;
 };
 
-/// `function` takes an Expr for each tensor, a Number for each float, and any integers or bools,
-/// which are baked in. It returns an Expr, or a tuple or vector of them. It is called once for each
-/// set of types, widths and integers, so what it captures must not change.
+/// `function` takes an Expr or a Weight for each tensor, a Number for each float, and any integers
+/// or bools, which are baked in. It returns an Expr, or a tuple or vector of them. It is called
+/// once for each set of types, widths and integers, so what it captures must not change.
 template <class Function>
 Fused fuse(Function function) {
   return Fused::of(std::function{std::move(function)});

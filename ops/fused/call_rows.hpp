@@ -78,6 +78,7 @@ class CallRows {
       if (size < 0 || __builtin_mul_overflow(count, size, &count) || count >> 48 != 0)
         reject_shape(0);
     }
+    if (scheduled.has_products && count > fusion::max_product_rows) reject_rows();
     for (Slot slot = tensors(); slot-- > std::ssize(scheduled.graph.inputs);) {
       const bool has_all_rows = output(slot).role <= fusion::Output::Role::saved;
       for (std::size_t dim = 0; has_all_rows && dim < sizes.size(); ++dim) {
@@ -105,6 +106,13 @@ class CallRows {
  private:
   std::size_t rank(Slot slot) const {
     return tensor(slot).shape().size() - scheduled_.row_rank(slot);
+  }
+
+  [[noreturn]] void reject_rows() const {
+    reject(
+        "{}: a fused product takes at most {} rows, not {}; for more, call linear between two "
+        "functions",
+        call_.op().name, fusion::max_product_rows, count);
   }
 
   [[noreturn]] void reject_shape(Slot slot) const {

@@ -51,7 +51,15 @@ struct Arguments {
   List<Tensor> outputs = {};
   Fused::Gradients gradients = {};
   Fused::Tensors doutputs = {};
+  std::span<const std::int64_t> weight_widths = {};
 };
+
+bool is_matrix(const ConstTensor& tensor) {
+  const Dims &shape = tensor.shape, &strides = tensor.strides;
+  const auto is_size = [](std::int64_t size) { return size > 0 && size <= fusion::max_width; };
+  if (shape.size() != 2 || !std::ranges::all_of(shape, is_size)) return false;
+  return strides.empty() || strides == Dims{shape[1], 1};
+}
 
 /// Whether some leading dimension of another input is not in this one.
 bool is_broadcast(const Dims& shape, Fused::Tensors others, bool in_forward) {
@@ -114,21 +122,57 @@ struct Fused::State {
     return its.steps;
   }
 
+  /// Gives `use` the inputs as graphs see them, where a weight is one row. Its shape is then lost,
+  /// so `widths` has that of its rows.
+  template <class Use>
+  auto with_flat_weights(Arguments given, Use use) const {
+    if (!has_weights) return use(given);
+    std::array<std::optional<ConstTensor>, Signature::capacity> inputs;
+    std::array<std::int64_t, Signature::capacity> widths{};
+    check_counts(given);
+    for (std::size_t i = 0; const Parameter parameter : parameters) {
+      if (parameter >= Parameter::number) continue;
+      auto& its = inputs[i] = given.inputs[i];
+      if (parameter == Parameter::weight && its) {
+        if (!is_matrix(*its)) reject("the fused function's tensor {} is no contiguous matrix", i);
+        widths[i] = its->shape[1];
+        its->shape = {its->shape[0] * its->shape[1]};
+        its->strides = {};
+      }
+      ++i;
+    }
+    given.inputs = {inputs.data(), given.inputs.size()};
+    given.weight_widths = widths;
+    return use(given);
+  }
+
   void run(const Engine& engine, Stream stream, const Arguments& given, Workspace workspace) {
-    for (const Step& step : steps_for(given)) call_of(step, given).run(engine, stream, workspace);
+    with_flat_weights(given, [&](const Arguments& flat) {
+      for (const Step& step : steps_for(flat)) call_of(step, flat).run(engine, stream, workspace);
+    });
   }
 
   std::size_t workspace(const Arguments& given) {
-    std::size_t bytes = 0;
-    for (const Step& step : steps_for(given)) {
-      Call call = call_of(step, given);
-      call.check(Call::Kind::shapes);
-      if (step.op->workspace) bytes = std::max(bytes, step.op->workspace(call));
-    }
-    return bytes;
+    return with_flat_weights(given, [&](const Arguments& flat) {
+      std::size_t bytes = 0;
+      for (const Step& step : steps_for(flat)) {
+        Call call = call_of(step, flat);
+        call.check(Call::Kind::shapes);
+        if (step.op->workspace) bytes = std::max(bytes, step.op->workspace(call));
+      }
+      return bytes;
+    });
   }
 
-  TraceKey key_of(const Arguments& given) const {
+  std::string graph(const Arguments& given) {
+    return with_flat_weights(given, [&](const Arguments& flat) {
+      const std::vector<Step>& steps = trace_for(flat).steps;
+      if (steps.empty()) reject("no gradient is asked for");
+      return steps[0].op->graph;
+    });
+  }
+
+  void check_counts(const Arguments& given) const {
     const auto tensors = static_cast<std::size_t>(
         std::ranges::count_if(parameters, [](Parameter it) { return it < Parameter::number; }));
     if (given.inputs.size() != tensors || given.numbers.size() != parameters.size() - tensors) {
@@ -137,6 +181,10 @@ struct Fused::State {
     }
     if (given.gradients.size() + given.doutputs.size() > 2 * Signature::capacity)
       reject("a fused function has at most {} tensors", Signature::capacity);
+  }
+
+  TraceKey key_of(const Arguments& given) const {
+    check_counts(given);
     TraceKey key;
     for (std::size_t tensor = 0, number = 0; const Parameter parameter : parameters) {
       if (parameter >= Parameter::number) {
@@ -145,11 +193,12 @@ struct Fused::State {
         continue;
       }
       const auto& its = given.inputs[tensor++];
-      if (its ? its->shape.empty() : parameter == Parameter::tensor)
+      if (its ? its->shape.empty() : parameter != Parameter::optional_tensor)
         reject("the fused function's tensor {} is absent, or has no dimensions", tensor - 1);
       key.add(!its ? -1
                    : its->shape.back() * 512 + static_cast<int>(its->dtype) * 2 +
                          is_broadcast(its->shape, given.inputs, given.gradients.empty()));
+      if (parameter == Parameter::weight) key.add(given.weight_widths[tensor - 1]);
     }
     for (const auto& each : given.gradients) key.add(each ? 1 : 0);
     for (const auto& each : given.doutputs) key.add(each ? 3 : 2);
@@ -166,9 +215,11 @@ struct Fused::State {
       }
       arguments.emplace_back();
       if (const auto& its = given.inputs[tensor]) {
-        arguments.back().value =
+        const Expr row =
             fusion::input({tensor, its->dtype, its->shape.back(),
                            is_broadcast(its->shape, given.inputs, given.gradients.empty())});
+        arguments.back().value =
+            parameter == Parameter::weight ? reshape(row, {-1, given.weight_widths[tensor]}) : row;
       }
       ++tensor;
     }
@@ -184,6 +235,7 @@ struct Fused::State {
   }
 
   static std::vector<Step> backward_steps(const Graph& graph, const Arguments& given) {
+    if (graph.has_products()) reject("a function with products has no backward pass");
     if (given.gradients.size() != given.inputs.size() ||
         given.doutputs.size() != graph.outputs.size()) {
       reject(
@@ -221,6 +273,7 @@ struct Fused::State {
 
   const std::vector<Parameter> parameters;
   const Tracer tracer;
+  const bool has_weights = std::ranges::count(parameters, Parameter::weight) > 0;
   std::atomic<const Trace*> newest = nullptr;
 };
 
@@ -267,15 +320,12 @@ std::size_t Fused::backward_workspace(Gradients gradients, Tensors doutputs, Ten
 }
 
 std::string Fused::graph(Tensors inputs, Numbers numbers) const {
-  return state_->trace_for({inputs, numbers}).steps.at(0).op->graph;
+  return state_->graph({inputs, numbers});
 }
 
 std::string Fused::backward_graph(Gradients gradients, Tensors doutputs, Tensors inputs,
                                   Numbers numbers) const {
-  const std::vector<Step>& steps =
-      state_->steps_for(for_backward(gradients, doutputs, inputs, numbers));
-  if (steps.empty()) reject("no gradient is asked for");
-  return steps[0].op->graph;
+  return state_->graph(for_backward(gradients, doutputs, inputs, numbers));
 }
 
 std::string Fused::source(std::string_view arch, Tensors inputs, Numbers numbers) const {

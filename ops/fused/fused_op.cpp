@@ -3,6 +3,7 @@
 #include <mutex>
 #include <numeric>
 
+#include "ops/fused/products.hpp"
 #include "support/hash.hpp"
 #include "support/process.hpp"
 #include "support/text.hpp"
@@ -65,7 +66,8 @@ const FusedOp& FusedOp::of(const fusion::Graph& graph) {
 FusedOp::FusedOp(const fusion::Graph& graph, std::string text, std::string name)
     : scheduled(in_its_own_order(graph)),
       kernels_([this](const Spec&, int) -> const ScheduledGraph& { return scheduled; }, 1,
-               most_kernels(scheduled)) {
+               most_kernels(scheduled),
+               scheduled.has_products ? static_cast<int>(ProductVariant::count) : 2) {
   Op op{.name = std::move(name),
         .summary = "a fused function",
         .signature = {signature_of(scheduled), {}},
@@ -75,8 +77,9 @@ FusedOp::FusedOp(const fusion::Graph& graph, std::string text, std::string name)
         .samples = {},
         .graph = std::move(text)};
   for (const fusion::Schedule& schedule : scheduled.schedules) {
-    for (const auto& [body, tiling] : schedule.kernels) {
-      if (body.tensors.size() > Signature::capacity)
+    for (const auto& [body, tiling, prologue] : schedule.kernels) {
+      if (body.tensors.size() + (prologue ? prologue->body.tensors.size() : 0) >
+          Signature::capacity)
         reject("a kernel has at most {} tensors; split the function in two", Signature::capacity);
       if (tiling.sums || !schedule.stored.empty())
         op.workspace = [this](const Call& call) { return scheduled.workspace(call); };

@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "ops/fused/products.hpp"
 #include "support/text.hpp"
 
 namespace fusejit {
@@ -20,21 +21,24 @@ Program labelled(Program program, const fusion::Graph& graph) {
 }
 
 Program program_of(const Spec& spec, const fusion::Graph& graph, const TiledBody& kernel,
-                   bool is_aligned, Arch arch) {
-  const fusion::Tiling& tiling = kernel.tiling;
+                   int variant, Arch arch) {
+  const fusion::Tiling& tiling = kernel.prologue ? kernel.prologue->tiling : kernel.tiling;
   const std::string& name = spec.op().name;
   const std::string comment = "// " + replace_all(trim(graph.text()), "\n", "\n// ") + "\n\n";
-  Program program =
-      spec.program(template_of(tiling), name,
-                   {{"row_threads", tiling.row_threads},
-                    {"block_rows", tiling.block_rows},
-                    {"cluster", tiling.cluster},
-                    {"resident_blocks", tiling.resident_blocks_for(has_large_shared_memory(arch))},
-                    {"stages", tiling.stages},
-                    {"pieces", kernel.body.groups * tiling.tiles},
-                    {"tile_packs", tiling.tiles > 1 ? tiling.row_threads * tiling.steps : 0},
-                    {"aligned", is_aligned}});
-  return with_generated_source(labelled(std::move(program), graph),
+  const bool is_roomy = has_large_shared_memory(arch) || kernel.has_products();
+  Params constants{{"row_threads", tiling.row_threads},
+                   {"block_rows", tiling.block_rows},
+                   {"cluster", tiling.cluster},
+                   {"resident_blocks", tiling.resident_blocks_for(is_roomy)},
+                   {"stages", tiling.stages},
+                   {"pieces", kernel.body.groups * tiling.tiles},
+                   {"tile_packs", tiling.tiles > 1 ? tiling.row_threads * tiling.steps : 0},
+                   {"aligned", variant != 0 && can_be_aligned(kernel)}};
+  if (kernel.has_products()) {
+    std::ranges::move(product_constants(kernel, static_cast<ProductVariant>(variant)),
+                      std::back_inserter(constants));
+  }
+  return with_generated_source(labelled(spec.program(template_of(kernel), name, constants), graph),
                                comment + source_of(kernel, name, graph.number_places.size()));
 }
 
@@ -42,7 +46,7 @@ Program program_of(const Spec& spec, const fusion::Graph& graph, const TiledBody
 
 ScheduledGraph::ScheduledGraph(fusion::Graph its, std::vector<int> inputs,
                                const std::vector<int>& outputs)
-    : graph(std::move(its)), places(std::move(inputs)) {
+    : graph(std::move(its)), places(std::move(inputs)), has_products(graph.has_products()) {
   const auto uses_cluster = [](const TiledBody& kernel) { return kernel.tiling.cluster > 1; };
   if (std::ranges::any_of(schedules.emplace_back(graph, true).kernels, uses_cluster))
     schedules.emplace_back(graph, false);
@@ -52,19 +56,19 @@ ScheduledGraph::ScheduledGraph(fusion::Graph its, std::vector<int> inputs,
   for (const fusion::Output& each : graph.outputs) tables |= Set{each.index != nullptr} << slot++;
 }
 
-GeneratedKernels::GeneratedKernels(Definition definition, int forms, std::size_t most_kernels)
+GeneratedKernels::GeneratedKernels(Definition definition, int forms, std::size_t most_kernels,
+                                   int variants)
     : definition_(std::move(definition)), kernels_(forms) {
   for (int form = 0; form < forms; ++form) {
     for (std::size_t i = 0; i < most_kernels; ++i) {
-      const auto plan = [=, this](const Spec& spec, int aligned, Arch arch) {
+      const auto plan = [=, this](const Spec& spec, int variant, Arch arch) {
         const ScheduledGraph& its = definition_(spec, form);
-        return program_of(spec, its.graph, its.schedule_for(arch).kernels.at(i), aligned != 0,
-                          arch);
+        return program_of(spec, its.graph, its.schedule_for(arch).kernels.at(i), variant, arch);
       };
       const auto is_used = [=, this](const Spec& spec, Arch arch) {
         return i < definition_(spec, form).schedule_for(arch).kernels.size();
       };
-      kernels_[form].push_back({plan, 2, is_used});
+      kernels_[form].push_back({plan, variants, is_used});
     }
   }
   sums_kernel_.plan = [this](const Spec& spec, int /*variant*/, Arch /*arch*/) {

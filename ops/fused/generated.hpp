@@ -26,6 +26,7 @@ struct ScheduledGraph {
   fusion::Graph graph;
   std::vector<fusion::Schedule> schedules;  ///< With clusters; then without, if that differs.
   std::vector<int> places;                  ///< By slot.
+  bool has_products;
   Set tables = 0;
   bool sums_in_order = false;  ///< So that no layout changes their bits. Some are then slower.
 };
@@ -35,8 +36,9 @@ class GeneratedKernels {
  public:
   using Definition = std::function<const ScheduledGraph&(const Spec&, int form)>;
 
-  /// No schedule may have over `most_kernels`.
-  GeneratedKernels(Definition definition, int forms, std::size_t most_kernels);
+  /// No schedule may have over `most_kernels`. Each has a variant for any layout, one for aligned
+  /// tensors, and with products a third.
+  GeneratedKernels(Definition definition, int forms, std::size_t most_kernels, int variants = 2);
   GeneratedKernels(const GeneratedKernels&) = delete;
 
   std::vector<const OpKernel*> all() const;

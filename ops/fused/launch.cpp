@@ -1,6 +1,6 @@
 // The host's side of templates/fused: the arguments and the launches that cover a call.
-#include <cstring>
-
+#include "ops/fused/call_tensors.hpp"
+#include "ops/fused/products.hpp"
 #include "ops/fused/summing.hpp"
 
 namespace fusejit {
@@ -9,19 +9,6 @@ namespace {
 using fusion::Output;
 using fusion::Slot;
 using fusion::TiledBody;
-
-/// Hands out a workspace from its start.
-struct Room {
-  std::size_t take(std::int64_t bytes) {
-    return std::exchange(used, used + divide_up(bytes, 16) * 16);
-  }
-
-  std::size_t used = 0;
-};
-
-std::int64_t stored_bytes(const fusion::Node& node, const CallRows& rows) {
-  return rows.count * node.width << size_shift(node.dtype);
-}
 
 /// How one launch of add_fused_sums covers some sums.
 struct SumsGrid {
@@ -63,45 +50,37 @@ class GeneratedCall {
         sums_kernel_(sums_kernel),
         rows_(scheduled, call),
         schedule_(scheduled.schedule_for(launcher.device().arch)),
+        tensors_(scheduled, schedule_, call, rows_),
         workspace_bytes_(workspace_bytes) {}
 
   void run(const std::vector<OpKernel>& kernels) {
     for (const fusion::NodePtr& node : schedule_.stored) take(stored_bytes(*node, rows_));
-    for (std::size_t i = 0; i < schedule_.kernels.size(); ++i)
-      launch(schedule_.kernels[i], kernels.at(i));
+    for (std::size_t i = 0; const TiledBody& kernel : schedule_.kernels) {
+      if (kernel.has_products()) [[unlikely]]
+        launch_products(kernel, kernels.at(i++), tensors_, launcher_);
+      else
+        launch(kernel, kernels.at(i++));
+    }
   }
 
  private:
   void* take(std::int64_t bytes) {
     if (room_.used + bytes > workspace_bytes_)
       reject("{} has given itself too small a workspace", call_.op().name);
-    return at(room_.take(bytes));
+    return tensors_.at(room_.take(bytes));
   }
 
   void launch(const TiledBody& kernel, const OpKernel& op_kernel) {
     const fusion::Tiling& tiling = kernel.tiling;
     const auto& all = kernel.body.tensors;
-    // A FusedArguments.
-    constexpr std::size_t tensor_words = sizeof(FusedTensor) / sizeof(Word),
-                          walk_words = sizeof(FusedWalk) / sizeof(Word);
-    std::array<Word,
-               Signature::capacity*(tensor_words + 1) + RowMapWriter::words(Signature::capacity)>
-        words;
-    const std::size_t numbers = scheduled_.graph.number_places.size();
-    Word* const walk_at = &words[all.size() * tensor_words];
-    Word* const map_at = walk_at + walk_words + numbers / 2 + 1;
+    std::array<Word, ArgumentWriter::most_words> words;
+    ArgumentWriter arguments(words.data(), tensors_, kernel.body);
 
     const auto& device = launcher_.device();
     Summing summing(kernel, rows_, device.multiprocessors, has_large_shared_memory(device.arch),
                     workspace_bytes_ - room_.used);
-    RowMapWriter map(map_at, all.size());
-    const auto add_axes = [&](Set chosen) {
-      for (std::size_t dim = 0; dim < rows_.sizes.size(); ++dim) {
-        if ((chosen & set_of(dim)) != 0)
-          map.add(rows_.sizes[dim], [&](std::size_t i) { return stride(all[i].slot, dim); });
-      }
-    };
-    add_axes(~summing.kept);
+    RowMapWriter& map = arguments.map;
+    arguments.add_axes(~summing.kept);
     const Word* walked = nullptr;
     std::int64_t walk_stride = 0;
     if (tiling.sums && scheduled_.sums_in_order) {
@@ -115,34 +94,29 @@ class GeneratedCall {
     bool is_aligned = true;
     std::array<float*, Signature::capacity> partials;
     for (std::size_t i = 0; i < all.size(); ++i) {
-      FusedTensor tensor = describe(all[i].slot);
+      FusedTensor tensor = tensors_.describe(all[i].slot);
       if (tiling.sums) tensor.step = walked[2 + i] * walk_stride << size_shift(all[i].dtype);
       if ((summing.tensors & set_of(i)) != 0 && !summing.is_direct()) {
         partials[i] = tensor.partials =
             static_cast<float*>(take(summing.partial_bytes(rows_.output(all[i].slot))));
-      } else if (all[i].slot < rows_.tensors()) {
-        is_aligned &= rows_.tensor(all[i].slot).has_aligned_rows(all[i].alignment);
+      } else {
+        is_aligned &= tensors_.is_aligned(all[i]);
       }
-      std::memcpy(&words[i * tensor_words], &tensor, sizeof tensor);
+      arguments.set(i, tensor);
     }
-    std::memcpy(walk_at, &summing.walk, sizeof summing.walk);
-    std::array<float, 18> values{};
-    for (std::size_t i = 0; i < numbers; ++i) values[i] = call_.real_option(i);
-    std::memcpy(walk_at + walk_words, &values, (numbers / 2 + 1) * sizeof(Word));
-    add_axes(summing.kept);
-    const Word* end = map_at + RowMapWriter::words(all.size());
+    arguments.set(summing.walk);
+    arguments.add_axes(summing.kept);
 
     const std::int64_t teams =
         divide_up(rows_.count * kernel.body.groups * tiling.tiles, tiling.block_rows);
     if (map.finish() > 0) {
-      launcher_.launch_with(
-          {&op_kernel, is_aligned},
-          tiling.sums ? summing.geometry()
-                      : Geometry{teams * tiling.cluster,
-                                 {tiling.row_threads, tiling.block_rows},
-                                 0,
-                                 tiling.cluster},
-          Argument{words.data(), static_cast<std::size_t>(end - words.data()) * sizeof(Word)});
+      launcher_.launch_with({&op_kernel, is_aligned},
+                            tiling.sums ? summing.geometry()
+                                        : Geometry{teams * tiling.cluster,
+                                                   {tiling.row_threads, tiling.block_rows},
+                                                   0,
+                                                   tiling.cluster},
+                            as_argument(words.data(), arguments.end()));
     }
     if (!tiling.sums) return;
     if (!summing.is_direct()) return add_sums(kernel, summing, partials.data());
@@ -168,7 +142,7 @@ class GeneratedCall {
 
   void describe_sum(FusedSum& sum, Slot slot, const Summing& summing) const {
     const Output& output = rows_.output(slot);
-    const FusedTensor tensor = describe(slot);
+    const FusedTensor tensor = tensors_.describe(slot);
     sum.data = tensor.data;
     sum.stride = tensor.stride;
     sum.width = output.width();
@@ -188,38 +162,13 @@ class GeneratedCall {
     terms.finish();
   }
 
-  FusedTensor describe(Slot slot) const {
-    if (slot >= rows_.tensors()) {
-      Room before;
-      for (Slot each = rows_.tensors(); each < slot; ++each)
-        before.take(stored_bytes(stored(each), rows_));
-      return {at(before.used), 1, 0, 0, 0, nullptr};
-    }
-    const Operand& its = rows_.tensor(slot);
-    FusedTensor tensor{const_cast<void*>(its.data()), its.last_stride(), 0, 0, 0, nullptr};
-    if (scheduled_.row_rank(slot) == 2) {
-      tensor.table_rows = its.shape()[its.shape().size() - 2];
-      tensor.table_stride = its.stride(its.shape().size() - 2);
-    }
-    return tensor;
-  }
-
-  std::int64_t stride(Slot slot, std::size_t dim) const {
-    if (slot < rows_.tensors()) return rows_.stride(slot, dim);
-    std::int64_t inner = stored(slot).width;
-    while (dim-- > 0) inner *= rows_.sizes[dim];
-    return inner;
-  }
-
-  const fusion::Node& stored(Slot slot) const { return *schedule_.stored[slot - rows_.tensors()]; }
-  void* at(std::size_t offset) const { return static_cast<std::byte*>(call_.workspace()) + offset; }
-
   const ScheduledGraph& scheduled_;
   const Call& call_;
   const Launcher& launcher_;
   const OpKernel& sums_kernel_;
   const CallRows rows_;
   const fusion::Schedule& schedule_;
+  const CallTensors tensors_;
   std::size_t workspace_bytes_;
   Room room_;
 };

@@ -32,6 +32,7 @@ class Expr:
     def dtype(self) -> Dtype: ...
     def shaped(self, shape: Sequence[int], strength: int, /) -> Expr: ...
 
+max_product_rows: int
 exprs: dict[str, Callable[..., Expr]]
 """The functions of fusejit/expr.hpp and fusion/node.hpp."""
 

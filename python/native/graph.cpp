@@ -53,7 +53,8 @@ nb::dict expr_functions() {
 #define FUSEJIT_OTHER_FUNCTIONS(ROW) \
   ROW(number) ROW(columns) ROW(pow) ROW(remainder) ROW(floor_divide) ROW(transpose) ROW(slice) \
   ROW(cat) ROW(gather) ROW(sum) ROW(mean) ROW(amax) ROW(amin) ROW(argmax) ROW(var) ROW(norm) \
-  ROW(logsumexp) ROW(softmax) ROW(log_softmax) ROW(rms_norm) ROW(layer_norm) ROW(cross_entropy)
+  ROW(logsumexp) ROW(softmax) ROW(log_softmax) ROW(rms_norm) ROW(layer_norm) ROW(cross_entropy) \
+  ROW(linear)
   // clang-format on
   FUSEJIT_OTHER_FUNCTIONS(FUSEJIT_BIND)
   return all;
@@ -95,6 +96,7 @@ void bind_graphs(nb::module_& module) {
         return Expr(self.node(), reshape(self, Dims(shape)).shape(),
                     static_cast<Expr::Strength>(strength));
       });
+  module.attr("max_product_rows") = fusion::max_product_rows;
   module.attr("exprs") = expr_functions();
 
   nb::class_<BoundGraph>(module, "Graph")

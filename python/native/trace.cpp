@@ -1,6 +1,7 @@
 // The hot call of a fused function. It checks that a trace still holds for this call, and launches
 // that trace's graphs. _fuse/watch.py and _fuse/layout.py make the descriptions that it works from.
 #include <memory_resource>
+#include <numeric>
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -224,6 +225,10 @@ class Trace {
     for (const Launch& launch : launches_) {
       Dims rows;
       for (const Size size : launch.rows) rows.push_back(value(size));
+      if (launch.bound->fused().scheduled.has_products &&
+          std::reduce(rows.begin(), rows.end(), Size{1}, std::multiplies()) >
+              fusion::max_product_rows)
+        return nb::not_implemented();
       views.reserve(views.size() + launch.tensors.size());
       for (const Binding& each : launch.tensors) {
         if (!each.view(arrays[each.tensor], rows, views.emplace_back()))

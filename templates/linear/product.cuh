@@ -1,87 +1,11 @@
-// A tile of x W^T, for up to Spec::rows rows of x and Spec::columns rows of W.
-//
-// Each weight is read once, straight into registers, so the limit is memory's bandwidth. A warp
-// takes eight rows of W at a time: four lanes to a row, and 16 bytes to a lane. The block's warps
-// take turns along the rows, and their sums meet in shared memory, in a fixed order.
+// A block's tile of activation(x W^T + bias) + residual.
 #pragma once
 
-#include "templates/core/rows.cuh"
 #include "templates/core/view.cuh"
 #include "templates/linear/linear_args.h"
+#include "templates/linear/tile_sums.cuh"
 
 namespace fusejit {
-
-template <class T>
-using Piece = Pack<T, max_access_bytes / sizeof(T)>;
-
-FUSEJIT_DEVICE int quad_in_warp() { return threadIdx.x % warp_size / 4; }
-FUSEJIT_DEVICE int lane_in_quad() { return threadIdx.x % 4; }
-
-// The sums of eight columns, on the tensor cores. A sum may take its terms in any order, so pieces
-// serve as fragments just as they were loaded.
-template <class Spec, class T = typename Spec::dtype, bool = sizeof(T) == 2>
-class ColumnSums {
- public:
-  FUSEJIT_CONSTANT int lane_rows = Spec::rows / 8;
-  static FUSEJIT_DEVICE int row(int i) { return quad_in_warp() + 8 * i; }
-
-  FUSEJIT_DEVICE void add(const Piece<T> (&x)[lane_rows], const Piece<T>& weight) {
-#pragma unroll
-    for (int w = 0; w < 4; w += 2) {
-      const Piece<T>&upper = x[0], &lower = x[lane_rows - 1];
-      multiply(T(), {upper.word(w), lower.word(w), upper.word(w + 1), lower.word(w + 1)},
-               {weight.word(w), weight.word(w + 1)});
-    }
-  }
-
-  template <class Visit>
-  FUSEJIT_DEVICE void hand_over(Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < 2 * lane_rows; ++i) visit(row(i / 2), 2 * lane_in_quad() + i % 2, sums_[i]);
-  }
-
- private:
-#define FUSEJIT_MULTIPLY(Type, name)                                                 \
-  FUSEJIT_DEVICE void multiply(Type, const unsigned(&a)[4], const unsigned(&b)[2]) { \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                       \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
-        : "+f"(sums_[0]), "+f"(sums_[1]), "+f"(sums_[2]), "+f"(sums_[3])             \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));         \
-  }
-  FUSEJIT_MULTIPLY(fp16, "f16")
-  FUSEJIT_MULTIPLY(bf16, "bf16")
-#undef FUSEJIT_MULTIPLY
-
-  float sums_[4] = {};
-};
-
-// The tensor cores would round fp32 inputs, so here a lane takes every row.
-template <class Spec, class T>
-class ColumnSums<Spec, T, false> {
- public:
-  FUSEJIT_CONSTANT int lane_rows = Spec::rows;
-  static FUSEJIT_DEVICE int row(int i) { return i; }
-
-  FUSEJIT_DEVICE void add(const Piece<T> (&x)[lane_rows], const Piece<T>& weight) {
-#pragma unroll
-    for (int i = 0; i < lane_rows; ++i) {
-#pragma unroll
-      for (int k = 0; k < 4; ++k) sums_[i] = fmaf(x[i][k], weight[k], sums_[i]);
-    }
-  }
-
-  template <class Visit>
-  FUSEJIT_DEVICE void hand_over(Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < lane_rows; ++i) {
-      const float sum = warp_sum<4>(sums_[i]);
-      if (lane_in_quad() == i % 4) visit(i, quad_in_warp(), sum);
-    }
-  }
-
- private:
-  float sums_[lane_rows] = {};
-};
 
 // One row of each tensor.
 template <class T>
@@ -124,7 +48,7 @@ class ProductTile {
  public:
   struct Shared {
     LinearRow<T> rows[Spec::rows];
-    float sums[Spec::warps][Spec::rows][Spec::columns];
+    TileSums<Spec> sums;
   };
 
   // Tile `index` of the rows from `first_row` up to `end_row`. This reads no global memory.
@@ -142,16 +66,10 @@ class ProductTile {
     __syncthreads();
   }
 
-  // Asks the L2 for the first weights. Any later write reaches it too, so this need not wait for
-  // the previous kernel.
   FUSEJIT_DEVICE void prefetch(int most_bytes) const {
-#if __CUDA_ARCH__ >= 900
     const unsigned bytes = min(args_.in_features * int(sizeof(T)), most_bytes);
-    if (Spec::aligned && threadIdx.x < columns_ && bytes > 0) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights_of(threadIdx.x)),
-                   "r"(bytes));
-    }
-#endif
+    if (Spec::aligned && threadIdx.x < columns_ && bytes > 0)
+      prefetch_weights(weights_of(threadIdx.x), bytes);
   }
 
   // Calls write(row, index, column, value) for each output, where `index` is the row's number.
@@ -164,21 +82,16 @@ class ProductTile {
     multiply();
     __syncthreads();
     for_each_output([&](int i, int row, int column) {
-      float sum = 0.0f;
-#pragma unroll
-      for (int warp = 0; warp < Spec::warps; ++warp) sum += shared_.sums[warp][row][column];
+      const float sum = shared_.sums.total(row, column);
       write(shared_.rows[row].out, first_row_ + row, first_column_ + column,
             addends[i].template applied_to<Activation>(sum));
     });
   }
 
  private:
-  using Sums = ColumnSums<Spec>;
   FUSEJIT_CONSTANT int threads = Spec::warps * warp_size;
   FUSEJIT_CONSTANT int thread_outputs = (Spec::rows * Spec::columns + threads - 1) / threads;
   FUSEJIT_CONSTANT int groups = Spec::columns / 8;
-  FUSEJIT_CONSTANT int piece = max_access_bytes / sizeof(T);
-  FUSEJIT_CONSTANT int step = 4 * piece;  // What a quad covers with one load.
 
   template <class Visit>
   FUSEJIT_DEVICE void for_each_output(Visit visit) const {
@@ -195,58 +108,16 @@ class ProductTile {
     return static_cast<const T*>(args_.weight.data) + real * args_.weight_spacing;
   }
 
-  // Elements past the end are 0. Weights pass by the L1, which is left to x.
-  template <bool is_weight>
-  FUSEJIT_DEVICE Piece<T> load(const T* line, int64 stride, int first) const {
-    Piece<T> loaded;
-    if constexpr (!Spec::aligned) {
-      loaded.load(line + first * stride, stride, 0, args_.in_features - first);
-    } else if (first < args_.in_features) {
-      is_weight ? loaded.load_once(line + first) : loaded.load(line + first);
-    }
-    return loaded;
-  }
-
   FUSEJIT_DEVICE void multiply() const {
-    const int warp = threadIdx.x / warp_size;
-    const T* weights[groups];
+    Row<const T> weights[groups];
 #pragma unroll
-    for (int g = 0; g < groups; ++g) weights[g] = weights_of(8 * g + quad_in_warp());
-
-    Sums sums[groups];
-#pragma unroll 1
-    for (int start = warp * Spec::depth * step; start < args_.in_features;
-         start += Spec::warps * Spec::depth * step) {
-      const int first = start + lane_in_quad() * piece;
-      Piece<T> w[Spec::depth][groups], x[Spec::depth][Sums::lane_rows];
-#pragma unroll
-      for (int d = 0; d < Spec::depth; ++d) {
-#pragma unroll
-        for (int g = 0; g < groups; ++g) {
-          if (g == 0 || 8 * g < columns_)
-            w[d][g] = load<true>(weights[g], args_.weight.stride, first + d * step);
-        }
-      }
-#pragma unroll
-      for (int d = 0; d < Spec::depth; ++d) {
-#pragma unroll
-        for (int i = 0; i < Sums::lane_rows; ++i) {
-          const T* line = shared_.rows[Sums::row(i)].x.data;
-          __builtin_assume(__isGlobal(line));
-          x[d][i] = load<false>(line, args_.x.stride, first + d * step);
-        }
-      }
-#pragma unroll
-      for (int d = 0; d < Spec::depth; ++d) {
-#pragma unroll
-        for (int g = 0; g < groups; ++g) sums[g].add(x[d], w[d][g]);
-      }
-    }
-#pragma unroll
-    for (int g = 0; g < groups; ++g) {
-      sums[g].hand_over(
-          [&](int row, int column, float sum) { shared_.sums[warp][row][8 * g + column] = sum; });
-    }
+    for (int g = 0; g < groups; ++g)
+      weights[g] = {weights_of(8 * g + quad_in_warp()), args_.weight.stride};
+    shared_.sums.compute(weights, columns_, args_.in_features, [&](int row) {
+      const T* line = shared_.rows[row].x.data;
+      __builtin_assume(__isGlobal(line));
+      return Row<const T>{line, args_.x.stride};
+    });
   }
 
   const LinearArgs& args_;

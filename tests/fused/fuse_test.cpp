@@ -46,6 +46,30 @@ TEST_CASE_FIXTURE(Fixture, "an output may be an input only if no thread reads an
     CHECK_ERROR(each(engine, nullptr, {x}, {x}), invalid_argument, "output0 overlaps input0");
 }
 
+TEST_CASE_FIXTURE(Fixture, "a function with products takes weights and a few rows") {
+  const Fused gated = fuse([](const Expr& x, const Weight& gate, const Weight& up) {
+    const Expr h = rms_norm(x, 1e-6f);
+    return silu(linear(h, gate)) * linear(h, up);
+  });
+  const Tensor gate = at(3, {96, 64}), up = at(4, {96, 64});
+  const auto call = [&](std::int64_t rows, const Tensor& weight) {
+    const Tensor out = at(1, {rows, 96}), x = at(2, {rows, 64});
+    const int before = stand_in::launches();
+    gated(engine, nullptr, {out}, {x, gate, weight}, {},
+          {at(5, {}).data, gated.workspace({out}, {x, gate, weight})});
+    return stand_in::launches() - before;
+  };
+  CHECK_EQ(call(1, up), 1);
+  CHECK_EQ(call(8, up), 2);  // The norm then has a launch of its own, of the same kernel.
+  CHECK_EQ(engine.counters().compiles, 1);
+  CHECK_ERROR(call(17, up), invalid_argument, "at most 16 rows, not 17");
+  CHECK_ERROR(call(1, at(4, {64, 96})), invalid_argument, "its weight's rows are bf16 of width 96");
+  const Tensor turned{up.data, up.dtype, up.shape, {1, 96}}, x = at(2, {1, 64});
+  CHECK_ERROR(call(1, turned), invalid_argument, "tensor 2 is no contiguous matrix");
+  CHECK_ERROR(gated.backward_graph({x, {}, {}}, {at(1, {1, 96})}, {x, gate, up}), invalid_argument,
+              "no backward pass");
+}
+
 TEST_CASE_FIXTURE(Fixture, "a fused function refuses tensors that do not fit") {
   const int launches = stand_in::launches();
   const Tensor out = at(1, {3, 64}), x = at(2, {3, 64}), weight = at(3, {64});

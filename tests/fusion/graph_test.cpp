@@ -54,6 +54,8 @@ TEST_CASE("a graph's text is checked") {
            {"v1 = constant dtype=fp32 value=1);exit(", "value cannot be"},
            {"v1 = activate v0 activation=none::x", "a known activation"},
            {"v1 = sum v0 groups=3", "groups that divide"},
+           {"v1 = exp v0\nv2 = product v0 v1", "a weight that is an argument"},
+           {"v1 = input dtype=bf16 width=12 place=1\nv2 = product v0 v1", "rows are as wide as x"},
            {"v1 = exp v0 name=x", "name does not belong here"},
            {"row v0 dtype=int32", "cannot be int32"},
            {std::string(2 << 20, ' '), "at most 1.0 MiB"}}) {

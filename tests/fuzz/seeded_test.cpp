@@ -51,9 +51,10 @@ TEST_CASE("fuzz: manifests") {
 }
 
 TEST_CASE("fuzz: graphs") {
-  CHECK_GT(mutate_and_read(slurp(source_folder() / "tests/formats/v2/every_role.graph"), 30000,
-                           fuzz_graph),
-           100);
+  for (const char* name : {"every_role.graph", "products.graph"}) {
+    CHECK_GT(mutate_and_read(slurp(source_folder() / "tests/formats/v2" / name), 30000, fuzz_graph),
+             100);
+  }
 }
 
 }  // namespace fusejit::test

@@ -67,6 +67,18 @@ BasicTensor<Void> as_batch(const BasicTensor<Void>& rows) {
   return {rows.data, rows.dtype, {1, rows.shape[0], width}, {0, rows.strides[0], 1}};
 }
 
+template <class Void>
+BasicTensor<Void> as_heads(const BasicTensor<Void>& rows) {
+  return {rows.data, rows.dtype, {rows.shape[0], 16, 4, 64}, {rows.strides[0], 256, 64, 1}};
+}
+
+/// Of many rows: the first, the middle one and the last.
+template <class Void>
+BasicTensor<Void> few_of(const BasicTensor<Void>& rows) {
+  if (rows.shape[0] <= 3) return rows;
+  return {rows.data, rows.dtype, {3, width}, {rows.shape[0] / 2 * rows.strides[0], 1}};
+}
+
 /// One for each setting of dependent launch.
 const Communicator& alone(const Engine& with) {
   static std::map<bool, Communicator> made;
@@ -140,6 +152,12 @@ void for_each_op(const std::function<void(void (*)(const Call&))>& visit) {
              {c.in, c.in, as_matrix(c.weight, width, 1), as_steps(c.in, 1), as_steps(c.in, 1)},
              {true, true});
        }},
+      {"decode_attention",
+       [](const Call& c) {
+         const DecodeAttentionInputs inputs{as_heads(c.in), as_heads(c.in), as_heads(c.in)};
+         decode_attention(c.engine, c.stream, as_heads(c.out), inputs, 0.125f,
+                          {c.room.scratch.as(), c.room.bytes});
+       }},
       {"linear",
        [](const Call& c) {
          const LinearInputs inputs{as_steps(c.in, 1), as_matrix(c.weight, width, 1), {}, c.in};
@@ -170,6 +188,13 @@ void for_each_op(const std::function<void(void (*)(const Call&))>& visit) {
        [](const Call& c) {
          const ConstTensor table{c.weight.data, DType::bf16, {width / 2}};
          rope(c.engine, c.stream, c.out, c.in, table, table);
+       }},
+      {"a fused product",
+       [](const Call& c) {
+         static const Fused product =
+             fuse([](const Expr& x, const Weight& w) { return x + linear(amax(x), w); });
+         product(c.engine, c.stream, {few_of(c.out)}, {few_of(c.in), as_matrix(c.weight, width, 1)},
+                 {}, {c.room.scratch.as(), c.room.bytes});
        }},
   };
   for (const auto& [name, call] : generated) {

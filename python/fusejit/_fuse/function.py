@@ -53,7 +53,7 @@ class Fused(Generic[Parameters, Result]):
         return self._call_again(roots) if result is NotImplemented else result
 
     def _call_again(self, roots: tuple[Any, ...]) -> Any:
-        """A call with gradients skips its checks and layouts, if it is like an earlier one."""
+        """A call that torch has a part in skips its checks, if it is like an earlier one."""
         for trace in self._traces:
             found = trace.native.gather(roots) if trace.bound else None
             compute = found and trace.bound.get(kinds_of(found[0]))  # type: ignore[arg-type]
@@ -78,7 +78,7 @@ class Fused(Generic[Parameters, Result]):
             return partial(roots[0], *roots[1], **roots[2])
         trace, tensors, numbers, is_new = found
         run = partial(runner_for(trace, roots, tensors), tensors, numbers)
-        if needs_gradient(*tensors) and (kinds := kinds_of(tensors)):
+        if (trace.products or needs_gradient(*tensors)) and (kinds := kinds_of(tensors)):
             kept = [*trace.bound.items()][-MAX_TRACES:]
             trace.bound = dict([*kept, (kinds, trace.bind(tensors))])
 

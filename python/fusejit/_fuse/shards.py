@@ -62,8 +62,8 @@ def _divided_axis(trace: Trace, used: dict[int, Any], along: int) -> Axis | None
             for dims, how in placed
         )
         is_kept = all(_dimension(each.dims, axis) is not None for each in trace.outputs)
-        is_free = not axis.flags & STATIC or all(
-            each.program.is_elementwise for each in trace.launches
+        is_free = not axis.flags & STATIC or (
+            not trace.products and all(each.program.is_elementwise for each in trace.launches)
         )
         reads_views = any(each.source and each.source.place is None for each in trace.values)
         if is_alike and is_kept and is_free and not axis.flags & PINNED and not reads_views:

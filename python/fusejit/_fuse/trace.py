@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,10 +13,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusejit import _native
-from fusejit._errors import InvalidArgumentError
-from fusejit._fuse.axes import PINNED, STATIC, Axis, Dim, choose_static, has, leading, leaves, size
-from fusejit._fuse.indexing import one_index
-from fusejit._fuse.layout import Layout, SizeOf, viewed
+from fusejit._fuse.axes import PINNED, STATIC, Axis, Dim, choose_static, has, leaves, size
+from fusejit._fuse.launch import Bound, Launch, Stage, launches_for
+from fusejit._fuse.products import Product
 from fusejit._fuse.results import Output, Put, finished, values_in, with_outputs
 from fusejit._fuse.snapshot import unchanged
 from fusejit._fuse.tracer import Tracer, refused
@@ -25,7 +25,6 @@ from fusejit._runtime.graphs import Program, is_unseen
 from fusejit._runtime.watchers import needs_gradient
 
 Shapes = list[tuple[torch.dtype, Sequence[int]]]
-Bound = Callable[[Sequence[Tensor], Sequence[float]], Sequence[Tensor]]
 
 
 def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
@@ -53,100 +52,6 @@ def device_of(tensors: Sequence[Tensor]) -> torch.device:
     return devices[0] if devices else torch.device("cpu")
 
 
-class Launch:
-    """One graph: it gives the `targets`, which all have the same leading axes."""
-
-    def __init__(
-        self, rows: list[Axis], targets: Sequence[Value | Put], values: Sequence[Value]
-    ) -> None:
-        self.rows, self.targets = rows, targets
-        sources: list[tuple[Source, Layout]] = []
-        needed = {
-            id(it)
-            for each in targets
-            for it in ((each.rows, each.index) if isinstance(each, Put) else (each,))
-        }
-        for value in reversed(values):
-            if id(value) in needed:
-                needed.update(map(id, value.operands))
-
-        made: dict[int, _native.Expr] = {}
-        place = ""
-        try:
-            for value in [each for each in values if id(each) in needed]:
-                place, operands = (
-                    value.place or "an argument",
-                    [made[id(each)] for each in value.operands],
-                )
-                if value.source is None:
-                    made[id(value)] = value.make(*operands)  # type: ignore[misc]
-                    continue
-                layout = Layout(value.source.dims, rows, 0 if operands else -1)
-                index = one_index(value.operands[0], *operands) if operands else None
-                made[id(value)] = _native.exprs["input"](
-                    len(sources), value.dtype, layout.width, layout.is_broadcast, index, value.wraps
-                )
-                sources.append((value.source, layout))
-            graph = _native.Graph.traced(
-                [
-                    (made[id(each.rows)], one_index(each.index, made[id(each.index)]), each.wraps)
-                    if isinstance(each, Put)
-                    else (made[id(each)], None, False)
-                    for each in targets
-                ]
-            )
-            self.program = Program.of(graph)
-        except InvalidArgumentError as error:
-            raise refused(place, error) from None
-        inputs, self.numbers = graph.places
-        self.inputs = [sources[at] for at in inputs]
-        self.outputs = [
-            Layout(each.table.dims, rows, each.dim)
-            if isinstance(each, Put)
-            else Layout(each.dims, rows)
-            for each in targets
-        ]
-
-    def bind(self, example: Sequence[Tensor], size_of: SizeOf, device: torch.device) -> Bound:
-        """For tensors of the example's shapes and devices."""
-        fetches = []
-        for source, layout in self.inputs:
-            its = source.fetch(example)
-            moves: list[Any] = [] if its.dim() else [("to", device)]
-            fetches.append((source.fetch, moves + layout.to_rows(its.shape, size_of)))
-        rows, views = [*map(size_of, self.rows)], [each.from_rows(size_of) for each in self.outputs]
-
-        program, blanks = self.program, self.program.blanks(rows)
-        nodes: dict[Any, Any] = {}
-
-        def run(tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
-            inputs = [viewed(fetch(tensors), its) if its else fetch(tensors) for fetch, its in fetches]
-            inputs = inputs or [torch.empty(0, device=device)]
-            own = [numbers[at] for at in self.numbers]
-            if not needs_gradient(*inputs) and is_unseen(inputs):
-                outputs: Sequence[Tensor] = program.launch(inputs, own, blanks)
-            else:
-                outputs = _through_torch()(program, inputs, rows, own, nodes)
-            return [*map(viewed, outputs, views)] if any(views) else outputs
-
-        return run
-
-
-@cache
-def _through_torch() -> Callable[..., Sequence[Tensor]]:
-    from fusejit.library._fused import call  # It takes some milliseconds to register the operators.
-
-    return call
-
-
-def _launches(targets: Sequence[Value | Put], values: Sequence[Value]) -> list[Launch]:
-    groups: dict[frozenset[Axis], tuple[list[Axis], list[Value | Put]]] = {}
-    for each in targets:
-        rows = leading(*(each.rows if isinstance(each, Put) else each).dims)
-        groups.setdefault(frozenset(rows), (rows, []))[1].append(each)
-    return [Launch(rows, its, values) for rows, its in groups.values()]
-
-
 class Trace:
     def __init__(
         self, roots: tuple[Any, ...], watch: Watch, shapes: Shapes, device: torch.device
@@ -156,6 +61,8 @@ class Trace:
         """Those for a rank's part of DTensors whose rows are divided."""
         self.bound: dict[tuple[Any, ...], Bound] = {}
         """By `kinds_of` the plain tensors that it has served."""
+        self.direct: list[Launch]
+        """Those of the native trace."""
         with unchanged(watch, roots):
             self.record(roots, watch, shapes, device)
 
@@ -166,6 +73,7 @@ class Trace:
         result = tracer.run(*roots)
         recording = tracer.recording
         self.values, self.puts = recording.values, tracer.puts
+        self.products: list[Product] = recording.products
         self.sources = tracer.sources
         _check_writes(self.puts, self.values)
         choose_static(
@@ -194,8 +102,20 @@ class Trace:
         )
 
     @cached_property
+    def stages(self) -> list[Stage]:
+        """With torch doing the products: one for the factor of each, and one for the outputs."""
+        known = {id(each.value): each.source for each in self.products}
+        factors = {id(each.x): each.x for each in self.products}.values()
+        # A factor that is only a view of an argument needs no kernel.
+        given = {id(x): x.source for x in factors if x.source and not x.operands} | known
+        return [
+            *[Stage([x], self.values, given) for x in factors],
+            Stage(self.outputs, self.values, known),
+        ]
+
+    @property
     def launches(self) -> list[Launch]:
-        return _launches(self.outputs, self.values)
+        return [it for each in self.stages for it in each.launches]
 
     def run(self, tensors: Sequence[Tensor], given: Sequence[float]) -> Any:
         """Through torch's views, for the calls that the native trace declines."""
@@ -208,21 +128,31 @@ class Trace:
                 if type(its) is not int:  # A tracer's symbolic size must keep to this trace.
                     torch._check(its == self.length_of(example, dim))
         device = device_of([example[place] for place in self.sources])
-        runs = [
-            each.bind(example, partial(self.size_of, example), device) for each in self.launches
-        ]
-        targets = [id(it) for each in self.launches for it in each.targets]
-        order = [targets.index(id(each)) for each in self.outputs]
+        size_of, whole = partial(self.size_of, example), self.with_products(example)
+        *firsts, last = [each.bind(whole, size_of, device) for each in self.stages]
+        if not firsts and not self.numbers_of:
+            return last
+        factors = {id(it.outputs[0]): run for it, run in zip(self.stages, firsts, strict=False)}
 
-        if len(runs) == 1 and not self.numbers_of:
-            return runs[0]
-
-        def compute(tensors: Sequence[Tensor], given: Sequence[float]) -> list[Tensor]:
+        def compute(tensors: Sequence[Any], given: Sequence[float]) -> Sequence[Tensor]:
             numbers = self.numbers_of(given) if self.numbers_of else given
-            made = [each for run in runs for each in run(tensors, numbers)]
-            return [made[at] for at in order]
+            tensors, made = [*tensors, *[None] * len(self.products)], {}
+            for at, each in enumerate(self.products):
+                if id(each.x) not in made:
+                    (made[id(each.x)],) = factors[id(each.x)](tensors, numbers)
+                tensors[-1 - at] = each.by_torch(made[id(each.x)], tensors)
+            return last(tensors, numbers)
 
         return compute
+
+    def with_products(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        """After them, what stands for each product: its shape, and whether it has a gradient."""
+        whole: list[Any] = [*tensors, *[None] * len(self.products)]
+        for at, each in enumerate(self.products):
+            is_trained = any(it.fetch(whole).requires_grad for it in _sources_of(each.value))
+            shape = [self.length_of(tensors, dim) for dim in each.value.dims]
+            whole[-1 - at] = SimpleNamespace(shape=shape, requires_grad=is_trained)
+        return whole
 
     def finish(
         self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], given: Sequence[float]
@@ -240,14 +170,23 @@ class Trace:
 
     def programs(self, tensors: Sequence[Tensor]) -> list[Program]:
         """Those that a call needs, and its backward pass if all of its outputs are used."""
-        if not needs_gradient(*[tensors[place] for place in self.sources]):
+        is_trained = needs_gradient(*[tensors[place] for place in self.sources])
+        if not is_trained and self.direct and self.has_few_rows(tensors):
             return [each.program for each in self.direct]
-        found = []
+        found, whole = [], self.with_products(tensors)
         for launch in self.launches:
             found += launch.program.for_training(
-                [source.fetch(tensors).requires_grad for source, _ in launch.inputs]
+                [is_trained and source.fetch(whole).requires_grad for source, _ in launch.inputs]
             )
         return found
+
+    def has_few_rows(self, tensors: Sequence[Tensor]) -> bool:
+        """For each graph that has products."""
+        return all(
+            prod([self.size_of(tensors, axis) for axis in each.rows]) <= _native.max_product_rows
+            for each in self.direct
+            if each.program.has_products
+        )
 
     def holds_for(self, shapes: Shapes, numbers: Sequence[float]) -> bool:
         return self.native.fits(shapes) and (
@@ -271,9 +210,11 @@ class Trace:
         """The last four arguments of a native Trace."""
         outputs = values_in(result)
         if any(has(STATIC, *each.table.dims[: each.dim]) for each in self.puts):
-            self.direct = self.launches  # Such a row is not evenly spaced.
-            return None, None, None, None
-        self.direct = _launches([*outputs, *self.puts], self.values) if self.puts else self.launches
+            return self.decline()  # Such a row is not evenly spaced.
+        if self.puts or self.products:
+            self.direct = launches_for([*outputs, *self.puts], self.values, {})
+        else:
+            self.direct = self.launches
         places = {id(each): count + i for i, each in enumerate(outputs)}
         places |= {id(each): each.table.place for each in self.puts}  # type: ignore[misc]
         launches = []
@@ -286,7 +227,7 @@ class Trace:
                 place is None or (place >= count and not its.ends_with_row)
                 for place, its in tensors
             ):
-                return None, None, None, None
+                return self.decline()
             bindings = [layout.binding(place) for place, layout in tensors]  # type: ignore[arg-type]
             launches.append(
                 (
@@ -304,6 +245,20 @@ class Trace:
         plan = with_outputs(result, outputs)
         finish = None if _is_plain(plan) else partial(finished, plan)
         return launches, shapes, self.numbers_of, finish
+
+    def decline(self) -> tuple[None, ...]:
+        """Every call goes through `run`. Making its graphs now refuses any that cannot be made."""
+        self.direct, _ = [], self.launches
+        return None, None, None, None
+
+
+def _sources_of(value: Value) -> list[Source]:
+    found, rest = {id(value): value}, [value]
+    while rest:
+        new = {id(each): each for each in rest.pop().operands if id(each) not in found}
+        found |= new
+        rest += new.values()
+    return [each.source for each in found.values() if each.source]
 
 
 def _is_plain(plan: Any) -> bool:

@@ -78,6 +78,7 @@ class Recording:
         self.given_numbers, self.device = numbers, device
         self.values: list[Value] = []
         self.sources: list[Source] = []
+        self.products: list[Any] = []
         self.numbers: list[Number] = []
         """Those that graphs take."""
         self.conditions: list[tuple[Callable[[Sequence[float]], Any], Any]] = []

@@ -28,13 +28,13 @@ NORMS = _names("layer_norm rms_norm")
 _MAKERS = _names("arange empty full ones zeros new_empty new_full new_ones new_zeros")
 _BY_TORCH = _MAKERS | _names(
     """argmax argmin binary_cross_entropy_with_logits broadcast_tensors copy cosine_similarity
-    cross_entropy cuda embedding flip gather index_select l1_loss max min mse_loss one_hot outer pad
-    prelu repeat roll scatter std_mean take_along_dim tile var_mean"""
+    cross_entropy cuda embedding flip gather index_select l1_loss linear max min mse_loss one_hot
+    outer pad prelu repeat roll scatter std_mean take_along_dim tile var_mean"""
 )
 """`fuse` knows these, but in a layer they seldom keep within a row."""
 _PURE = _names(
-    """linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d topk sort argsort
-    cumsum scaled_dot_product_attention"""
+    """matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d topk sort argsort cumsum
+    scaled_dot_product_attention"""
 )
 """`fuse` does not know these. They change none of their arguments."""
 _DIMENSION_AT = {

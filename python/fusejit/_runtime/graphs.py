@@ -48,6 +48,10 @@ class Program:
         """Every reduction and column map has groups."""
         return " groups=" not in self.text and "= columns" not in self.text
 
+    @property
+    def has_products(self) -> bool:
+        return "= product " in self.text
+
     def backward(self, wanted: Flags, given: Flags | None = None) -> Backward | None:
         """None if every gradient is zero. By default all outputs have one."""
         key = wanted, given or (True,) * len(self.outputs)
