@@ -1,4 +1,4 @@
-"""Times transformers' models with and without fusejit.patch, in bf16 with random weights.
+"""Times transformers' models with and without fusejit, in bf16 with random weights.
 
 The layers have real models' sizes. Each figure for a first token is from a new process that has
 imported everything and built the model; it includes patching. The others are medians. Each way of
@@ -19,44 +19,18 @@ from statistics import median
 from typing import Any
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # So that importing leaves CUDA fit to fork.
-sys.path.pop(0)  # kernels.py would hide the package of that name from transformers.
 
 import torch
 import transformers
 
+import compiled_models
 import fusejit
+from model_sizes import MODELS, Figures, config_of, seconds
 
-MODELS: dict[str, dict[str, Any]] = {
-    "Llama-3 8B": {
-        "model_type": "llama",
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-        "rms_norm_eps": 1e-5,
-    },
-    "Qwen3-0.6B": {
-        "model_type": "qwen3",
-        "hidden_size": 1024,
-        "intermediate_size": 3072,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "tie_word_embeddings": True,
-    },
-    "Mamba 2.8B": {"model_type": "mamba", "hidden_size": 2560},
-    "Mamba-2 2.7B": {"model_type": "mamba2", "hidden_size": 2560, "num_heads": 80, "n_groups": 1},
-}
+sys.path.pop(0)  # kernels.py would hide the package of that name from transformers.
+
 NEW_TOKENS = 32
 TRAININGS = "eager", "patched", "patched, no logits", "Liger", "Liger, no logits", "torch.compile"
-
-Figures = dict[str, float]
-
-
-def seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 class Workload:
@@ -167,15 +141,26 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096, help="of such a step")
     parser.add_argument("--rounds", type=int, default=9, help="of each steady figure")
     parser.add_argument("--arch", default="sm_90", help="the GPU's, for the bundle")
+    parser.add_argument(
+        "--compiled",
+        nargs="*",
+        choices=compiled_models.STEPS,
+        metavar="STEP",
+        help="time these, or all, with torch.compile's backends: "
+        + ", ".join(compiled_models.STEPS),
+    )
+    parser.add_argument("--jobs", type=int, default=2, help="such steps that compile side by side")
     options = parser.parse_args()
+    if options.compiled is not None:
+        return compiled_models.compare(
+            options.compiled or [*compiled_models.STEPS], options.rounds, options.jobs
+        )
 
     def report(name: str, how: str, figures: Figures) -> None:
         print(f"{name:13} {how:18}", *(f"{k} {v:<8.1f}" for k, v in figures.items()), flush=True)
 
     for name in options.models or [*MODELS][: None if options.training is None else 2]:
-        config = transformers.AutoConfig.for_model(
-            **MODELS[name], num_hidden_layers=options.layers, dtype="bfloat16"
-        )
+        config = config_of(name, options.layers)
         with torch.device("meta"):  # This imports the model's code.
             transformers.AutoModelForCausalLM.from_config(config)
         with tempfile.TemporaryDirectory() as path:

@@ -26,6 +26,10 @@ foreach(name IN LISTS names)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/fusejit/${name} ${package}/${name} SYMBOLIC)
 endforeach()
 add_dependencies(fusejit_python fusejit_cli)
+# So that torch.compile finds the backend there too. pyproject.toml has the wheel's entry point.
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/fusejit-${PROJECT_VERSION}.dist-info)
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: fusejit\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\nfusejit = fusejit._backend:backend\n")
 
 # Never built here: an extension's runtime is compiled on the user's machine. This is for clang-tidy.
 file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/extension/runtime/*.cpp)

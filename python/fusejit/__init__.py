@@ -20,6 +20,7 @@ from fusejit._errors import (
     NoCompilerError,
     NotCachedError,
 )
+from fusejit._ops.attention import decode_attention
 from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
 from fusejit._ops.fused import cross_entropy, layer_norm, quantize_fp8, rope, softmax
 from fusejit._ops.linear import linear, linear_allreduce
@@ -28,6 +29,8 @@ from fusejit._ops.scan import selective_scan, selective_state_update
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # A program that only calls ops never needs these, so __getattr__ imports them.
+    from fusejit._backend import CompileReport as CompileReport
+    from fusejit._backend import compile_report as compile_report
     from fusejit._fuse import Fused as Fused
     from fusejit._fuse import Plan as Plan
     from fusejit._fuse import fuse as fuse
@@ -74,6 +77,7 @@ __all__ = [
     "configure",
     "counters",
     "cross_entropy",
+    "decode_attention",
     "fused_add_rms_norm",
     "kernel_mapping",
     "layer_norm",
@@ -96,7 +100,8 @@ __all__ = [
 ]
 
 
-_WITH_TORCH = "Fused", "Plan", "fuse"
+_OF_BACKEND = "CompileReport", "compile_report"
+_WITH_TORCH = "Fused", "Plan", "fuse", *_OF_BACKEND
 """Left out of `__all__`, so that `import *` needs no torch."""
 
 
@@ -114,6 +119,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "compat":  # It needs torch.
             import fusejit.compat  # noqa: F401
+        elif name in _OF_BACKEND:
+            import fusejit._backend as compiling
+
+            _adopt(vars(compiling))
         elif name in _WITH_TORCH:
             import fusejit._fuse as fusing
 
