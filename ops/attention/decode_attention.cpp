@@ -1,3 +1,5 @@
+#include <ranges>
+
 #include "fusejit/attention.hpp"
 #include "ops/core/launcher.hpp"
 #include "ops/core/view.hpp"
@@ -6,7 +8,7 @@
 namespace fusejit {
 namespace {
 
-constexpr int threads = 128, resident_blocks = 3, most_splits = 32, joining_warps = 4;
+constexpr int threads = 128, resident_blocks = 3, most_splits = 48, joining_warps = 6;
 
 /// More multiprocessors never need less room, so a workspace is sized for this many.
 constexpr int most_multiprocessors = 256;
@@ -40,24 +42,36 @@ const OpKernel kernel{plan, strided + 1}, join_kernel{plan_join};
 
 /// How a call's queries and keys are shared out.
 struct Shares {
-  Shares(const Call& call, int multiprocessors, bool is_aligned)
+  Shares(const Call& call, bool is_aligned)
       : group(call.size("heads") / call.size("key_heads")),
         group_queries(group * call.size("queries")),
         variant(!is_aligned ? strided : std::min(group_queries - 1, 2)),
         group_blocks(divide_up(group_queries, queries_of(variant))),
-        blocks(std::int64_t{call.size("batch")} * call.size("key_heads") * group_blocks) {
-    const int turns = divide_up(call.size("length"), threads / lanes_of(call) * depth_of(call));
-    const std::int64_t wanted = multiprocessors * resident_blocks / blocks;
-    // Two turns take less time than a second launch.
-    splits =
-        turns <= 2
-            ? 1
-            : static_cast<int>(std::clamp<std::int64_t>(wanted, 1, std::min(turns, most_splits)));
+        blocks(std::int64_t{call.size("batch")} * call.size("key_heads") * group_blocks),
+        turns(divide_up(call.size("length"), threads / lanes_of(call) * depth_of(call))) {}
+
+  /// Enough to fill the GPU, or else a few to even out its waves. Two turns take less time than a
+  /// second launch.
+  int most_splits_on(int multiprocessors) const {
+    const std::int64_t filling = std::int64_t{multiprocessors} * resident_blocks / blocks;
+    return turns <= 2
+               ? 1
+               : std::min(turns,
+                          static_cast<int>(std::clamp<std::int64_t>(filling, 6, most_splits)));
+  }
+
+  /// Those with which the last wave ends first. A block's start and end take about two turns.
+  int splits_on(int multiprocessors) const {
+    const int most = most_splits_on(multiprocessors);
+    return std::ranges::min(std::views::iota(std::max(most - 5, 1), most + 1), {}, [&](int splits) {
+      return divide_up(blocks * splits, multiprocessors * resident_blocks) *
+             (divide_up(turns, splits) + 2);
+    });
   }
 
   int group, group_queries, variant, group_blocks;
   std::int64_t blocks;
-  int splits;
+  int turns;
 };
 
 std::int64_t all_queries(const Call& call) {
@@ -66,7 +80,7 @@ std::int64_t all_queries(const Call& call) {
 
 std::size_t workspace(const Call& call) {
   if (all_queries(call) == 0) return 0;
-  const int splits = Shares(call, most_multiprocessors, true).splits;
+  const int splits = Shares(call, true).most_splits_on(most_multiprocessors);
   return splits == 1 ? 0
                      : all_queries(call) * splits * (call.size("head_size") + 2) * sizeof(float);
 }
@@ -84,8 +98,9 @@ void check(Call& call) {
   const int head_size = call.size("head_size");
   const bool is_aligned =
       head_size % 8 == 0 && q.has_aligned_rows(8) && k.has_aligned_rows(8) && v.has_aligned_rows(8);
-  const Shares shares(call, std::min(launcher.device().multiprocessors, most_multiprocessors),
-                      is_aligned);
+  const Shares shares(call, is_aligned);
+  const int splits =
+      shares.splits_on(std::min(launcher.device().multiprocessors, most_multiprocessors));
   const AttentionArgs args{view_of(q),
                            view_of(k),
                            view_of(v),
@@ -95,15 +110,15 @@ void check(Call& call) {
                            static_cast<float*>(call.workspace()),
                            call.real_option(0),
                            call.size("length"),
-                           shares.splits,
+                           splits,
                            shares.group,
                            shares.group_queries,
                            divisor(call.size("queries")),
                            divisor(call.size("heads")),
                            divisor(call.size("key_heads")),
                            divisor(shares.group_blocks)};
-  launcher.launch(kernel, shares.variant, {{shares.blocks, shares.splits}, threads}, args);
-  if (shares.splits == 1) return launcher.prepare(join_kernel, args);
+  launcher.launch(kernel, shares.variant, {{shares.blocks, splits}, threads}, args);
+  if (splits == 1) return launcher.prepare(join_kernel, args);
   launcher.launch(join_kernel, 0,
                   {{all_queries(call), divide_up(head_size, 32)}, {32, joining_warps}}, args);
 }

@@ -17,11 +17,14 @@ class Attender {
         key_head_(blockIdx.x / args.group_blocks % args.key_heads),
         batch_(blockIdx.x / args.group_blocks / args.key_heads) {}
 
-  // Any later write reaches the L2 too, so this need not wait for the previous kernel.
-  FUSEJIT_DEVICE void prefetch() const {
+  static FUSEJIT_DEVICE int first_key() { return blockIdx.y * turn_keys + team(); }
+
+  // Brings a turn into the L2. Any later write reaches that too, so this need not wait for the
+  // previous kernel.
+  FUSEJIT_DEVICE void prefetch(int first) const {
 #pragma unroll
     for (int d = 0; d < Spec::depth; ++d) {
-      const int key = first_key() + d * teams;
+      const int key = first + d * teams;
       if (key >= args_.length || column() >= Spec::head_size) continue;
       asm volatile("prefetch.global.L2 [%0];" : : "l"(line(args_.k, key)));
       asm volatile("prefetch.global.L2 [%0];" : : "l"(line(args_.v, key)));
@@ -41,7 +44,9 @@ class Attender {
     for (int key = first_key(); key - team() < args_.length; key += stride) {
       const Biases biases = next;
       next = biases_from(key + stride);
-      if (biases.shows_any()) take(key, biases);
+      if (!biases.shows_any()) continue;
+      prefetch(key + stride);
+      take(key, biases);
     }
   }
 
@@ -108,7 +113,6 @@ class Attender {
 
   static FUSEJIT_DEVICE int team() { return threadIdx.x / Spec::lanes; }
   static FUSEJIT_DEVICE int column() { return threadIdx.x % Spec::lanes * 8; }
-  static FUSEJIT_DEVICE int first_key() { return blockIdx.y * turn_keys + team(); }
 
   // Those past the end repeat the last one.
   FUSEJIT_DEVICE Query query(int i) const {
@@ -220,7 +224,7 @@ template <class Spec>
 __global__ void __launch_bounds__(Spec::threads, Spec::resident_blocks)
     decode_attention(const __grid_constant__ AttentionArgs args) {
   Attender<Spec> attender(args);
-  attender.prefetch();
+  attender.prefetch(attender.first_key());
   release_next_kernel();
   wait_for_previous_kernel();
   attender.attend();

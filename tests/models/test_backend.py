@@ -186,6 +186,36 @@ def test_a_cuda_graph_is_replayed_and_follows_weights_under_autocast():
         assert any("cudaGraphLaunch" in each.name for each in profile.events()) == (turn > 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_mask_goes_only_if_it_says_the_same_at_every_call(device, dtype):
+    def attend(q, k, given):
+        k = k.repeat_interleave(2, 1)
+        places = torch.arange(20, device=q.device)
+        causal, overwritten = places[:, None] >= places, places[:, None] >= places
+        overwritten[:, 1:] &= given[:, 1:]
+        masks = causal, (places >= 0)[:, None], causal.T, causal[:1], overwritten, causal & given
+        masks = [each.expand(20, 20) for each in masks[:3]] + [*masks[3:]]
+        return [functional.scaled_dot_product_attention(q, k, k, each).cumsum(0) for each in masks]
+
+    q, k = (torch.randn(2, heads, 20, 16, device=device, dtype=dtype) for heads in (4, 2))
+    ours = compiled(attend)
+    for given in torch.ones(20, 20, device=device) > 0, torch.eye(20, device=device) > 0:
+        with torch.profiler.profile(record_shapes=True) as profile:
+            found = ours(q, k, given)
+        torch.testing.assert_close(found, attend(q, k, given), rtol=3e-2, atol=3e-2)
+    calls = [it for it in profile.events() if it.name == "aten::scaled_dot_product_attention"]
+    assert [bool(each.input_shapes[3]) for each in calls] == [False] * 2 + [True] * 4
+
+
+def test_a_loss_is_fused_with_its_cast_whatever_views_its_labels_are(device):
+    def loss(logits, labels):
+        return functional.cross_entropy(logits.float().view(-1, 24), labels[:, 1:].view(-1))
+
+    logits = torch.randn(1, 20, 24, device=device, dtype=torch.bfloat16, requires_grad=True)
+    agree(loss, compiled(loss), logits, torch.randint(24, (1, 21), device=device))
+    assert fused() == {"float, cross_entropy": 1}
+
+
 def test_a_convolution_of_patches_is_a_product(device):
     model = nn.Conv2d(3, 8, (4, 2), (4, 2)).to(device, torch.bfloat16)
     x = torch.randn(2, 3, 9, 8, device=device, dtype=torch.bfloat16, requires_grad=True)

@@ -21,9 +21,8 @@ def _no_compiled_code():
     torch.compiler.reset()
 
 
-def assert_near(ours, theirs):
-    for a, b in zip(ours, theirs, strict=True):
-        assert (a - b).norm() < 1e-4 * b.norm()
+def is_near(ours, theirs):
+    return all((a - b).norm() < 1e-4 * b.norm() for a, b in zip(ours, theirs, strict=True))
 
 
 def results(model, prompt):
@@ -36,16 +35,20 @@ def results(model, prompt):
 def test_a_family_agrees_with_eager(device, family):
     model = model_of(small_config(family), device)
     prompt = tokens(model, 4, 9)
-    exact = results(model, prompt)
-    try:
-        ours = results(torch.compile(model, backend="fusejit", dynamic=False), prompt)
-    except Exception:
+
+    def compiled_by(backend):
         torch.compiler.reset()
+        return results(torch.compile(model, backend=backend, dynamic=False), prompt)
+
+    try:
+        ours = compiled_by("fusejit")
+    except Exception:
         with pytest.raises(Exception):  # noqa: B017, PT011
-            results(torch.compile(model, backend="eager", dynamic=False), prompt)
+            compiled_by("eager")
         pytest.skip("Dynamo cannot trace it")
-    assert_near(ours, exact)
     assert fusejit.compile_report().fused
+    # Some, such as Doge, take another branch while Dynamo traces them.
+    assert is_near(ours, results(model, prompt)) or is_near(ours, compiled_by("eager"))
 
 
 def logits_of_generation(model, batch, **options):
@@ -68,7 +71,7 @@ def test_a_layer_decodes_in_seven_calls(device, batch):
     config.num_key_value_heads = 2
     model = model_of(config, device)
     exact = logits_of_generation(model, batch, disable_compile=True)
-    assert_near(logits_of_generation(model, batch, compile_config=compile_config()), exact)
+    assert is_near(logits_of_generation(model, batch, compile_config=compile_config()), exact)
     report, layers = fusejit.compile_report(), config.num_hidden_layers
     assert report.fused["decode_attention"] == layers
     assert sum(report.fused.values()) == 7 * layers + 3

@@ -87,8 +87,10 @@ TEST_CASE_FIXTURE(EveryOp, "every op names a tensor that is malformed") {
                 name + " is int64");
     CHECK_ERROR(run_with([](Tensor& it) { it.shape = {}; }), invalid_argument, name + " has ");
     CHECK_ERROR(run_with([](Tensor& it) { it.data = nullptr; }), invalid_argument, name, "null");
-    CHECK_ERROR(run_with([](Tensor& it) { it.data = static_cast<char*>(it.data) + 1; }),
-                invalid_argument, name, "element size");
+    if (size_of(valid.tensors[i]->dtype) > 1) {
+      CHECK_ERROR(run_with([](Tensor& it) { it.data = static_cast<char*>(it.data) + 1; }),
+                  invalid_argument, name, "element size");
+    }
     for (std::size_t dim = 0; dim < valid.tensors[i]->shape.size(); ++dim)
       CHECK_ERROR(run_with([&](Tensor& it) { it.shape[dim] = -2; }), invalid_argument, op.name,
                   "-2");

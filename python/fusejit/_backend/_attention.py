@@ -1,16 +1,16 @@
-"""Attention over grouped heads, without a copy of the keys for each head of queries."""
+"""Attention without a copy of the keys for each head of queries, or a mask that says nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fusejit._backend import _nodes
+from fusejit._backend import _masks, _nodes
 from fusejit._backend._nodes import argument, example, hints, is_symbolic, name_of, storages
 from fusejit._backend._rules import is_trained
 from fusejit._ops.attention import decode_attention
@@ -33,29 +33,62 @@ _DEFAULTS = {
 def rewrite_attention(graph: Graph) -> list[Callable[[], object]]:
     """Gives calls that compile the kernels which the graph now needs."""
     jobs = {}
+    written = {each for node in graph.nodes for each in _nodes.written_by(node)}
+    pattern_of = cache(partial(_masks.pattern_of, written=written))
     for node in [it for it in graph.nodes if name_of(it) == "scaled_dot_product_attention"]:
-        given = {key: argument(node, at, key, it) for at, (key, it) in enumerate(_DEFAULTS.items())}
-        tensors = _nodes.tensors_of([given[key] for key in ("query", "key", "value")])
+        old = {key: argument(node, at, key, it) for at, (key, it) in enumerate(_DEFAULTS.items())}
+        tensors = _nodes.tensors_of([old[key] for key in ("query", "key", "value")])
         if not all(_nodes.is_plain(it) and it.is_cuda and it.dim() == 4 for it in tensors):
             continue
+        if old["dropout_p"] != 0:  # Another of torch's kernels would draw other numbers.
+            continue
+        given = old | _without_mask(old, pattern_of)
         with graph.inserting_before(node):
             k, v = (_unrepeated(given[key], node) for key in ("key", "value"))
-        is_grouped = k is not None and v is not None and _sizes(k) == _sizes(v)
-        if is_grouped:
-            given |= {"key": k, "value": v, "enable_gqa": True}
-        q, k = example(given["query"]), example(given["key"])
-        if _is_decoding(node, given):
-            node.target, node.args = decode_attention, tuple([*given.values()][:4])
+        grouped = given
+        if k is not None and v is not None and _sizes(k) == _sizes(v):
+            grouped = given | {"key": k, "value": v, "enable_gqa": True}
+        q, k = example(grouped["query"]), example(grouped["key"])
+        # Only then are torch's fast kernels sure to take grouped heads.
+        if given["attn_mask"] is None and example(node).dtype.itemsize == 2:
+            given = grouped
+        elif _is_decoding(node, grouped):
+            node.target, node.args = decode_attention, tuple([*grouped.values()][:4])
             node.kwargs, node.meta["fusejit_op"] = {"scale": given["scale"]}, True
             node.meta["fusejit_name"] = ""
             sizes = hints(q.shape[1:]), hints(k.shape[1:2])[0], q.dtype, q.device
             jobs[repr(sizes)] = partial(_attend_to_scratch, *sizes)
-        elif is_grouped and given["attn_mask"] is None and q.dtype.itemsize == 2:
-            node.args, node.kwargs = (
-                (),
-                given,
-            )  # Only there are torch's fast kernels sure to take it.
+            continue
+        if given != old:
+            order = None if _is_copied(node) else _nodes.memory_order(example(node))
+            node.target, node.args, node.kwargs = _attend, (order,), given
     return [*jobs.values()]
+
+
+def _without_mask(given: dict[str, Any], pattern_of: Callable[[Node], Any]) -> dict[str, Any]:
+    mask = given["attn_mask"]
+    if mask is None or given["is_causal"] is not False or not (pattern := pattern_of(mask)):
+        return {}
+    lengths = [example(given[key]).shape[2] for key in ("query", "key")]
+    is_whole = not any(map(is_symbolic, lengths)) and hints(lengths) == _sizes(mask)[-2:]
+    is_causal = pattern == _masks.CAUSAL
+    return {"attn_mask": None, "is_causal": is_causal} if is_whole or not is_causal else {}
+
+
+def _is_copied(node: Node) -> bool:
+    """Whether its order in memory cannot show."""
+    return all(
+        name_of(it) == "contiguous" or (name_of(it) in ("transpose", "permute") and _is_copied(it))
+        for it in node.users
+    )
+
+
+def _attend(order: list[int] | None, **given: Any) -> Tensor:
+    """Each of torch's kernels gives its own order in memory."""
+    y = torch.nn.functional.scaled_dot_product_attention(**given)
+    if order is None:
+        return y
+    return y.permute(order).contiguous().permute(*map(order.index, sorted(order)))
 
 
 def _sizes(node: Any) -> list[Any]:
@@ -90,8 +123,9 @@ def _is_spread(source: Node, flat: Node) -> bool:
 
 def _is_decoding(node: Node, given: dict[str, Any]) -> bool:
     q, k, v, mask = (example(each) for each in [*given.values()][:4])
-    is_plain = given["dropout_p"] == 0 and given["is_causal"] is False
-    if not is_plain or is_trained(node.all_input_nodes) or any(map(is_symbolic, q.shape[1:])):
+    if given["is_causal"] is not False or is_trained(node.all_input_nodes):
+        return False
+    if any(map(is_symbolic, q.shape[1:])):
         return False
     (batch, heads, queries, width), keys = hints(q.shape), hints(k.shape)
     return (

@@ -17,7 +17,8 @@ from fusejit._fuse.operations import OPERATIONS
 
 def drop_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
-        is_pure = name_of(node) in OPERATIONS and not (_nodes.is_random(node) or written_by(node))
+        is_known = name_of(node) in OPERATIONS or name_of(node) in ("diff", "cumsum", "tril")
+        is_pure = is_known and not (_nodes.is_random(node) or written_by(node))
         if not node.users and (is_pure or node.target is torch._C._log_api_usage_once):
             graph.erase_node(node)
 

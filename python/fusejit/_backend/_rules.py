@@ -68,13 +68,13 @@ def obstacle(node: Node) -> str | None:
         return "it does not make one tensor from others"
     if reason := _obstacle_in(given + made):
         return reason
-    if is_view(node):
-        return _view_obstacle(node)
     if is_put(node):
         return "it has a gradient" if is_trained(inputs) else None
     if not any(each.is_floating_point() for each in given + made):
-        is_index = all(is_put(user) for user in node.users)
+        is_index = not is_view(node) and all(is_put(user) for user in node.users)
         return None if is_index else "it works on integers, whose rows are mostly lengths"
+    if is_view(node):
+        return _view_obstacle(node)
     if name == "__getitem__":
         return "it picks by index"
     return _product_obstacle(node) if is_product(node) else None
