@@ -41,6 +41,22 @@ def assert_as_near_as_torch(function, *arguments, fused=None):
     assert (ours - exact).norm() <= 1.3 * (theirs - exact).norm() + 1e-6 * exact.norm()
 
 
+class autocast_on_gpu:
+    """torch.autocast does nothing to it on a machine without one."""
+
+    def __init__(self, is_on):
+        self.is_on = is_on
+
+    def __enter__(self):
+        self.before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        torch.set_autocast_enabled("cuda", self.is_on)
+        torch.set_autocast_dtype("cuda", torch.bfloat16)
+
+    def __exit__(self, *_):
+        torch.set_autocast_enabled("cuda", self.before[0])
+        torch.set_autocast_dtype("cuda", self.before[1])
+
+
 def kernels_of(function, *arguments):
     return len(fusejit.fuse(function).plan(*arguments).sources("sm_90"))
 
@@ -120,6 +136,20 @@ def test_torch_multiplies_many_rows_and_whatever_needs_a_gradient(device):
 
 
 @on_host_and_gpu
+def test_products_follow_autocast_and_take_any_bias(device):
+    def function(x, weight, bias):
+        y = functional.linear(x, weight, bias).tanh()
+        with torch.autocast(device, enabled=False), autocast_on_gpu(False):
+            return y, functional.linear(x, weight, x.sum(-1, keepdim=True)) * 2
+
+    fused = fusejit.fuse(function)
+    for rows in 2, 20:
+        given = random(device, rows, 16), random(device, 8, 16, trained=True), random(device, 8)
+        with torch.autocast(device, torch.bfloat16), autocast_on_gpu(True):
+            compare(function, *given, fused=fused, rtol=2e-2, atol=2e-2)
+
+
+@on_host_and_gpu
 def test_a_weight_is_read_where_it_lies(device):
     fused = fusejit.fuse(with_residual)
     x, weight, residual = random(device, 1, 16), random(device, 8, 16), random(device, 1, 8)
@@ -141,9 +171,8 @@ def test_every_variant_compiles_at_a_large_models_width(arch, empty_cache):
     ("function", "message"),
     [
         (lambda x, w: functional.linear(x, w * 2), "must be an argument itself"),
-        (lambda x, w: functional.linear(x.half(), w), "a matrix of torch.float16"),
+        (lambda x, w: functional.linear(x.half(), w), "of x's type, torch.float16"),
         (lambda x, w: functional.linear(x[..., :3], w), "cannot be multiplied"),
-        (lambda x, w: functional.linear(x, w, x.sum(-1)), "its bias must be an argument"),
         (lambda x, w: x @ w, "only linear can be fused"),
     ],
 )

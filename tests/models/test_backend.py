@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -122,6 +123,33 @@ def test_inputs_that_come_to_share_memory_are_noticed(device):
     assert "whose memory another shares" in left()
 
 
+@pytest.mark.parametrize("dropout", [functional.dropout, functional.alpha_dropout])
+def test_a_dropout_that_is_off_gives_its_very_input(device, dropout):
+    def function(x, y):
+        a = x.sin() + y
+        before, same, part = a.cos() * 2, dropout(a, 0.0, True), dropout(x[:, ::2], 0.5, False)
+        same.relu_()
+        copy = part.contiguous()
+        copy += 1
+        part += 2
+        return a + same, before, x * 2 + y, copy.sin() * 2, a, same
+
+    given = torch.randn(2, 4, 8, device=device)
+    ours, theirs = (each(*given.clone()) for each in (compiled(function), function))
+    torch.testing.assert_close(ours, theirs)
+    assert ours[-1] is ours[-2]
+
+
+def test_forward_mode_and_mistakes_are_left_to_torch(device):
+    x = torch.randn(3, 8, device=device)
+    with forward_ad.dual_level():
+        found = [it(forward_ad.make_dual(x, x), x[0]) for it in (compiled(norm), norm)]
+        torch.testing.assert_close(*[forward_ad.unpack_dual(each).tangent for each in found])
+    write = compiled(lambda cache, index, x: cache.index_copy_(0, index, x.sin() * 2))
+    with pytest.raises(IndexError, match="Number of indices"):
+        write(x, torch.arange(2, device=device), x[:1].clone())
+
+
 def test_a_checkpoint_keeps_no_activations(device):
     def function(x, weight):
         return checkpoint(
@@ -194,7 +222,7 @@ def test_a_mask_goes_only_if_it_says_the_same_at_every_call(device, dtype):
         causal, overwritten = places[:, None] >= places, places[:, None] >= places
         overwritten[:, 1:] &= given[:, 1:]
         masks = causal, (places >= 0)[:, None], causal.T, causal[:1], overwritten, causal & given
-        masks = [each.expand(20, 20) for each in masks[:3]] + [*masks[3:]]
+        masks = [each.expand(20, 20) for each in (*masks, given.all(1)[:, None] | causal[:, :1])]
         return [functional.scaled_dot_product_attention(q, k, k, each).cumsum(0) for each in masks]
 
     q, k = (torch.randn(2, heads, 20, 16, device=device, dtype=dtype) for heads in (4, 2))
@@ -204,7 +232,7 @@ def test_a_mask_goes_only_if_it_says_the_same_at_every_call(device, dtype):
             found = ours(q, k, given)
         torch.testing.assert_close(found, attend(q, k, given), rtol=3e-2, atol=3e-2)
     calls = [it for it in profile.events() if it.name == "aten::scaled_dot_product_attention"]
-    assert [bool(each.input_shapes[3]) for each in calls] == [False] * 2 + [True] * 4
+    assert [bool(each.input_shapes[3]) for each in calls] == [False] * 2 + [True] * 5
 
 
 def test_a_loss_is_fused_with_its_cast_whatever_views_its_labels_are(device):

@@ -75,6 +75,16 @@ def test_no_tensor_is_larger_than_it_must_be(logits):
     assert watch.most_bytes == 2 * 16384 * (1024 if logits else 128)
 
 
+@pytest.mark.parametrize("logits", [True, False])
+def test_a_batch_with_no_labels_has_no_gradient(device, logits):
+    plain, patched = models("llama", device, logits)
+    prompt = tokens(plain, 2, 9)
+    for options in {}, {"num_items_in_batch": torch.tensor(0)}:
+        loss, *gradients = step(patched, prompt, labels=torch.full_like(prompt, -100), **options)[1]
+        assert loss.isnan()
+        assert not any(each.any() for each in gradients)
+
+
 def test_a_head_with_hooks_is_called_as_it_is():
     plain, patched = models("llama", "cpu", logits=False)
     prompt = tokens(plain, 2, 9)

@@ -84,7 +84,10 @@ class Host:
         """The cache's entry that has the kernel's symbol and has not been launched yet."""
         unseen = set(Path(fusejit.settings()["cache_dir"]).glob("kernels-v1/*/*")) - self.seen
         symbol = self.driver.stand_in_symbol()
-        new = next(each for each in unseen if symbol in next(each.glob("*.fjk")).read_bytes())
+        found = (each for each in unseen if symbol in next(each.glob("*.fjk")).read_bytes())
+        new = next(found)
+        # All that add partial sums are alike.
+        assert b"add_fused_sums" in symbol or not any(found), "launch each kernel once it is built"
         self.seen.add(new)
         shown = subprocess.check_output([COMMAND, "cache", "show", new.name, "--source"], text=True)
         _, _, preamble, _, source, *headers = re.split(r"^// ==== (.*) ====\n", shown, flags=re.M)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -63,12 +64,14 @@ def _lower(module: GraphModule, jobs: list[Job]) -> tuple[Graph, Callable[..., A
     """Gives a copy of its graph, as it was rewritten, and what runs that."""
     graph, owner = Graph(), nn.Module()
     graph.output(graph.graph_copy(module.graph, {}))
-    if any(_is_transform(each.target) for each in graph.nodes):
+    is_within = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    if is_within or any(_is_transform(each.target) for each in graph.nodes):
         report.left["a graph: it has torch.func's transforms, or forward-mode derivatives"] += 1
         return graph, module
     vars(owner).update(
         {k: it.copy() if isinstance(it, dict) else it for k, it in vars(module).items()}
     )
+    _rewrites.drop_idle_dropouts(graph)
     _lower_checkpoints(graph, module, jobs)
     jobs += rewrite_attention(graph)
     _rewrites.drop_unused(graph)

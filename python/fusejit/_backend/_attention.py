@@ -42,7 +42,7 @@ def rewrite_attention(graph: Graph) -> list[Callable[[], object]]:
             continue
         if old["dropout_p"] != 0:  # Another of torch's kernels would draw other numbers.
             continue
-        given = old | _without_mask(old, pattern_of)
+        given = old | _simpler_mask(old, pattern_of)
         with graph.inserting_before(node):
             k, v = (_unrepeated(given[key], node) for key in ("key", "value"))
         grouped = given
@@ -65,14 +65,19 @@ def rewrite_attention(graph: Graph) -> list[Callable[[], object]]:
     return [*jobs.values()]
 
 
-def _without_mask(given: dict[str, Any], pattern_of: Callable[[Node], Any]) -> dict[str, Any]:
-    mask = given["attn_mask"]
-    if mask is None or given["is_causal"] is not False or not (pattern := pattern_of(mask)):
+def _simpler_mask(given: dict[str, Any], pattern_of: Callable[[Node], Any]) -> dict[str, Any]:
+    whole = mask = given["attn_mask"]
+    if mask is None or given["is_causal"] is not False:
         return {}
+    while name_of(mask) == "expand":
+        mask = mask.args[0]
     lengths = [example(given[key]).shape[2] for key in ("query", "key")]
     is_whole = not any(map(is_symbolic, lengths)) and hints(lengths) == _sizes(mask)[-2:]
-    is_causal = pattern == _masks.CAUSAL
-    return {"attn_mask": None, "is_causal": is_causal} if is_whole or not is_causal else {}
+    if pattern_of(mask) == _masks.ALL or (pattern_of(mask) == _masks.CAUSAL and is_whole):
+        return {"attn_mask": None, "is_causal": pattern_of(mask) == _masks.CAUSAL}
+    # torch's fast kernels take no mask that is broadcast along the keys.
+    is_spread = hints(example(whole).stride())[-1:] == [0] and _sizes(whole)[-1] != 1
+    return {"copies_mask": True} if is_spread else {}
 
 
 def _is_copied(node: Node) -> bool:
@@ -83,8 +88,10 @@ def _is_copied(node: Node) -> bool:
     )
 
 
-def _attend(order: list[int] | None, **given: Any) -> Tensor:
+def _attend(order: list[int] | None, copies_mask: bool = False, **given: Any) -> Tensor:
     """Each of torch's kernels gives its own order in memory."""
+    if copies_mask:
+        given["attn_mask"] = given["attn_mask"].contiguous()
     y = torch.nn.functional.scaled_dot_product_attention(**given)
     if order is None:
         return y

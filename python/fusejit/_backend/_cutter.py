@@ -65,6 +65,8 @@ class Cutter:
         self.flush(
             [it for it, its in self.pending.items() if its & writes or written_by(it) & reads]
         )
+        if writes:  # What is a view in the example may be a copy, which then differs from its base.
+            self.seal([each for each in self.views if storages(each) & writes])
         if reason is not None:
             return self.leave(node, reason)
         if len(self.pending) >= MAX_PENDING:
@@ -74,13 +76,18 @@ class Cutter:
 
     def pass_barrier(self, node: Node) -> None:
         self.flush(self.pending)
-        for view in sorted(self.views, key=self.places.__getitem__):
-            if self.is_used_beyond(view, set()):
-                self.get(view)
-        self.views.clear()
+        self.seal([*self.views])
         self.leave(node, "it may do anything" if _nodes.tensors_of(node) else "")
         if node.target in _SETTINGS:  # Regions are traced under them.
             self.settings[node] = _nodes.run(node, self.settings)
+
+    def seal(self, views: list[Node]) -> None:
+        """Has torch make those that are still needed, and no region repeat them."""
+        for view in sorted(views, key=self.places.__getitem__):
+            if self.is_used_beyond(view, set()):
+                self.get(view)
+        self.views.difference_update(views)
+        self.done.update(views)
 
     def put_off(self, node: Node) -> None:
         """A kernel with products has a prologue that makes x, and an epilogue by column."""
@@ -118,6 +125,7 @@ class Cutter:
     def keep_outside(self, node: Any) -> None:
         self.get(node)
         self.views.discard(node)
+        self.done.add(node)
 
     def get(self, node: Node) -> Node:
         if node in self.pending:
@@ -130,7 +138,6 @@ class Cutter:
         self.pending.pop(node, None)
         self.factors.pop(node, None)
         self.keep_outside(node)
-        self.done.add(node)
         if "fusejit_op" in node.meta:
             report.fused[_nodes.label(node)] += 1
         elif reason and not is_view(node) and (_nodes.tensors_of(node) or written_by(node)):

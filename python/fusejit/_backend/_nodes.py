@@ -58,7 +58,17 @@ def _examples(item: Any) -> Any:
 
 def storages(nodes: Any) -> set[int]:
     """Tensors whose memory cannot be told, such as sparse ones, all count as sharing one."""
-    return {each.untyped_storage()._cdata if is_plain(each) else 0 for each in tensors_of(nodes)}
+    return {_identity(it.untyped_storage()) if is_plain(it) else 0 for it in tensors_of(nodes)}
+
+
+def _identity(storage: Any) -> int:
+    return getattr(storage, "fusejit_identity", storage._cdata)  # type: ignore[no-any-return]
+
+
+def note_same_memory(node: Node, source: Node) -> None:
+    """For a node whose example is a copy, where the real tensor is not."""
+    if is_plain(example(node)):
+        example(node).untyped_storage().fusejit_identity = storages(source).pop()
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -117,17 +127,9 @@ def is_view(node: Node) -> bool:
     """Whether it only gives its first operand's memory another look, or the same."""
     if "fusejit_view" not in node.meta:
         is_named = name_of(node) in VIEWS or name_of(node) in CASTS
-        own = storages(node) if is_named and not is_random(node) else set()
+        own = storages(node) if is_named and name_of(node) != "dropout" else set()
         node.meta["fusejit_view"] = bool(own) and own <= storages(node.args[:1])
     return bool(node.meta["fusejit_view"])
-
-
-def is_random(node: Node) -> bool:
-    """Of the operations that the tracer knows."""
-    if name_of(node) != "dropout":
-        return False
-    is_on = argument(node, 2, "training", node.kwargs.get("train", True))
-    return bool(is_on and argument(node, 1, "p", 0.5) != 0)
 
 
 def is_opaque(node: Node) -> bool:

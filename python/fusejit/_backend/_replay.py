@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph
 
 from fusejit._backend import _nodes
@@ -125,6 +124,6 @@ def _copied(result: Any) -> Any:
     return result.new_empty(0).set_(memory, result.storage_offset(), result.shape, result.stride())
 
 
-def _stays(real: Any, fake: Tensor) -> bool:
+def _stays(real: Tensor, fake: Tensor) -> bool:
     is_static = isinstance(real, nn.Parameter) or hasattr(real, "_dynamo_static_input_type")
-    return is_static or not is_non_overlapping_and_dense_or_false(fake)
+    return is_static or not real.permute(_nodes.memory_order(fake)).is_contiguous()

@@ -10,15 +10,28 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from fusejit._backend import _nodes
-from fusejit._backend._nodes import example, hints, name_of, storages, written_by
+from fusejit._backend._nodes import argument, example, hints, name_of, storages, written_by
 from fusejit._backend._rules import is_product, is_put
 from fusejit._fuse.operations import OPERATIONS
+
+
+def drop_idle_dropouts(graph: Graph) -> None:
+    """One that is off gives its very input."""
+    for node in graph.nodes:
+        if "dropout" not in name_of(node) or "native" in name_of(node):
+            continue
+        by_default = node.kwargs.get("train", "alpha" not in name_of(node))
+        if argument(node, 2, "training", by_default) is False or argument(node, 1, "p") == 0:
+            source = argument(node, 0, "input")
+            _nodes.note_same_memory(node, source)
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
 
 
 def drop_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         is_known = name_of(node) in OPERATIONS or name_of(node) in ("diff", "cumsum", "tril")
-        is_pure = is_known and not (_nodes.is_random(node) or written_by(node))
+        is_pure = is_known and name_of(node) != "dropout" and not written_by(node)
         if not node.users and (is_pure or node.target is torch._C._log_api_usage_once):
             graph.erase_node(node)
 

@@ -15,7 +15,6 @@ from fusejit._backend._nodes import (
     example,
     hints,
     is_plain,
-    is_random,
     is_symbolic,
     is_view,
     name_of,
@@ -61,7 +60,7 @@ def obstacle(node: Node) -> str | None:
         return "it works in place"
     if not is_put(node) and (name not in OPERATIONS or name in _BY_TORCH):
         return "it is not row-wise"
-    if is_random(node):
+    if name == "dropout":
         return "it draws random numbers"
     given, made = tensors_of(inputs), tensors_of(node)
     if not given or not (is_put(node) or is_view(node) or isinstance(example(node), Tensor)):

@@ -12,23 +12,29 @@ from torch import Tensor
 from fusejit._fuse.axes import STATIC, mark, size, static_dim, static_size, unify
 from fusejit._fuse.dimensions import bake
 from fusejit._fuse.operations import operation
-from fusejit._fuse.values import Fetch, Refusal, Source, Value, cast, recording
+from fusejit._fuse.values import Refusal, Source, Value, cast, recording
 from fusejit._native import Expr, exprs
 
 
 class Product:
     """How torch computes a Value: `source` then reads it, from the end of the call's tensors."""
 
-    def __init__(self, value: Value, x: Value, weight: Fetch, bias: Fetch | None) -> None:
-        self.value, self.x, self.weight, self.bias = value, x, weight, bias
+    def __init__(self, value: Value, x: Value, weights: Sequence[Source]) -> None:
+        """`weights` may have a bias after the matrix."""
+        self.value, self.x, self.weights = value, x, weights
+        self.is_cast = any(each.dtype is not value.dtype for each in weights)
+        """By autocast. Our kernel takes weights only as they lie."""
         products = recording().products
         self.source = Source(itemgetter(-1 - len(products)), value.dtype, (), None)
         self.source.dims = [*value.dims]
         products.append(self)
 
     def by_torch(self, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        bias = None if self.bias is None else self.bias(tensors)
-        return torch.nn.functional.linear(x, self.weight(tensors), bias)
+        weights = [each.fetch(tensors).to(x.dtype) for each in self.weights]
+        if not torch.is_autocast_enabled() or _autocast_dtype() is x.dtype:
+            return torch.nn.functional.linear(x, *weights)
+        with torch.autocast(x.device.type, enabled=False):  # As it was within the function.
+            return torch.nn.functional.linear(x, *weights)
 
 
 def _multiplied(x: Value, shape: list[int], row: Expr, weight: Expr, *bias: Expr) -> Expr:
@@ -43,24 +49,23 @@ def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     recording().settings.add(torch.is_autocast_enabled)
     if torch.is_autocast_enabled():
         recording().settings.add(_autocast_dtype)
-    dtype = _autocast_dtype() if torch.is_autocast_enabled() else x.dtype
-    if weight.source is None or weight.operands or len(weight.dims) != 2 or weight.dtype != dtype:
-        raise Refusal(f"its weight must be an argument itself, a matrix of {dtype}")
-    if not x.dims or size(x.dims[-1]) != weight.shape[1]:
-        raise Refusal(f"{x.shape} cannot be multiplied by a weight of {weight.shape}")
-    if bias is not None and (bias.source is None or bias.operands or bias.dtype != dtype):
-        raise Refusal(f"its bias must be an argument itself, of {dtype}; or add that afterwards")
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise Refusal(f"its bias is {bias.shape}, but its weight is {weight.shape}")
+        x = x if x.dtype is _autocast_dtype() else cast(x, _autocast_dtype())
+    elif any(each.dtype is not x.dtype for each in (weight, bias or weight)):
+        raise Refusal(f"its weight and its bias must be of x's type, {x.dtype}")
+    if weight.source is None or weight.operands or len(weight.dims) != 2:
+        raise Refusal("its weight must be an argument itself, and a matrix")
+    if not x.dims or size(x.dims[-1]) != weight.shape[1] or not weight.dtype.is_floating_point:
+        raise Refusal(f"{x.shape} cannot be multiplied by a {weight.dtype} {weight.shape}")
+    if bias is not None and (not bias.source or bias.operands or bias.shape != weight.shape[:1]):
+        return _linear(x, weight) + cast(bias, x.dtype)
     bake(x, len(x.dims) - 1)
     mark(STATIC, *weight.dims)
     dims = [*x.dims[:-1], static_dim(weight.shape[0])]
     if bias is not None:
         unify(dims[-1], bias.dims[0])
-    x = x if x.dtype is dtype else cast(x, dtype)
-    operands = [x, weight] if bias is None else [x, weight, bias]
-    value = Value(dims, dtype, operands, partial(_multiplied, x, weight.shape))
-    Product(value, x, weight.source.fetch, bias.source.fetch if bias and bias.source else None)
+    weights = [weight] if bias is None else [weight, bias]
+    value = Value(dims, x.dtype, [x, *weights], partial(_multiplied, x, weight.shape))
+    Product(value, x, [each.source for each in weights if each.source])
     return value
 
 

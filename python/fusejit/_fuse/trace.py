@@ -211,6 +211,8 @@ class Trace:
         outputs = values_in(result)
         if any(has(STATIC, *each.table.dims[: each.dim]) for each in self.puts):
             return self.decline()  # Such a row is not evenly spaced.
+        if any(each.is_cast for each in self.products):
+            return self.decline()
         if self.puts or self.products:
             self.direct = launches_for([*outputs, *self.puts], self.values, {})
         else:

@@ -404,7 +404,11 @@ class Tracer(TorchFunctionMode):
         if accumulate or len(given) != (3 if name == "index_copy" else 2):
             raise Refusal("rows can be written at an index, but not added there")
         old, key, rows = self.unwrapped(target), given[:-1], self.detached_if_asked(given[-1])
-        key = (*[slice(None)] * place_of(old, key[0]), key[1]) if name == "index_copy" else key[0]
+        if name == "index_copy":
+            at = place_of(old, key[0])
+            if rows.shape != [*old.shape[:at], prod(key[1].shape), *old.shape[at + 1 :]]:
+                raise Refusal(f"rows of {rows.shape} do not fit {old.shape} and its index")
+        key = (*[slice(None)] * at, key[1]) if name == "index_copy" else key[0]
         if target._memory.argument is None:
             self.overwrite(target, assigned(old, key, rows))
         else:

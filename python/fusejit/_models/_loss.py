@@ -59,8 +59,10 @@ def causal_lm_loss(
         shift_labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     labels = shift_labels.reshape(-1).to(logits.device)
     if isinstance(logits, Logits):
-        loss = logits.summed_loss(labels, ignore_index)
-        count = (labels != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+        counted = (labels != ignore_index).sum()
+        # With no labels the division below gives an infinite gradient, which must reach no weight.
+        loss = torch.where(counted > 0, logits.summed_loss(labels, ignore_index), 0)
+        count = counted if num_items_in_batch is None else num_items_in_batch
     else:
         count, reduction = num_items_in_batch, "mean" if num_items_in_batch is None else "sum"
         loss = _cross_entropy(
