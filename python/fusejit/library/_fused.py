@@ -130,7 +130,7 @@ def call(
     wanted = tuple([each.requires_grad for each in inputs])
     saves = torch.is_grad_enabled() and True in wanted and program.backward(wanted) is not None
     if not is_unseen(inputs):
-        outputs = _forward(program.text, inputs, rows, numbers, saves)
+        outputs = _forward(program.text, inputs, rows, numbers, saves)[: len(program.outputs)]
     elif saves:
         node = nodes.get(wanted) or nodes.setdefault(wanted, Node(program, rows, inputs))
         outputs = _Direct.apply((node, numbers), *inputs)  # type: ignore[no-untyped-call]
