@@ -152,7 +152,7 @@ def through_a_view(x):
     ("function", "words"),
     [
         (lambda x: x.cumsum(-1), "cumsum at .*not among the operations"),
-        (lambda x: x @ x.mT, "matmul at .*a product"),
+        (lambda x: x @ x.mT, "matmul at .*only linear"),
         (lambda x: x if x.sum(-1) > 0 else -x, "__bool__ at .*torch.where"),
         (lambda x: x - x.mean(0), "mean at .*dimension 0"),
         (lambda x: x.softmax(1), "softmax at .*dimension 1"),

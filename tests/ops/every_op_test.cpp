@@ -169,7 +169,8 @@ TEST_CASE_FIXTURE(EveryOp, "a call that passed does not let one through that dif
         };
         refuses("int64", [](Tensor& it) { it.dtype = DType::int64; });
         refuses("null", [](Tensor& it) { it.data = nullptr; });
-        refuses("element size", [](Tensor& it) { it.data = static_cast<char*>(it.data) + 1; });
+        if (size_of(valid.tensors[i]->dtype) > 1)
+          refuses("element size", [](Tensor& it) { it.data = static_cast<char*>(it.data) + 1; });
         refuses("device 1", [](Tensor& it) { it.device = 1; });
         refuses("-2", [](Tensor& it) { it.shape[it.shape.size() - 1] = -2; });
         refuses("one stride per", [](Tensor& it) { it.strides = {1, 1, 1, 1, 1, 1, 1}; });

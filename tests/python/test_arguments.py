@@ -34,7 +34,7 @@ def test_negated_views_are_read_and_written_with_their_sign(device, name, make_a
     def outcome(negated):
         torch.manual_seed(0)
         given = list(make_arguments(maker(device)))
-        for i in negated:
+        for i in [at for at in negated if given[at].dtype is not torch.bool]:
             given[i] = torch._neg_view(given[i].neg_())
         results = call(name, given)
         results = results if isinstance(results, tuple) else (results,)
