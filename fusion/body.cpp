@@ -162,7 +162,7 @@ class Lowering {
     auto& loops = body_.loops;
     const auto loop = static_cast<int>(
         std::ranges::find_if(loops,
-                             [&](auto it) { return it.packs == wanted.packs && it.pack == pack; }) -
+                             [&](auto& it) { return it.packs == wanted.packs && it.pack == pack; }) -
         loops.begin());
     if (loop == std::ssize(loops)) loops.push_back(wanted);
 

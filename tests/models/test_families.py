@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 
 import pytest
 import torch
@@ -24,9 +25,9 @@ def distance(ours, exact):
     return [(a - b).norm() / b.norm() for a, b in zip(ours, exact, strict=True)]
 
 
-@pytest.mark.filterwarnings("ignore:ZayaQKNorm .* not the innermost")  # It follows a convolution.
 @pytest.mark.parametrize("family", SAMPLE if IS_SAMPLED else ALL)
 def test_a_family_agrees_with_its_original(device, family):
+    warnings.filterwarnings("ignore", "ZayaQKNorm .* not the innermost")  # It follows a conv.
     plain = model_of(small_config(family), device)
     patched = copy.deepcopy(plain)
     fusejit.patch(patched)

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 pytest.importorskip("transformers")
 
@@ -44,6 +45,21 @@ def check_gradients(plain, wrapped):
 def test_gradient_checkpointing(models, reentrant):
     plain, patched = models
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    check_gradients(plain, patched)
+
+
+@pytest.mark.parametrize("is_selective", [False, True])
+def test_a_checkpoint_sees_nothing_of_compiling_ahead(device, is_selective, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    options = {"use_reentrant": False}
+    if is_selective:
+        kept = [torch.ops.aten.mm.default, torch.ops.aten.bmm.default]
+        options["context_fn"] = lambda: create_selective_checkpoint_contexts(kept)
+    config = small_config("mamba", hidden_size=88 + 16 * is_selective)  # Not traced before.
+    plain, patched = (model.train() for model in pair(config, device))
+    patched.gradient_checkpointing_enable(options)
     check_gradients(plain, patched)
 
 

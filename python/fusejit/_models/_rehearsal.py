@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fusejit._fuse.values import active
 from fusejit._models._children import Path, redirected
@@ -99,8 +100,10 @@ def _start(layer: nn.Module, x: Tensor) -> None:
     copy = redirected(layer, _left_out)
     vars(copy)["training"] = False  # So that it draws no random numbers.
     rehearsal.is_on = True
+    # A checkpoint would count the tensors saved and the products, and miss them when it recomputes.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     try:
-        with suppress(_Enough, Exception), quiet.on():
+        with suppress(_Enough, Exception), quiet.on(), unhooked, _disable_current_modes():
             type(layer).forward(copy, example_for(layer, x).requires_grad_(x.requires_grad))
     finally:
         rehearsal.is_on = False
