@@ -245,8 +245,8 @@ def test_a_loss_is_fused_with_its_cast_whatever_views_its_labels_are(device):
 
 
 def test_a_convolution_of_patches_is_a_product(device):
-    model = nn.Conv2d(3, 8, (4, 2), (4, 2)).to(device, torch.bfloat16)
-    x = torch.randn(2, 3, 9, 8, device=device, dtype=torch.bfloat16, requires_grad=True)
+    model = nn.Conv2d(3, 8, (9, 8), (9, 8)).to(device, torch.bfloat16)
+    x = torch.randn(2, 3, 20, 25, device=device, dtype=torch.bfloat16, requires_grad=True)
     ours, theirs = compiled(model)(x), model(x)
     assert "Convolution" not in ours.grad_fn.name()
     assert ours.stride() == theirs.stride()

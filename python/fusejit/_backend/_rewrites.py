@@ -64,7 +64,7 @@ def multiply_patches(graph: Graph) -> None:
         if (
             is_tiled
             and is_narrow
-            and min(stride) > 1
+            and min(stride) >= 8  # On an H100, cuDNN wins with windows of 2, and draws with 4.
             and _nodes.memory_order(example(node)) == [0, 1, 2, 3]
         ):
             node.target, node.args = _embed_patches, node.args[:3]
