@@ -161,8 +161,8 @@ class Lowering {
     const Body::Loop wanted{columns / parts / pack, pack};
     auto& loops = body_.loops;
     const auto loop = static_cast<int>(
-        std::ranges::find_if(loops,
-                             [&](auto& it) { return it.packs == wanted.packs && it.pack == pack; }) -
+        std::ranges::find_if(
+            loops, [&](auto& it) { return it.packs == wanted.packs && it.pack == pack; }) -
         loops.begin());
     if (loop == std::ssize(loops)) loops.push_back(wanted);
 
