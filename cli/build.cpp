@@ -4,6 +4,7 @@
 #include "cli/workers.hpp"
 #include "deploy/model.hpp"
 #include "support/error.hpp"
+#include "support/parallel.hpp"
 #include "support/value.hpp"
 
 namespace fusejit::cli {

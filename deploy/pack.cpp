@@ -3,6 +3,7 @@
 #include "deploy/bundle_output.hpp"
 #include "runtime/settings.hpp"
 #include "support/error.hpp"
+#include "support/parallel.hpp"
 
 namespace fusejit {
 namespace {

@@ -2,6 +2,7 @@
 
 #include "deploy/job.hpp"
 #include "runtime/engine_state.hpp"
+#include "support/parallel.hpp"
 
 namespace fusejit {
 

@@ -25,11 +25,11 @@ class EngineState {
     return *found;
   }
 
-  /// Loads what find() missed, and checks the op's arguments against it.
+  /// Loads what find() missed, and checks the op's arguments against it if those are known yet.
   const Function& add(const DeviceScope& scope, std::uint64_t family, std::string_view key,
-                      std::span<const Argument> arguments, const Planner& plan) {
+                      std::optional<std::span<const Argument>> arguments, const Planner& plan) {
     const Function& loaded = load(scope, plan);
-    loaded.check(arguments);
+    if (arguments) loaded.check(*arguments);
     table_.insert(on_device(scope, family), key, &loaded);
     return loaded;
   }

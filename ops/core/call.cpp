@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "ops/core/launcher.hpp"
+#include "support/parallel.hpp"
 
 namespace fusejit {
 namespace {
@@ -75,7 +76,8 @@ bool Call::is_idle() const {
 }
 
 void Call::check_memory(Workspace workspace) {
-  const std::size_t bytes = workspace_bytes();
+  const std::size_t bytes =
+      op_->may_lack_workspace && workspace.data == nullptr ? 0 : workspace_bytes();
   const auto& declared = op_->signature.tensors;
   const auto room = reinterpret_cast<std::uintptr_t>(workspace_ = workspace.data);
   if (bytes > 0 && (workspace.bytes < bytes || room == 0 || room % 16 != 0)) {
@@ -114,8 +116,17 @@ void Call::check_memory(Workspace workspace) {
 
 const Function& Launcher::load(Variant variant, std::span<const Argument> arguments) const {
   const Spec spec = spec_.settled();
-  return state_.add(scope_, family_of(variant), spec_.key(), arguments,
-                    [&](Arch arch) { return spec.plan(variant, arch); });
+  const auto add = [&](Variant its, std::optional<std::span<const Argument>> given) -> auto& {
+    return state_.add(scope_, family_of(its), spec_.key(), given,
+                      [&](Arch arch) { return spec.plan(its, arch); });
+  };
+  if (!spec.op().loads_together) return add(variant, arguments);
+
+  const std::vector<Variant> all = spec.variants(device().arch);
+  in_parallel(all.size(), worker_count(0), [&](std::size_t i) { add(all[i], std::nullopt); });
+  const Function& loaded = *state_.find(scope_, family_of(variant), spec_.key());
+  loaded.check(arguments);
+  return loaded;
 }
 
 }  // namespace fusejit

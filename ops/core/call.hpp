@@ -73,6 +73,7 @@ class Call : public Spec {
 
   /// Once the inputs are checked, these say what outputs to make.
   bool is_wanted(const Signature::Tensor& output) const;
+  const Signature::Form& form_of(const Signature::Tensor& output) const;
   DType dtype_of(const Signature::Form& form) const;
   Dims shape_of(const Signature::Form& form) const;
   std::size_t workspace_bytes() const {

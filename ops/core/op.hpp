@@ -44,10 +44,12 @@ struct Op {
   std::function<void(Call&)> check = {};
 
   std::vector<const OpKernel*> kernels;
+  bool loads_together = false;  ///< Whether its first call builds them all, side by side.
 
   /// Launches kernels, for a checked call that has something to write.
   std::function<void(const Call&, const Launcher&)> run;
   std::function<std::size_t(const Call&)> workspace = {};
+  bool may_lack_workspace = false;  ///< Whether it only makes the op faster.
 
   /// Whether a caller that can allocate should first copy an input to its natural layout.
   std::function<bool(const Call&, const Operand&)> wants_copy = {};

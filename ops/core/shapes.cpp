@@ -168,8 +168,11 @@ bool Call::matches(std::size_t index, const Signature::Form& form) {
   const Dims& shape = tensors_[index].shape();
   if (shape.empty()) reject("{} has no dimensions; it needs at least one", its.name);
   std::vector<std::string> wanted;
+  std::size_t rank = SIZE_MAX;
   for (const Signature::Form& form : its.forms) {
-    if (!allows(form)) continue;
+    // The first form of a rank is the only one that is tried.
+    if (!allows(form) || std::exchange(rank, form.dimensions.size()) == form.dimensions.size())
+      continue;
     std::vector<std::string> sizes;
     if (form.has_rows && (form.broadcasts || rows_ < 0 || rows_origin_.tensor == index)) {
       sizes.emplace_back("...");
@@ -197,6 +200,10 @@ bool Call::matches(std::size_t index, const Signature::Form& form) {
 bool Call::is_wanted(const Signature::Tensor& output) const {
   return (output.presence < 0 || values_[output.presence] != 0) &&
          (output.model < 0 || tensors_[output.model].present());
+}
+
+const Signature::Form& Call::form_of(const Signature::Tensor& output) const {
+  return *std::ranges::find_if(output.forms, [&](const auto& each) { return allows(each); });
 }
 
 DType Call::dtype_of(const Signature::Form& form) const {

@@ -114,8 +114,8 @@ class TorchCall {
 
   Array allocate(const Signature::Tensor& output) const {
     if (output.model >= 0) return torch_.empty_like(arrays_[output.model], output.keeps_layout);
-    return torch_.empty(arrays_[0], call_.shape_of(output.forms[0]),
-                        call_.dtype_of(output.forms[0]));
+    const Signature::Form& form = call_.form_of(output);
+    return torch_.empty(arrays_[0], call_.shape_of(form), call_.dtype_of(form));
   }
 
   void copy_slow_inputs() {
@@ -198,7 +198,7 @@ nb::list plan_outputs(std::string_view name, const nb::tuple& given, bool is_on_
       outputs.append(nb::make_tuple(torch.dtype(tensors[output.model].dtype), output.model, 0,
                                     nb::list(), output.keeps_layout));
     } else {
-      const Signature::Form& form = output.forms[0];
+      const Signature::Form& form = call.form_of(output);
       nb::list sizes;
       for (const Signature::Dimension& each : form.dimensions) {
         const Call::Origin from = call.origin(each.variable);

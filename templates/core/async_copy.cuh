@@ -19,6 +19,16 @@ FUSEJIT_DEVICE void copy_to_shared(void* target, const void* source, int bytes) 
                : "memory");
 }
 
+// Unless the source exists, it reads nothing and writes zeros.
+FUSEJIT_DEVICE void copy_or_clear(void* target, const void* source, bool exists) {
+  const unsigned address = __cvta_generic_to_shared(target);
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; "
+      "}" ::"r"(address),
+      "l"(source), "r"(unsigned{exists})
+      : "memory");
+}
+
 // Makes a batch of this thread's copies since the last one.
 FUSEJIT_DEVICE void end_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -19,11 +19,12 @@ __global__ void __launch_bounds__(Spec::threads)
   if (element >= sum->elements) return;
 
   const float* term = sum->partials + row * sum->pitch + column;
-  float total = 0.0f;
+  double total = 0;  // There may be thousands of terms.
 #pragma unroll 16
   for (int i = 0; i < sum->count; ++i) total += term[i * sum->spacing];
   release_next_kernel();
-  write(total, sum->out, plane / sum->size[1], plane % sum->size[1], row % sum->size[2], column);
+  write(static_cast<float>(total), sum->out, plane / sum->size[1], plane % sum->size[1],
+        row % sum->size[2], column);
 }
 
 }  // namespace fusejit

@@ -93,7 +93,8 @@ class Op:
         return self.result(arguments, self.outputs_for(arguments))
 
     def on_cpu(self, *arguments: Any) -> Any:
-        return self.fill(arguments, _definitions.find(self.name))
+        with torch.autocast("cpu", enabled=False):
+            return self.fill(arguments, _definitions.find(self.name))
 
     def on_gpu(self, *arguments: Any) -> Any:
         outputs = self.native(DISPATCHER, arguments)
