@@ -50,10 +50,15 @@ struct SelectiveScanOptions {
   bool unordered = false;
 };
 
+/// With a workspace, a long sequence of few channels is cut among blocks, which is several times as
+/// fast.
 FUSEJIT_API void selective_scan(const Engine& engine, Stream stream,
                                 const SelectiveScanOutputs& outputs,
                                 const SelectiveScanInputs& inputs,
-                                const SelectiveScanOptions& options = {});
+                                const SelectiveScanOptions& options = {}, Workspace workspace = {});
+
+/// The bytes of workspace, on any GPU. Only the shapes of u, A, B and C are read.
+FUSEJIT_API std::size_t selective_scan_workspace(const SelectiveScanInputs& inputs);
 
 /// The shape of the checkpoints. It and their contents may differ between releases.
 FUSEJIT_API Dims selective_scan_checkpoints(const SelectiveScanInputs& inputs);

@@ -101,6 +101,25 @@ inline ScanArgs scan_arguments(const Call& call, const ScanSizes& sizes, int wid
           call.flag("a_is_log")};
 }
 
+/// The kernels in which a lane has a channel: the backward pass and the segments' summaries.
+namespace lane_blocks {
+
+inline constexpr int block_channels = 32, block_warps = 4, block_threads = 32 * block_warps;
+
+inline int tile_states(const Spec& spec) { return spec.size("state_size") <= 8 ? 8 : 16; }
+
+inline Program program(const Spec& spec, const char* file, const char* entry,
+                       Params constants = {}) {
+  constants.insert(constants.end(), {{"softplus", spec.flag("delta_softplus")},
+                                     {"tile_states", tile_states(spec)},
+                                     {"channels", block_channels},
+                                     {"threads", block_threads},
+                                     {"steps", scan_chunk}});
+  return spec.program(file, entry, std::move(constants));
+}
+
+}  // namespace lane_blocks
+
 /// The sizes of templates/scan/tile.cuh's Tile and FloatTile.
 constexpr int tile_bytes(DType dtype, int rows, int steps) {
   return (rows * steps << size_shift(dtype)) + 32 * std::max(rows, steps) + 48;

@@ -74,22 +74,78 @@ Program plan(const Spec& spec, int width, Arch arch) {
 
 const OpKernel kernel{plan, widths};
 
+const OpKernel summaries_kernel{[](const Spec& spec, int /*variant*/, Arch /*arch*/) {
+  return lane_blocks::program(spec, "scan/scan_segments", "summarise_states");
+}};
+
+const OpKernel join_kernel{[](const Spec& spec, int /*variant*/, Arch /*arch*/) {
+  return lane_blocks::program(spec, "scan/scan_segments", "join_states");
+}};
+
+/// A block's step takes as long as its states do, and as this many more.
+constexpr int step_overhead = 200;
+
+/// The steps of a segment, which are the same on every GPU. Their summaries double the work, so
+/// segments pay only where even the narrowest blocks would leave most of the GPU idle.
+std::int64_t span_for(const ScanSizes& sizes) {
+  constexpr std::int64_t multiprocessors = 132, shortest = 128, launches = 150'000;
+  const std::int64_t states = sizes.batch * sizes.channels * std::max<std::int64_t>(sizes.state, 8);
+  const std::int64_t whole = sizes.length * (blocks[1].block_states + step_overhead);
+  if (states == 0 || states > 24'000 ||
+      5 * sizes.length * states / multiprocessors / 2 + launches > whole)
+    return sizes.length;
+  const std::int64_t segments = multiprocessors * blocks.back().block_states / states;
+  return std::max(divide_up(sizes.chunks, segments) * scan_chunk, shortest);
+}
+
+std::size_t workspace(const Call& call) {
+  const ScanSizes sizes(call);
+  const std::int64_t span = span_for(sizes);
+  if (span >= sizes.length) return 0;
+  return divide_up(sizes.length, span) * sizes.batch * (sizes.state + 1) * sizes.channels *
+         sizeof(float);
+}
+
+/// Gives the state at each segment's start, as [segments * batch, channels, state].
+[[gnu::noinline]] View find_first_states(const Call& call, const Launcher& launcher,
+                                         ScanForwardArgs args) {
+  using namespace lane_blocks;
+  const ScanSizes sizes(call);
+  args.group_blocks = static_cast<unsigned>(sizes.group_blocks(block_channels));
+  const Dim3 grid{sizes.blocks(block_channels) * (args.segments - 1),
+                  divide_up(sizes.state, tile_states(call))};
+  launcher.launch(summaries_kernel, 0, {grid, block_threads}, args);
+  launcher.launch(
+      join_kernel, 0,
+      {{divide_up(sizes.channels, block_threads), sizes.batch * sizes.state}, block_threads}, args);
+  return {
+      args.summaries, {(sizes.state + 1) * sizes.channels, 1, sizes.channels}, View::Type::fp32};
+}
+
 [[gnu::flatten]] void run(const Call& call, const Launcher& launcher) {
   const ScanSizes sizes(call);
   const Device& device = launcher.device();
+  const std::int64_t span = call.workspace() != nullptr ? span_for(sizes) : sizes.length;
+  const std::int64_t segments = span < sizes.length ? divide_up(sizes.length, span) : 1;
   // The best is the one with which the busiest multiprocessor finishes first.
   const int width = std::ranges::min(std::views::iota(0, widths), {}, [&](int each) {
-    // A block's step takes as long as its states do, and as this many more.
-    constexpr int overhead = 200;
     const ScanTiling tiling(call, each, device.arch);
-    return divide_up(sizes.blocks(tiling.channels), device.multiprocessors) *
-           (tiling.channels * tiling.states + overhead);
+    return divide_up(sizes.blocks(tiling.channels) * segments, device.multiprocessors) *
+           (tiling.channels * tiling.states + step_overhead);
   });
   const ScanTiling tiling(call, width, device.arch);
-  launcher.launch(
-      kernel, width, {sizes.blocks(tiling.channels), tiling.threads(), tiling.bytes()},
-      ScanForwardArgs{scan_arguments(call, sizes, tiling.channels), view_of(call["out"]),
-                      view_of(call["initial_state"]), view_of(call["last_state"])});
+  ScanForwardArgs args{scan_arguments(call, sizes, tiling.channels),
+                       view_of(call["out"]),
+                       view_of(call["initial_state"]),
+                       view_of(call["last_state"]),
+                       static_cast<unsigned>(sizes.batch),
+                       static_cast<int>(segments),
+                       static_cast<int>(span),
+                       static_cast<float*>(call.workspace())};
+  if (segments > 1) args.initial_state = find_first_states(call, launcher, args);
+  launcher.launch(kernel, width,
+                  {sizes.blocks(tiling.channels) * segments, tiling.threads(), tiling.bytes()},
+                  args);
 }
 
 const Op& op = add_op({
@@ -104,27 +160,38 @@ const Op& op = add_op({
                   scan_params},
     .settle = settle_scan,
     .check = check_scan,
-    .kernels = {&kernel},
+    .kernels = {&kernel, &summaries_kernel, &join_kernel},
     .run = run,
+    .workspace = workspace,
+    .may_lack_workspace = true,
     .gradient = "selective_scan_backward",
     .samples = scan_samples,
 });
 
+auto from_shapes(const SelectiveScanInputs& inputs, auto answer) {
+  const ConstTensor u{.shape = inputs.u.shape}, A{.shape = inputs.A.shape},
+      B{.shape = inputs.B.shape}, C{.shape = inputs.C.shape};
+  return answer(Call::of_shapes(op, u, std::nullopt, A, B, C));
+}
+
 }  // namespace
 
 Dims selective_scan_checkpoints(const SelectiveScanInputs& inputs) {
-  const ConstTensor u{.shape = inputs.u.shape}, A{.shape = inputs.A.shape},
-      B{.shape = inputs.B.shape}, C{.shape = inputs.C.shape};
-  const Call call = Call::of_shapes(op, u, std::nullopt, A, B, C);
-  return call.shape_of(op.signature.tensors.back().forms[0]);
+  return from_shapes(
+      inputs, [](const Call& call) { return call.shape_of(op.signature.tensors.back().forms[0]); });
+}
+
+std::size_t selective_scan_workspace(const SelectiveScanInputs& inputs) {
+  return from_shapes(inputs, workspace);
 }
 
 void selective_scan(const Engine& engine, Stream stream, const SelectiveScanOutputs& outputs,
-                    const SelectiveScanInputs& inputs, const SelectiveScanOptions& options) {
+                    const SelectiveScanInputs& inputs, const SelectiveScanOptions& options,
+                    Workspace workspace) {
   const auto& [u, delta, A, B, C, D, z, delta_bias, initial_state] = inputs;
   Call(op, u, delta, A, B, C, D, z, delta_bias, initial_state, options.delta_softplus,
        options.a_is_log, options.unordered, outputs.out, outputs.last_state, outputs.checkpoints)
-      .run(engine, stream);
+      .run(engine, stream, workspace);
 }
 
 }  // namespace fusejit

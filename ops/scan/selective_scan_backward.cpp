@@ -4,9 +4,7 @@
 namespace fusejit {
 namespace {
 
-constexpr int block_channels = 32, block_warps = 4, block_threads = 32 * block_warps;
-
-int tile_states(const Spec& spec) { return spec.size("state_size") <= 8 ? 8 : 16; }
+using namespace lane_blocks;
 
 int shared_bytes(const Spec& spec) {
   const int states = tile_states(spec);
@@ -23,15 +21,6 @@ int resident_blocks(const Spec& spec) {
   return is_light ? 3 : 2;
 }
 
-Program program(const Spec& spec, const char* file, const char* entry, Params constants) {
-  constants.insert(constants.end(), {{"softplus", spec.flag("delta_softplus")},
-                                     {"tile_states", tile_states(spec)},
-                                     {"channels", block_channels},
-                                     {"threads", block_threads},
-                                     {"steps", scan_chunk}});
-  return spec.program(file, entry, std::move(constants));
-}
-
 const OpKernel kernel{[](const Spec& spec, int /*variant*/, Arch /*arch*/) {
   return program(
       spec, "scan/selective_scan_backward", "selective_scan_backward",
@@ -39,7 +28,7 @@ const OpKernel kernel{[](const Spec& spec, int /*variant*/, Arch /*arch*/) {
 }};
 
 const OpKernel summaries_kernel{[](const Spec& spec, int /*variant*/, Arch /*arch*/) {
-  return program(spec, "scan/scan_segments", "summarise_segments", {});
+  return program(spec, "scan/scan_segments", "summarise_gradients");
 }};
 
 /// How the sequences are cut, and where each array of ScanBackwardArgs lies in the workspace. All

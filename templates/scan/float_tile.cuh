@@ -24,6 +24,7 @@ struct FloatTile {
 // Where a tile begins in its tensor, and how much of it the tensor fills.
 struct Extent {
   int first_row, real_rows, first_step, real_steps;
+  int steps_left = 0;  // From its first to the end of the rows.
 };
 
 // A thread's share of a tile. With as many threads as rows or more, all of it is in one row.

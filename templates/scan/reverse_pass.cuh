@@ -174,7 +174,8 @@ class ReversePass {
   }
 
   FUSEJIT_DEVICE void take_in_later_segments(int n, int real) {
-    const auto last = block_.template states<count>(args_.dlast_state, lane(), n, channel_parts);
+    const auto last =
+        block_.template states<count>(args_.dlast_state, block_.batch, lane(), n, channel_parts);
 #pragma unroll
     for (int s = 0; s < count; ++s) m_[s] = last[s];
 #pragma unroll 1

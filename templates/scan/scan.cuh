@@ -15,8 +15,8 @@ enum { of_b, of_c };
 // Spec::channels channels of one group, in one sequence.
 template <class Spec>
 struct ScanBlock {
-  // The grid has the blocks of `sequence` 0, then those of 1, and so on. In the forward pass a
-  // sequence is a row of the batch.
+  // The grid has the blocks of `sequence` 0, then those of 1, and so on. A sequence is a
+  // segment of a row of the batch.
   FUSEJIT_DEVICE ScanBlock(const ScanArgs& args, unsigned index)
       : split(index % args.group_blocks),
         group(index / args.group_blocks % args.groups),
@@ -26,15 +26,24 @@ struct ScanBlock {
         channels(min(Spec::channels, args.group_channels - split * Spec::channels)),
         length(args.length) {}
 
+  // It sees only its segment's steps.
+  FUSEJIT_DEVICE ScanBlock(const ScanForwardArgs& args, unsigned index)
+      : ScanBlock(static_cast<const ScanArgs&>(args), index) {
+    batch = sequence % args.batch;
+    begin = sequence / args.batch * args.span;
+    length = min(args.span, args.length - begin);
+  }
+
   template <class Tile>
   FUSEJIT_DEVICE void aim_by_channel(Tile& tile, const View& view) const {
-    tile.aim(address<typename Tile::Type>(view, batch, first), view.stride[1], view.stride[2],
-             {0, channels, 0, length});
+    tile.aim(address<typename Tile::Type>(view, batch, first, begin), view.stride[1],
+             view.stride[2], {0, channels, 0, length});
   }
 
   template <class Tile>
   FUSEJIT_DEVICE void aim_by_state(Tile& tile, const View& view, bool is_constant) const {
-    auto* origin = is_constant ? nullptr : address<typename Tile::Type>(view, batch, group);
+    auto* origin =
+        is_constant ? nullptr : address<typename Tile::Type>(view, batch, group, 0, begin);
     tile.aim(origin, view.stride[2], view.stride[3], {0, Spec::state_size, 0, length});
   }
 
@@ -51,10 +60,11 @@ struct ScanBlock {
             real_states(lane, n, spacing)};
   }
 
-  // Likewise, of a tensor that is [batch, channels, state].
+  // Likewise, of a tensor that is [rows, channels, state].
   template <int count>
-  FUSEJIT_DEVICE Elements<count> states(const View& view, int lane, int n, int spacing) const {
-    return {view, offset_in(view, batch, first + lane, n), spacing * view.stride[2],
+  FUSEJIT_DEVICE Elements<count> states(const View& view, int row, int lane, int n,
+                                        int spacing) const {
+    return {view, offset_in(view, row, first + lane, n), spacing * view.stride[2],
             real_states(lane, n, spacing)};
   }
 
@@ -63,20 +73,27 @@ struct ScanBlock {
     return args.checkpoints + row * args.channels + first + lane;
   }
 
-  // Of the tile that begins at `step`.
-  FUSEJIT_DEVICE Extent by_channel(const ScanArgs& args, int step) const {
-    return {0, channels, step, min(Spec::steps, args.length - step)};
+  // Of the segment `later` after this one. State Spec::state_size is the total dt.
+  template <class Args>
+  FUSEJIT_DEVICE float& summary(const Args& args, int later, int lane, int n) const {
+    const int64 row = int64{sequence + later * args.batch} * (Spec::state_size + 1) + n;
+    return args.summaries[row * args.channels + first + lane];
   }
-  static FUSEJIT_DEVICE Extent by_state(const ScanArgs& args, int step, int first_state = 0) {
+
+  // Of the tile that begins at `step`.
+  FUSEJIT_DEVICE Extent by_channel(int step) const {
+    return {0, channels, step, min(Spec::steps, length - step), length - step};
+  }
+  FUSEJIT_DEVICE Extent by_state(int step, int first_state = 0) const {
     return {first_state, min(Spec::tile_states, Spec::state_size - first_state), step,
-            min(Spec::steps, args.length - step)};
+            min(Spec::steps, length - step), length - step};
   }
 
   int split, group;
   unsigned sequence;
   int batch;
   int first, channels;  // Its first channel, and how many it has.
-  int length;
+  int begin = 0, length;
 };
 
 // dt for a thread's share of a tile. It is 0 past the end, so the state stays as it is there.

@@ -15,8 +15,12 @@ struct ScanArgs {
   bool a_is_log;
 };
 
+// A row of the batch is cut into segments of `span` steps, if the rows alone are too few.
 struct ScanForwardArgs : ScanArgs {
   View out, initial_state, last_state;
+  unsigned batch;
+  int segments, span;
+  float* summaries;  // [segments, batch, state + 1, channels]
 };
 
 // A row of the batch is cut into segments of whole chunks. Each segment has its partial sums over

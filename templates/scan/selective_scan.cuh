@@ -63,7 +63,8 @@ class Scanner {
         return block.template parameters<count>(view, lane(k), part(), Spec::parts);
       };
       const auto a = parameters(args.A);
-      const auto h = block.template states<count>(args.initial_state, lane(k), part(), Spec::parts);
+      const auto h = block.template states<count>(args.initial_state, block.sequence, lane(k),
+                                                  part(), Spec::parts);
       const auto b = Spec::constant_b ? parameters(args.B) : a;
       const auto c = Spec::constant_c ? parameters(args.C) : a;
 #pragma unroll
@@ -77,7 +78,7 @@ class Scanner {
     for (int first = 0; first < extent.real_steps; first += Spec::chunk) {
       const int at = extent.first_step + first, end = min(first + Spec::chunk, extent.real_steps);
       if (args_.checkpoints != nullptr && at % Spec::chunk == 0)
-        store(block_.checkpoint(args_, at / Spec::chunk, 0, 0), 1, args_.channels);
+        store(block_.checkpoint(args_, (block_.begin + at) / Spec::chunk, 0, 0), 1, args_.channels);
 #pragma unroll 1
       for (int step = first; step < end; step += Spec::stretch) scan_stretch(floats, step);
       if (Spec::steps <= Spec::chunk) break;
@@ -85,7 +86,8 @@ class Scanner {
   }
 
   FUSEJIT_DEVICE void write_last_state() const {
-    if (const View& last = args_.last_state; last.data != nullptr)
+    const View& last = args_.last_state;
+    if (last.data != nullptr && block_.begin + block_.length == args_.length)
       store(address<float>(last, block_.batch, block_.first), last.stride[1], last.stride[2]);
   }
 
@@ -214,12 +216,8 @@ class Feeder {
     Place in[3], bc[2], out;
   };
 
-  FUSEJIT_DEVICE Extent extent(int tile) const {
-    return block_.by_channel(args_, tile * Spec::steps);
-  }
-  FUSEJIT_DEVICE Extent state_extent(int tile) const {
-    return block_.by_state(args_, tile * Spec::steps);
-  }
+  FUSEJIT_DEVICE Extent extent(int tile) const { return block_.by_channel(tile * Spec::steps); }
+  FUSEJIT_DEVICE Extent state_extent(int tile) const { return block_.by_state(tile * Spec::steps); }
 
   // Fills the float tiles of B and C, keeps u and gives delta.
   FUSEJIT_DEVICE Values read(FloatTiles<Spec>& floats, const Places& places, int tile) {
@@ -259,7 +257,7 @@ __global__ void __launch_bounds__(Spec::threads, Spec::resident_blocks)
     selective_scan(const __grid_constant__ ScanForwardArgs args) {
   auto& shared = shared_memory<ScanShared<Spec>, Spec>();
   const ScanBlock<Spec> block(args, blockIdx.x);
-  const int tiles = (args.length + Spec::steps - 1) / Spec::steps;
+  const int tiles = (block.length + Spec::steps - 1) / Spec::steps;
   if (threadIdx.x == 0) {
     block.aim_by_channel(shared.in[of_u], args.u);
     block.aim_by_channel(shared.in[of_delta], args.delta);
@@ -286,7 +284,7 @@ __global__ void __launch_bounds__(Spec::threads, Spec::resident_blocks)
   meet_block<Spec>();
   for (int tile = 0; tile < tiles; ++tile) {
     meet_block<Spec>();
-    scanner.scan(shared.floats[tile % 2], block.by_channel(args, tile * Spec::steps));
+    scanner.scan(shared.floats[tile % 2], block.by_channel(tile * Spec::steps));
   }
   meet_block<Spec>();
   release_next_kernel();

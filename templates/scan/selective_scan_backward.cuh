@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(Spec::threads, Spec::resident_blocks)
   for (int chunk = block.end_chunk; chunk >= block.first_chunk - 1; --chunk) {
     const int step = chunk * Spec::steps;
     const bool has_this = chunk >= block.first_chunk && chunk < block.end_chunk;
-    const Extent extent = block.by_channel(args, step);
+    const Extent extent = block.by_channel(step);
     Values u, dt_slope, dy_slope;
     if (has_this) {
       const auto in = [&](int which) { return shared.in[which].load(shared.in[which].place()); };
@@ -75,23 +75,21 @@ __global__ void __launch_bounds__(Spec::threads, Spec::resident_blocks)
     for (int n = 0; n < Spec::state_size; n += Spec::tile_states) {
       if (has_this) {
         reverse.resume(chunk, n);
-        if (!Spec::constant_b)
-          shared.bc[of_b].read().within(block.by_state(args, step, n)).put(floats.b);
-        if (!Spec::constant_c)
-          shared.bc[of_c].read().within(block.by_state(args, step, n)).put(floats.c);
+        if (!Spec::constant_b) shared.bc[of_b].read().within(block.by_state(step, n)).put(floats.b);
+        if (!Spec::constant_c) shared.bc[of_c].read().within(block.by_state(step, n)).put(floats.c);
       }
       __syncthreads();
 
       const bool is_last = !has_this || n + Spec::tile_states >= Spec::state_size;
       if (n == 0 && chunk > block.first_chunk)
-        fetch_all<warps>(shared.in, block.by_channel(args, step - Spec::steps));
+        fetch_all<warps>(shared.in, block.by_channel(step - Spec::steps));
       if (!is_last || chunk > block.first_chunk) {
-        const Extent next = is_last ? block.by_state(args, step - Spec::steps)
-                                    : block.by_state(args, step, n + Spec::tile_states);
+        const Extent next = is_last ? block.by_state(step - Spec::steps)
+                                    : block.by_state(step, n + Spec::tile_states);
         fetch_all<warps>(shared.bc, next, 4);
       }
       if (n == 0 && chunk + 1 < block.end_chunk)
-        store_all<warps>(shared.out, block.by_channel(args, step + Spec::steps), 6);
+        store_all<warps>(shared.out, block.by_channel(step + Spec::steps), 6);
       if (has_this) reverse.run(floats, chunk, n);
       wait_for_copies();
       __syncthreads();

@@ -60,7 +60,11 @@ class Tile {
   FUSEJIT_DEVICE void fetch(Extent extent) {
     const Window window(*this, extent);
     if (window.global == nullptr) return;
-    if (window.is_whole) {
+    // With few rows, the choice would cost more than it saves.
+    if (rows >= 128 && window.is_whole && window.is_skewed && window.by_row &&
+        extent.steps_left >= steps + piece) {
+      window.fetch_spanned_pieces();
+    } else if (window.is_whole) {
       window.for_whole_pieces(
           [](T* shared, T* global) { copy_to_shared(shared, global, max_access_bytes); });
       if (!window.is_skewed) return;
@@ -95,9 +99,7 @@ class Tile {
     store(window, keeps && extent.first_step > 0, keeps && !is_last);
     if (!keeps) return;
     __syncwarp();
-    window.for_lines([](T* shared, T* global) {
-      move_piece(shared - skew_of(global), shared - skew_of(global) + steps);
-    });
+    window.keep_ends();
   }
 
   // A thread's share, still on its way from shared memory. Loads queue behind other warps'
@@ -213,6 +215,27 @@ class Tile {
         visit(shared + line * pitch, global + line * stride);
     }
 
+    // Moves each line's last piece to its start. A load waits long behind the exponentials, so
+    // several are under way at once.
+    FUSEJIT_DEVICE void keep_ends() const {
+      constexpr int at_once = rows > 4 * warp_size ? 4 : (rows + warp_size - 1) / warp_size;
+#pragma unroll 1
+      for (int first = lane(); first < lines; first += at_once * warp_size) {
+        Pack<T, piece> ends[at_once];
+        T* starts[at_once];
+#pragma unroll
+        for (int k = 0; k < at_once; ++k) {
+          const int line = first + k * warp_size;
+          starts[k] = shared + line * pitch - skew_of(global + line * stride);
+          if (line < lines) ends[k].load(starts[k] + steps);
+        }
+#pragma unroll
+        for (int k = 0; k < at_once; ++k) {
+          if (first + k * warp_size < lines) ends[k].store(starts[k]);
+        }
+      }
+    }
+
     // Of a whole tile. They begin before a line that is skewed, and stop short of its end.
     template <class Visit>
     FUSEJIT_DEVICE void for_whole_pieces(Visit visit) const {
@@ -230,6 +253,24 @@ class Tile {
         }
         near += next * pitch * sizeof(T);
         far += next * stride * sizeof(T);
+      }
+    }
+
+    // Of a whole tile whose rows go on for another piece. Shared memory takes a cycle for each
+    // sector that a copy reads, so all of a line's pieces go in one instruction.
+    FUSEJIT_DEVICE void fetch_spanned_pieces() const {
+      constexpr int spanned = steps / piece + 1, at_once = warp_size / spanned;
+      const int first = lane() / spanned, offset = lane() % spanned * piece;
+      if (first >= at_once) return;
+      unsigned near = __cvta_generic_to_shared(shared + first * pitch + offset);
+      auto far = reinterpret_cast<unsigned long long>(global + first * stride + offset);
+#pragma unroll 4
+      for (int line = first; line < rows; line += at_once) {
+        copy_to_shared(__cvta_shared_to_generic(near / max_access_bytes * max_access_bytes),
+                       reinterpret_cast<T*>(far / max_access_bytes * max_access_bytes),
+                       max_access_bytes);
+        near += at_once * pitch * sizeof(T);
+        far += at_once * stride * sizeof(T);
       }
     }
 

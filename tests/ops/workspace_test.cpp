@@ -11,6 +11,7 @@ TEST_CASE("a workspace is sized from tensors that have only a shape") {
         shapes{bare(u.shape), {}, bare(A.shape), B, bare(B.shape)};
     CHECK(selective_scan_checkpoints(shapes) == selective_scan_checkpoints(real));
     CHECK_EQ(selective_scan_backward_workspace(shapes), selective_scan_backward_workspace(real));
+    CHECK_EQ(selective_scan_workspace(shapes), selective_scan_workspace(real));
     CHECK_EQ(causal_conv1d_backward_workspace({bare(u.shape), bare(A.shape)}),
              causal_conv1d_backward_workspace({u, A}));
 

@@ -48,6 +48,16 @@ def test_random_calls_match_fp64(device, state):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("state", "dtype"), [(16, torch.bfloat16), (24, torch.float32)])
+def test_a_long_sequence_of_few_channels_is_cut_among_blocks(state, dtype):
+    for layout, batch, length in zip(LAYOUTS, (1, 2, 3), (1024, 777, 4500), strict=False):
+        tensors = scan_inputs("cuda", batch, 42, length, state, dtype, 3)
+        tensors |= {name: arranged(tensors[name], layout) for name in ("u", "delta", "B")}
+        check(tensors | {"initial_state": torch.randn(batch, 42, state, device="cuda")})
+    check(tensors | {"B": torch.randn(42, state, device="cuda")})
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("state", [8, 16, 64, 256])
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 def test_every_tiling_matches_fp64(state, layout):
