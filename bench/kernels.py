@@ -26,6 +26,7 @@ import attention_cases
 import fused_cases
 import linear_cases
 import mamba_cases
+import ssd_cases
 import transformer_cases
 from case import Function
 
@@ -34,7 +35,7 @@ Call = Callable[[], Sequence[Tensor]]
 DECODE_ROWS = 64
 
 # A case's name is an op, perhaps with "_backward"; its dimensions; and any further arguments.
-FAMILIES = transformer_cases, mamba_cases, linear_cases, attention_cases, fused_cases
+FAMILIES = transformer_cases, mamba_cases, ssd_cases, linear_cases, attention_cases, fused_cases
 OPS = {name: make for family in FAMILIES for name, make in family.OPS.items()}
 DEFAULT_CASES = [name for family in FAMILIES for name in family.DEFAULT_CASES]
 

@@ -1,6 +1,5 @@
 """The convolution's and the scan's cases for kernels.py."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -11,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fusejit
-from case import Case, Function, random, wide
+from case import Case, random, wide
 
 WIDTH = 4
 
@@ -28,10 +27,9 @@ DEFAULT_CASES = (
     "selective_scan/8x4096x2047/channel_major",
     "selective_scan/1x4096x8192/channel_major",
     "selective_scan/1x1536x2048/channel_major",
+    "selective_scan/1x256x65536/channel_major",
     "selective_scan_backward/8x4096x2048/channel_major",
     "selective_scan_backward/1x4096x8192/channel_major",
-    "mamba2_scan/1x5120x512",
-    "mamba2_scan/4x5120x2048",
     "selective_state_update/1x4096",
     "selective_state_update/64x4096",
 )
@@ -140,43 +138,6 @@ def selective_scan(
     return case
 
 
-def mamba2_scan(batch: int, channels: int, length: int) -> Case:
-    """A patched Mamba-2's prefill, with heads of 64 channels, one group and 128 states."""
-    from fusejit._models._mixers import scan_with_heads
-
-    heads, state = channels // 64, 128
-
-    def make_inputs() -> list[Tensor]:
-        A, D, bias = scan_parameters(heads, 1)
-        B, C = (random(batch, length, 1, state) for _ in range(2))
-        x, dt = random(batch, length, heads, 64), random(batch, length, heads)
-        return [x, dt, A[:, 0], B, C, D, bias]
-
-    def formula(*inputs: Tensor) -> Tensor:
-        x, dt, A, B, C, D, bias = map(wide, inputs)
-        dt = functional.softplus(dt + bias).mT
-        totals, scores = (dt * A[:, None]).cumsum(2), C[:, :, 0] @ B[:, :, 0].mT
-        y = []
-        for total, step, head in zip(totals.unbind(1), dt.unbind(1), x.unbind(2), strict=True):
-            decay = (total[:, :, None] - total[:, None]).tril().exp().tril()
-            y.append((scores * decay * step[:, None]) @ head)
-        return torch.stack(y, 2) + D[:, None] * x
-
-    def calling(function: Function, **options: object) -> Function:
-        options |= {"dt_softplus": True, "dt_limit": (0.0, math.inf), "initial_states": None}
-        return lambda *inputs: function(
-            *inputs[:5], D=inputs[5], dt_bias=inputs[6], return_final_states=False, **options
-        )
-
-    ours = {"fusejit": calling(scan_with_heads)}
-    case = Case(make_inputs, formula, ours, rows=batch * length, compiles=False)
-    if find_spec("mamba_ssm"):
-        from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
-
-        case.contenders["mamba_ssm"] = calling(mamba_chunk_scan_combined, chunk_size=256)
-    return case
-
-
 def selective_state_update(batch: int, channels: int, states: str = "16") -> Case:
     size = int(states)
 
@@ -207,7 +168,6 @@ OPS: dict[str, Callable[..., Case]] = {
         causal_conv1d,
         causal_conv1d_update,
         selective_scan,
-        mamba2_scan,
         selective_state_update,
     )
 }

@@ -19,5 +19,6 @@
 #include "fusejit/ops.hpp"
 #include "fusejit/scan.hpp"
 #include "fusejit/source.hpp"
+#include "fusejit/ssd.hpp"
 #include "fusejit/tensor.hpp"
 #include "fusejit/version.hpp"

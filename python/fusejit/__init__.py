@@ -26,6 +26,7 @@ from fusejit._ops.fused import cross_entropy, layer_norm, quantize_fp8, rope, so
 from fusejit._ops.linear import linear, linear_allreduce
 from fusejit._ops.rows import act_and_mul, fused_add_rms_norm, rms_norm, rms_norm_split_rope
 from fusejit._ops.scan import selective_scan, selective_state_update
+from fusejit._ops.ssd import ssd
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # A program that only calls ops never needs these, so __getattr__ imports them.
@@ -95,6 +96,7 @@ __all__ = [
     "selective_state_update",
     "settings",
     "softmax",
+    "ssd",
     "unpatch",
     "warm",
 ]

@@ -26,7 +26,7 @@ struct Call {
 struct Room {
   explicit Room(std::int64_t rows)
       : zeros(static_cast<std::size_t>(rows) * 512),
-        bytes(static_cast<std::size_t>(rows) * 2 * row_bytes + library_bytes),
+        bytes(static_cast<std::size_t>(rows) * 3 * row_bytes + library_bytes),
         scratch(bytes) {
     zeros.clear();
   }
@@ -70,6 +70,18 @@ BasicTensor<Void> as_batch(const BasicTensor<Void>& rows) {
 template <class Void>
 BasicTensor<Void> as_heads(const BasicTensor<Void>& rows) {
   return {rows.data, rows.dtype, {rows.shape[0], 16, 4, 64}, {rows.strides[0], 256, 64, 1}};
+}
+
+/// 64 steps of one head, whose dt is so small that no A overflows.
+template <class Void>
+BasicTensor<Void> as_chunk(const BasicTensor<Void>& rows) {
+  return {rows.data, rows.dtype, {rows.shape[0], 64, 1, 64}, {rows.strides[0], 64, 0, 1}};
+}
+constexpr SsdOptions small_steps{.dt_softplus = true, .dt_max = 0.1f};
+
+SsdInputs ssd_inputs(const Call& c) {
+  const ConstTensor x = as_chunk(c.in);
+  return {x, as_sequences(c.in, 64, 1), {c.weight.data, c.weight.dtype, {1}}, x, x};
 }
 
 /// Of many rows: the first, the middle one and the last.
@@ -151,6 +163,17 @@ void for_each_op(const std::function<void(void (*)(const Call&))>& visit) {
              c.engine, c.stream, c.out, as_sequences(c.extra, width, 1),
              {c.in, c.in, as_matrix(c.weight, width, 1), as_steps(c.in, 1), as_steps(c.in, 1)},
              {true, true});
+       }},
+      {"ssd",
+       [](const Call& c) {
+         ssd(c.engine, c.stream, {as_chunk(c.out)}, ssd_inputs(c),
+             {c.room.scratch.as(), c.room.bytes}, small_steps);
+       }},
+      {"ssd_backward",
+       [](const Call& c) {
+         ssd_backward(c.engine, c.stream, {.dx = as_chunk(c.extra), .dB = as_chunk(c.out)},
+                      as_chunk(c.in), std::nullopt, ssd_inputs(c),
+                      {c.room.scratch.as(), c.room.bytes}, small_steps);
        }},
       {"decode_attention",
        [](const Call& c) {

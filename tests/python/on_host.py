@@ -24,6 +24,7 @@ COMPILER = (
     "g++ -std=c++17 -w -fPIC -fno-strict-aliasing -ffp-contract=off -fvisibility=hidden".split()
 )
 COMPILER += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error", "-pipe"]
+REPLACED = {"templates/fused/cluster.cuh", "templates/core/async_copy.cuh"}
 ENTRY = """
 template <class T>
 void call(void (*kernel)(T), const void* argument) {{ kernel(*(const T*)argument); }}
@@ -41,6 +42,7 @@ def _for_host(text):
         return f"ptx::{name}({', '.join(operands)});" if is_needed else ";"
 
     text = re.sub(r'\basm(?: volatile)?\("([\w.:]*)[^"]*"(.*?)\);', call, text, flags=re.S)
+    text = re.sub(r"extern __shared__ .*memory\[\];", "char* const memory = dynamic_shared;", text)
     return re.sub(r"__shared__ (alignas\(\d+\) )?", r"\1static thread_local ", text)
 
 
@@ -69,7 +71,7 @@ class Host:
     def launch(self, kernel):
         try:
             if kernel not in self.kernels:
-                self.kernels[kernel] = self.build()
+                self.kernels[kernel] = self.build(kernel)
             sizes = re.findall(r"(\d+),(\d+),(\d+)", self.driver.stand_in_summary().decode())
             grid, block, cluster = ((ctypes.c_uint * 3)(*map(int, each)) for each in sizes)
             its, argument = self.kernels[kernel], ctypes.c_void_p(self.driver.stand_in_argument(0))
@@ -80,14 +82,14 @@ class Host:
             traceback.print_exc()
             return False
 
-    def build(self):
-        """The cache's entry that has the kernel's symbol and has not been launched yet."""
-        unseen = set(Path(fusejit.settings()["cache_dir"]).glob("kernels-v1/*/*")) - self.seen
-        symbol = self.driver.stand_in_symbol()
-        found = (each for each in unseen if symbol in next(each.glob("*.fjk")).read_bytes())
-        new = next(found)
-        # All that add partial sums are alike.
-        assert b"add_fused_sums" in symbol or not any(found), "launch each kernel once it is built"
+    def build(self, kernel):
+        """From the cache's entry that has the kernel's cubin."""
+        start = ctypes.c_void_p()
+        size = self.driver.stand_in_cubin(ctypes.c_void_p(kernel), ctypes.byref(start))
+        cubin, symbol = ctypes.string_at(start, size), self.driver.stand_in_symbol().decode()
+        entries = set(Path(fusejit.settings()["cache_dir"]).glob("kernels-v1/*/*"))
+        likeliest_first = sorted(entries, key=self.seen.__contains__)
+        new = next(it for it in likeliest_first if cubin in next(it.glob("*.fjk")).read_bytes())
         self.seen.add(new)
         shown = subprocess.check_output([COMMAND, "cache", "show", new.name, "--source"], text=True)
         _, _, preamble, _, source, *headers = re.split(r"^// ==== (.*) ====\n", shown, flags=re.M)
@@ -95,8 +97,8 @@ class Host:
             if name not in self.headers:
                 self.headers.add(name)
                 (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-                (self.root / name).write_text("" if "cluster" in name else _for_host(text))
-        entry = ENTRY.format(re.search(r"(\w+)\(const __grid_constant__", source)[1])
+                (self.root / name).write_text("" if name in REPLACED else _for_host(text))
+        entry = ENTRY.format(re.search(r"fusejit\d+([a-z_\d]+)I", symbol)[1])
         library = self.root / f"{new.name}.so"
         subprocess.run(
             [

@@ -35,7 +35,7 @@ struct CUfunc_st {
   CUcontext context;
 };
 struct CUkern_st {
-  std::string symbol;
+  std::string symbol, cubin;  ///< The second is kept only for running it on the host.
   int arch, static_shared;
   std::vector<std::size_t> parameter_sizes;
   std::array<std::atomic<int>, 4> shared_limit, large_clusters;
@@ -314,6 +314,7 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* nam
   const auto header = read_at<Elf64_Ehdr>(library->image);
   *kernel = make<CUkern_st>();
   (*kernel)->symbol = name;
+  if (on_launch) (*kernel)->cubin.assign(library->image, header.e_shoff);
   (*kernel)->arch =
       static_cast<int>(header.e_flags >> (header.e_ident[EI_ABIVERSION] >= 8 ? 8 : 0) & 0xff);
   (*kernel)->parameter_sizes = read_parameter_sizes(info);
@@ -401,6 +402,10 @@ const char* stand_in_argument(int index) {
 
 void stand_in_on_launch(bool (*run)(const void* kernel)) { on_launch = run; }
 const char* stand_in_symbol() { return latest.symbol.c_str(); }
+std::size_t stand_in_cubin(CUkernel kernel, const char** start) {
+  *start = kernel->cubin.data();
+  return kernel->cubin.size();
+}
 const char* stand_in_waits() { return waits.c_str(); }
 bool stand_in_was_cooperative() { return latest.cooperative; }
 void stand_in_begin_graph(CUstream stream) { stand_in::begin_graph(stream); }
