@@ -108,7 +108,7 @@ def test_each_phase_calls_our_ops(device, family):
         assert used(lambda: results.append(model(prompt, use_cache=True))) == (forward, count)
         cache = {k: v for k, v in results[0].items() if isinstance(v, transformers.Cache)}
         decode = used(lambda: model(prompt[:, :1], use_cache=True, **cache))
-        assert decode == (ops - {"causal_conv1d", "selective_scan"}, count)
+        assert decode == (ops - {"causal_conv1d", "selective_scan", "ssd"}, count)
     loss = model.train()(prompt, labels=prompt, use_cache=False).loss
     assert used(loss.backward)[0] == {f"{op}_backward" for op in forward}
 
@@ -207,16 +207,6 @@ def test_a_multimodal_gemma3_agrees_with_the_original(device):
     ):  # The projector's input is transposed.
         logits = [model(prompt, pixel_values=image).logits for model in models]
     torch.testing.assert_close(*logits, rtol=1e-4, atol=2e-5)
-
-
-def test_mamba2_keeps_an_installed_chunked_scan(monkeypatch):
-    monkeypatch.setitem(sys.modules, "mamba_ssm.ops.triton.ssd_combined", ModuleType("ssd"))
-    model = model_of(small_config("mamba2"), "cpu")
-    assert "chunked scan" in fusejit.patch(model).left["backbone.layers.0.mixer"]
-    with torch.no_grad(), Watch() as watch:
-        model(tokens(model, 1, 5))
-    assert "causal_conv1d" in watch.seen
-    assert "selective_scan" not in watch.seen
 
 
 def test_a_decoding_step_keeps_its_gradient():

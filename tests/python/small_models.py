@@ -35,7 +35,7 @@ FAMILIES = {
     "falcon_mamba": ({}, {NORM: 9, MIXER: 2}),
     "mamba2": (
         {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 8},
-        {NORM: 5, MIXER: 2},
+        {NORM: 5, MIXER.replace("selective_scan", "ssd"): 2},
     ),
     "jamba": (
         ATTENTION | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},

@@ -25,6 +25,16 @@ SIGNATURES = {
     "linear_allreduce": "input weight bias",
     "rms_norm": "output input weight eps",
     "rms_norm_split_rope": "x sin_freqs cos_freqs weights out_fp8",
+    "LayerNormGated": "hidden_size eps group_size norm_before_gate device dtype",
+    "RMSNormGated": "hidden_size eps group_size norm_before_gate device dtype",
+    "causal_conv1d_varlen_states": "x cu_seqlens state_len",
+    "layernorm_fn": "x weight bias z eps group_size norm_before_gate is_rms_norm",
+    "rmsnorm_fn": "x weight bias z eps group_size norm_before_gate",
+    "mamba_chunk_scan_combined": "x dt A B C chunk_size D z dt_bias initial_states seq_idx "
+    "cu_seqlens dt_softplus dt_limit return_final_states return_varlen_states state_dtype",
+    "mamba_split_conv1d_scan_combined": "zxbcdt conv1d_weight conv1d_bias dt_bias A D chunk_size "
+    "initial_states seq_idx dt_limit return_final_states activation rmsnorm_weight rmsnorm_eps "
+    "outproj_weight outproj_bias headdim ngroups norm_before_gate state_dtype",
     "selective_scan_fn": "u delta A B C D z delta_bias delta_softplus return_last_state",
     "selective_scan_ref": "u delta A B C D z delta_bias delta_softplus return_last_state",
     "selective_state_update_ref": "state x dt A B C D z dt_bias dt_softplus",

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, cached_property, partial, reduce, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -28,9 +30,23 @@ MAX_TRACES = 64
 """Past this many, the oldest is dropped. Its kernels stay."""
 
 
+_fuses_on_meta = ContextVar("fuses_on_meta", default=False)
+
+
+@contextmanager
+def fusing_on_meta() -> Iterator[None]:
+    """For listing a model's kernels: the meta device counts as a GPU."""
+    token = _fuses_on_meta.set(True)
+    try:
+        yield
+    finally:
+        _fuses_on_meta.reset(token)
+
+
 def is_for_torch(arguments: Any) -> bool:
     """Whether none of the arguments' tensors is on a GPU."""
-    return not any(isinstance(each, Tensor) and each.is_cuda for each in leaves_of(arguments))
+    tensors = [each for each in leaves_of(arguments) if isinstance(each, Tensor)]
+    return not any(each.is_cuda or (each.is_meta and _fuses_on_meta.get()) for each in tensors)
 
 
 class Fused(Generic[Parameters, Result]):

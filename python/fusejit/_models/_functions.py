@@ -16,13 +16,15 @@ Function = Callable[..., Any]
 _PREFIX = "_fusejit_"
 
 
+def closure_of(function: Any) -> dict[str, Any]:
+    pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in pairs}
+
+
 def plain(function: Any) -> Any:
     """The kernels package hides a function in a module, whose forward() kernelize() replaces."""
     if isinstance(function, nn.Module) and type(function).__module__.startswith("kernels."):
-        forward = type(function).forward
-        return dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))[
-            "func"
-        ].cell_contents
+        return closure_of(type(function).forward)["func"]
     return function
 
 

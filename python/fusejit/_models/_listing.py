@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusejit import _native
 from fusejit._errors import InvalidArgumentError
+from fusejit._fuse.function import fusing_on_meta
 from fusejit._fuse.results import leaves_of, mapped
 from fusejit._models import patch_modules
 from fusejit._models._children import is_plain_leaf
@@ -110,13 +111,13 @@ def add_model(manifest: Manifest, model: Any, ranks: int, training: bool) -> Non
     }
     for name in [*unseen]:
         model.get_submodule(name).register_forward_hook(lambda *_, n=name: unseen.discard(n))
-    failure = ""
+    failure, packs = "", any("ssd" in each.split(", ") for each in replaced.values())
     apart: list[str] | None = None
-    with _Lister(manifest), quiet.on():
+    with _Lister(manifest), quiet.on(), fusing_on_meta():
         for is_trained in _modes(model, training):
             with torch.set_grad_enabled(is_trained):
                 try:
-                    _run_whole(model, is_trained)
+                    _run_whole(model, is_trained, packs)
                 except Exception as error:
                     failure = f"without weights it gives {error!r}"
                 apart = sorted(unseen - {""}) if apart is None else apart
@@ -158,7 +159,7 @@ def _modes(model: Any, training: bool) -> Iterator[bool]:
         yield True
 
 
-def _run_whole(model: Any, is_trained: bool) -> None:
+def _run_whole(model: Any, is_trained: bool, packs: bool) -> None:
     if model.main_input_name != "input_ids":
         return
     for batch in 2, 1:
@@ -170,6 +171,8 @@ def _run_whole(model: Any, is_trained: bool) -> None:
             model(**step, use_cache=True, **cache)
         if "_loss_function" not in vars(model):
             _backward(result[0])
+    if packs:
+        _backward(model(input_ids=ids, seq_idx=ids.int(), use_cache=False)[0])
     for count in (None, 1) if "_loss_function" in vars(model) else ():
         _backward(model(input_ids=ids, labels=ids, use_cache=False, num_items_in_batch=count).loss)
 

@@ -2,22 +2,24 @@
 that finds our functions under the names of the convolution and the scan."""
 
 import inspect
-import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from fusejit._models._functions import Function, parameters_of
+from fusejit._models._functions import Function, closure_of, parameters_of, plain
 from fusejit._models._reach import obstacle, warn_of_original
 from fusejit._models._rehearsal import rehearsal
 from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
 from fusejit._ops.scan import selective_scan
 from fusejit._runtime.watchers import needs_gradient
-from fusejit.compat import selective_state_update
+from fusejit.compat import (
+    mamba_chunk_scan_combined,
+    mamba_split_conv1d_scan_combined,
+    selective_state_update,
+)
 
 _PASSED_ON = {"seq_idx", "cu_seqlens", "z"}
 """Options that change the result, though transformers' functions may take them as **kwargs."""
@@ -27,12 +29,18 @@ _DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
 _ACTIVATIONS: dict[str | None, Any] = {None: "none", "silu": "silu", "swish": "silu"}
 
 
+def _alike(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return (
+        (weight, bias)
+        if bias is None or bias.dtype == weight.dtype
+        else (weight.float(), bias.float())
+    )
+
+
 def _conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **_: Any
 ) -> Any:
-    if bias is not None and bias.dtype != weight.dtype:
-        weight, bias = weight.float(), bias.float()
-    return causal_conv1d(x, weight, bias, activation=_ACTIVATIONS[activation])
+    return _packed_conv(x, weight, bias, activation)
 
 
 def _conv_update(
@@ -42,8 +50,7 @@ def _conv_update(
     bias: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    if bias is not None and bias.dtype != weight.dtype:
-        weight, bias = weight.float(), bias.float()
+    weight, bias = _alike(weight, bias)
     if state.dtype == x.dtype:
         return causal_conv1d_update(x, state, weight, bias, activation=_ACTIVATIONS[activation])
     # The cache has the prompt's type, which autocast may since have changed. fp32 holds both.
@@ -78,29 +85,51 @@ def _scan_update(
     return selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus)
 
 
-def scan_with_heads(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *,
-    D: Tensor, dt_bias: Tensor, dt_softplus: bool, dt_limit: Sequence[float],
-    initial_states: Tensor | None, return_final_states: bool, **_: Any,
+def _packed_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None,
+    *, seq_idx: Tensor | None = None, **_: Any,
 ) -> Any:  # fmt: skip
-    """Mamba-2's, in fp32 as the original is. Each channel gets a copy of its head's values."""
-    heads, width = x.shape[2:]
-    dt = dt.float() + dt_bias.float()
-    dt = (functional.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
-    dt, A, D = (each[..., None].expand(*each.shape, width).flatten(-2) for each in (dt, A, D))
-    # The initial state is copied because the cache will overwrite it before any backward pass.
-    y, last = selective_scan(
-        x.float().flatten(2).mT,
-        dt.mT,
-        A[:, None].expand(-1, B.shape[3]),
-        B.float().permute(0, 2, 3, 1),
-        C.float().permute(0, 2, 3, 1),
-        D,
-        initial_state=None if initial_states is None else initial_states.flatten(1, 2).clone(),
-        return_last_state=True,
+    """For a mixer whose scan takes packed sequences too."""
+    if seq_idx is not None:  # A cache may have put earlier samples before x.
+        earlier = seq_idx[:, :1].expand(-1, x.shape[2] - seq_idx.shape[1])
+        seq_idx = torch.cat([earlier, seq_idx], 1).int()
+    return causal_conv1d(
+        x, *_alike(weight, bias), activation=_ACTIVATIONS[activation], seq_idx=seq_idx
     )
-    y = y.mT.contiguous().unflatten(2, (heads, width))
-    return (y, last.unflatten(1, (heads, width))) if return_final_states else y
+
+
+def _chunk_scan(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *,
+    D: Tensor, z: Tensor | None, dt_bias: Tensor, dt_softplus: bool, dt_limit: Sequence[float],
+    initial_states: Tensor | None, return_final_states: bool, seq_idx: Tensor | None = None, **_: Any,
+) -> Any:  # fmt: skip
+    if initial_states is not None and torch.is_grad_enabled():
+        initial_states = initial_states.clone()  # The cache will overwrite it.
+    return mamba_chunk_scan_combined(
+        x, dt, A, B, C, 0, D, z, dt_bias, initial_states, seq_idx, None, dt_softplus, dt_limit,
+        return_final_states,
+    )  # fmt: skip
+
+
+@wraps(mamba_split_conv1d_scan_combined)
+def _conv_and_scan(*args: Any, **options: Any) -> Any:
+    known = {key: each for key, each in options.items() if key in _CONV_AND_SCAN_OPTIONS}
+    return mamba_split_conv1d_scan_combined(*args, **known)
+
+
+_CONV_AND_SCAN_OPTIONS = parameters_of(mamba_split_conv1d_scan_combined)
+
+
+def _conv_and_scan_limit(*args: Any, **options: Any) -> str | None:
+    weight, heads, head_size = args[1], len(args[4]), options["headdim"]
+    states = (len(weight) - heads * head_size) // (2 * options["ngroups"])
+    return _size_limit(head_size, states) or _conv_limit(*args[:2], weight=weight, **options)
+
+
+def _size_limit(head_size: int, states: int) -> str | None:
+    if states > 256:
+        return "its state size is over 256"
+    return "its head size is over 256" if head_size > 256 else None
 
 
 def _conv_limit(*args: Any, **options: Any) -> str | None:
@@ -113,7 +142,7 @@ def _conv_limit(*args: Any, **options: Any) -> str | None:
 
 def _states_in(place: int) -> Function:
     """That argument ends with the state size."""
-    return lambda *args, **_: "its state size is over 256" if args[place].shape[-1] > 256 else None
+    return lambda *args, **_: _size_limit(1, args[place].shape[-1])
 
 
 _OURS: dict[str, tuple[str, Function, Function]] = {
@@ -121,14 +150,19 @@ _OURS: dict[str, tuple[str, Function, Function]] = {
     "causal_conv1d_update": ("causal_conv1d_update", _conv_update, _conv_limit),
     "mamba_selective_scan": ("selective_scan", _scan, _states_in(2)),
     "mamba_selective_state_update": ("selective_state_update", _scan_update, _states_in(0)),
-    "mamba2_chunk_scan": ("selective_scan", scan_with_heads, _states_in(3)),
+    "mamba2_chunk_scan": (
+        "ssd",
+        _chunk_scan,
+        lambda *args, **_: _size_limit(args[0].shape[3], args[3].shape[3]),
+    ),
+    "mamba2_split_conv1d_scan_combined": ("ssd", _conv_and_scan, _conv_and_scan_limit),
     "mamba2_selective_state_update": ("selective_state_update", _scan_update, _states_in(0)),
 }
 """By the names of transformers' functions: the op, our function, and what the op cannot take."""
 
 
-def ops_for(helpers: dict[str, Any]) -> tuple[dict[str, str], str]:
-    """The op for each of these functions that we replace, and why any is kept."""
+def ops_for(helpers: dict[str, Any]) -> dict[str, str]:
+    """The op for each of these functions that we replace."""
     stock = {
         name
         for name, each in helpers.items()
@@ -137,10 +171,25 @@ def ops_for(helpers: dict[str, Any]) -> tuple[dict[str, str], str]:
     found = {name: op for name, (op, _, _) in _OURS.items() if name in stock}
     if "mamba_selective_scan" in found and "mamba_inner_fn" in stock:
         found["mamba_inner_fn"] = ""
-    if "mamba2_chunk_scan" in found and "mamba_ssm.ops.triton.ssd_combined" in sys.modules:
-        del found["mamba2_chunk_scan"]
-        return found, "prefill and training keep mamba_ssm's chunked scan, on the tensor cores"
-    return found, ""
+    return found
+
+
+def drops_seq_idx(kind: type) -> bool:
+    return kind.__name__ == "Mamba2ForCausalLM" and kind.__module__.startswith("transformers.")
+
+
+def passing_on_seq_idx(forward: Function) -> Function:
+    """For a model that takes it, but does not give it to its backbone."""
+
+    @wraps(forward)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("seq_idx") is None:
+            return forward(self, *args, **kwargs)
+        copy: Any = object.__new__(type(self))
+        vars(copy).update(vars(self), backbone=partial(self.backbone, seq_idx=kwargs["seq_idx"]))
+        return forward(copy, *args, **kwargs)
+
+    return wrapper
 
 
 def _obstacle(given: Sequence[Any]) -> str | None:
@@ -154,18 +203,29 @@ def _obstacle(given: Sequence[Any]) -> str | None:
     return None if x.is_cuda or x.is_cpu or x.is_meta else f"it is on {x.device.type}"
 
 
-def substitute(name: str, original: Function, has_scan: bool = False) -> Function | None:
-    """Calls that ours cannot serve go to the original, with a warning."""
+def substitute(name: str, original: Function, others: Collection[str] = ()) -> Function | None:
+    """Calls that ours cannot serve go to the original, with a warning. `others` are the
+    names of all that is replaced in the same mixer."""
     if name == "mamba_inner_fn":  # mamba_ssm's fused layer would take the work; None declines it.
         return lambda *_, **__: None
     if name not in _OURS:
         return None
     op, ours, limit = _OURS[name]
+    # transformers' own declines, and its mixer then takes other steps, whose norm may have no groups.
+    declines = ours is _conv_and_scan and not closure_of(plain(original)).get(
+        "is_new_implementation"
+    )
+    may_be_kernelized = isinstance(original, torch.nn.Module)
+    has_scan = any(each.endswith("_scan") for each in others)
+    if ours is _conv and "mamba2_chunk_scan" in others:
+        ours = _packed_conv
     own = parameters_of(ours)
     unknown = sorted((parameters_of(original) | _PASSED_ON) - own - _HINTS)
 
     def call(*args: Any, **options: Any) -> Any:
-        given = (*args, *[each for key, each in options.items() if key in own])
+        if declines and not (may_be_kernelized and "forward" in vars(original)):
+            return None
+        given = (*args, *[each for key, each in options.items() if key in own and key != "seq_idx"])
         reason: str | None
         if extra := [key for key in unknown if options.get(key) is not None]:
             reason = f"it was given {' and '.join(extra)}"

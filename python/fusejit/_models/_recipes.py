@@ -29,6 +29,8 @@ class Recipe(NamedTuple):
     """The globals that its forward calls ours in place of."""
     head: str = ""
     """The output projection, if that is joined to the loss."""
+    packs: bool = False
+    """Whether it hands `seq_idx` on, which the original does not."""
 
 
 def _listed(operations: Any) -> str:
@@ -69,20 +71,19 @@ def recipe_for(module: nn.Module) -> tuple[Recipe, list[str], str]:
             left = found.hindrance or left
     functions: dict[str, str] = {}
     if "forward" not in (*whole, *staged):
-        functions, kept = _functions_in(kind.forward)
-        left = kept or left
-    recipe = Recipe((*whole,), (*staged,), (*functions,))
+        functions = _functions_in(kind.forward)
+    recipe = Recipe((*whole,), (*staged,), (*functions,), packs=_mixers.drops_seq_idx(kind))
     return recipe, [*dict.fromkeys(filter(None, [*calls, *functions.values()]))], left
 
 
-def _functions_in(forward: Any) -> tuple[dict[str, str], str]:
+def _functions_in(forward: Any) -> dict[str, str]:
     helpers = called_by(forward)
-    found, kept = _mixers.ops_for(helpers)
+    found = _mixers.ops_for(helpers)
     for name, helper in helpers.items():
         is_direct = name in inspect.unwrap(forward).__code__.co_names
         if is_direct and name not in found and _kinds.gains(survey(helper).operations or ()):
             found[name] = f"fused({name})"
-    return found, kept
+    return found
 
 
 class _Hidden:
@@ -119,12 +120,14 @@ def _subclass(original: Any, recipe: Recipe, *_depends_on: object) -> Any:
             )
     if recipe.functions:
         scope = inspect.unwrap(original.forward).__globals__
-        has_scan = any(each.endswith("_scan") for each in recipe.functions)
         ours = {
-            name: _mixers.substitute(name, scope[name], has_scan) or Layer(plain(scope[name]), name)
+            name: _mixers.substitute(name, scope[name], recipe.functions)
+            or Layer(plain(scope[name]), name)
             for name in recipe.functions
         }
         members["forward"] = _method(original, "forward", calling(original.forward, ours))
+    if recipe.packs:
+        members["forward"] = _mixers.passing_on_seq_idx(members.get("forward", original.forward))
     if recipe.head:
         members["forward"] = _logits.without_logits(
             members.get("forward", original.forward), recipe.head

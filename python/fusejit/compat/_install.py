@@ -1,12 +1,15 @@
 """Modules that stand in for the causal_conv1d and mamba_ssm packages."""
 
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 
 from fusejit.compat import _conv_extension as extension
+from fusejit.compat import _gated_norm as gated_norm
 from fusejit.compat import _mamba as mamba
+from fusejit.compat import _mamba2 as mamba2
 from fusejit.compat import _references as references
 
 _CONV = {
@@ -21,6 +24,9 @@ _MODULES: dict[str, dict[str, object]] = {
         **_CONV,
         "causal_conv1d_ref": references.causal_conv1d_ref,
         "causal_conv1d_update_ref": references.causal_conv1d_update_ref,
+    },
+    "causal_conv1d.causal_conv1d_varlen": {
+        "causal_conv1d_varlen_states": mamba2.causal_conv1d_varlen_states
     },
     "causal_conv1d.cpp_functions": {
         "causal_conv1d_fwd_function": extension.forward,
@@ -39,6 +45,16 @@ _MODULES: dict[str, dict[str, object]] = {
         "selective_scan_ref": references.selective_scan_ref,
     },
     "mamba_ssm.ops.triton": {},
+    "mamba_ssm.ops.triton.layernorm_gated": {
+        "layernorm_fn": gated_norm.layernorm_fn,
+        "rmsnorm_fn": gated_norm.rmsnorm_fn,
+        "LayerNorm": gated_norm.LayerNormGated,
+        "RMSNorm": gated_norm.RMSNormGated,
+    },
+    "mamba_ssm.ops.triton.ssd_combined": {
+        "mamba_chunk_scan_combined": mamba2.mamba_chunk_scan_combined,
+        "mamba_split_conv1d_scan_combined": mamba2.mamba_split_conv1d_scan_combined,
+    },
     "mamba_ssm.ops.triton.selective_state_update": {
         "selective_state_update": mamba.selective_state_update,
         "selective_state_update_ref": references.selective_state_update_ref,
@@ -52,8 +68,8 @@ def install(*, replace: bool = False) -> list[str]:
     """Makes `causal_conv1d`, `causal_conv1d_cuda` and parts of `mamba_ssm` importable.
 
     Call it before importing code that uses them. A package that is really installed is left alone,
-    unless `replace` is set, which hides all of it from later imports. It changes nothing on disk,
-    and returns the packages that fusejit now provides.
+    unless `replace` is set, which hides its kernels from later imports. mamba_ssm's layers can
+    still be imported, and then call ours. It changes nothing on disk, and returns the packages that fusejit now provides.
     """
     packages = [name for name in _MODULES if "." not in name]
     for package in packages:
@@ -79,9 +95,19 @@ def _provide(package: str) -> None:
     for name in list(sys.modules):
         if name.partition(".")[0] == package:
             del sys.modules[name]
+    real = find_spec(package)
     for name, members in _MODULES.items():
         if name.partition(".")[0] == package:
             sys.modules[name] = _module(name, members)
+    if package == "mamba_ssm" and real is not None and real.origin is not None:
+        sys.modules[package].__path__ = [*(real.submodule_search_locations or ())]
+        vars(sys.modules[package])["__getattr__"] = _layer
+
+
+def _layer(name: str) -> object:
+    if name != "Mamba2":
+        raise AttributeError(f"fusejit's stand-in for mamba_ssm has no {name}")
+    return import_module("mamba_ssm.modules.mamba2").Mamba2
 
 
 def _module(name: str, members: dict[str, object]) -> ModuleType:

@@ -27,7 +27,7 @@ def causal_conv1d_fn(
         x,
         weight,
         bias,
-        activation=_activation(activation),
+        activation=activation_of(activation),
         seq_idx=seq_idx,
         initial_states=initial_states,
         return_final_states=as_flag("causal_conv1d_fn", "return_final_states", return_final_states),
@@ -60,7 +60,7 @@ def causal_conv1d_update(
         conv_state,
         weight,
         bias,
-        activation=_activation(activation),
+        activation=activation_of(activation),
         cache_seqlens=cache_seqlens,
         conv_state_indices=conv_state_indices,
     )
@@ -137,7 +137,7 @@ def write_into(name: str, target: Tensor, value: Tensor) -> None:
         target.copy_(value)
 
 
-def _activation(name: str | None) -> Any:
+def activation_of(name: str | None) -> Any:
     if name not in (None, "silu", "swish"):
         raise NotImplementedError(f"the activation is {name!r}; it must be None, silu or swish")
     return "none" if name is None else "silu"

@@ -13,7 +13,7 @@ from torch import Tensor
 from fusejit._definitions import conv, scan
 from fusejit._definitions.common import widened
 from fusejit._errors import InvalidArgumentError
-from fusejit.compat._mamba import _activation, write_into
+from fusejit.compat._mamba import activation_of, write_into
 from fusejit.compat._required import check_given
 
 
@@ -33,7 +33,7 @@ def causal_conv1d_ref(
     if initial_states is not None:
         _check_shape("initial_states", initial_states, [batch, channels, weight.shape[1] - 1])
     out, final_states = conv.causal_conv1d(
-        x, weight, bias, None, initial_states, _activation(activation), True
+        x, weight, bias, None, initial_states, activation_of(activation), True
     )
     out, final_states = out.to(x.dtype), final_states.to(x.dtype, copy=True)
     if not return_final_states:
@@ -58,7 +58,7 @@ def causal_conv1d_update_ref(
     _check_shape("conv_state", conv_state, [*x.shape[:2], size])
     _check_shape("weight", weight, [x.shape[1], weight.shape[-1]])
     out, state = conv.advance(
-        x, conv_state.clone(), weight, bias, cache_seqlens, _activation(activation)
+        x, conv_state.clone(), weight, bias, cache_seqlens, activation_of(activation)
     )
     conv_state.copy_(state)
     return out.reshape(x.shape).to(x.dtype)
