@@ -23,6 +23,7 @@ import torch._functorch.config
 from torch import Tensor
 
 import attention_cases
+import delta_cases
 import fused_cases
 import linear_cases
 import mamba_cases
@@ -35,7 +36,15 @@ Call = Callable[[], Sequence[Tensor]]
 DECODE_ROWS = 64
 
 # A case's name is an op, perhaps with "_backward"; its dimensions; and any further arguments.
-FAMILIES = transformer_cases, mamba_cases, ssd_cases, linear_cases, attention_cases, fused_cases
+FAMILIES = (
+    transformer_cases,
+    mamba_cases,
+    ssd_cases,
+    delta_cases,
+    linear_cases,
+    attention_cases,
+    fused_cases,
+)
 OPS = {name: make for family in FAMILIES for name, make in family.OPS.items()}
 DEFAULT_CASES = [name for family in FAMILIES for name in family.DEFAULT_CASES]
 

@@ -25,6 +25,7 @@ MODELS: dict[str, dict[str, Any]] = {
     },
     "Mamba 2.8B": {"model_type": "mamba", "hidden_size": 2560},
     "Mamba-2 2.7B": {"model_type": "mamba2", "hidden_size": 2560, "num_heads": 80, "n_groups": 1},
+    "Qwen3-Next": {"model_type": "qwen3_next", "num_experts": 32},  # Of its 512.
 }
 
 Figures = dict[str, float]

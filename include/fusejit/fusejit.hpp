@@ -6,6 +6,7 @@
 #include "fusejit/communicator.hpp"
 #include "fusejit/config.hpp"
 #include "fusejit/conv.hpp"
+#include "fusejit/delta.hpp"
 #include "fusejit/deploy.hpp"
 #include "fusejit/dtype.hpp"
 #include "fusejit/engine.hpp"

@@ -4,37 +4,6 @@
 namespace fusejit::ssd_op {
 namespace {
 
-/// The shared memory of templates/ssd/scan.cuh.
-struct ScanTiling : Tiling {
-  ScanTiling(const Spec& spec, ScanKind kind, Arch arch)
-      : Tiling(spec), outputs(kind.outputs), gate(outputs && !kind.checkpoints && spec.flag("z")) {
-    // Without outputs a chunk is over sooner than memory answers, so more are under way.
-    for (stages = outputs ? 3 : 5; stages > 1 && bytes() > shared_room(arch);) --stages;
-  }
-
-  int bytes() const {
-    return shared_bytes(
-        outputs ? stages * (1 + 2 * part_panels + gate) + 2 : stages * (1 + part_panels), stages);
-  }
-
-  bool outputs, gate;
-  int stages = 1;
-};
-
-auto scan_plan(ScanKind kind) {
-  return [=](const Spec& spec, int /*variant*/, Arch arch) {
-    const ScanTiling tiling(spec, kind, arch);
-    return program(spec, "ssd/scan", "ssd_scan",
-                   {{"checkpoints", kind.checkpoints},
-                    {"summarises", !kind.outputs && !kind.checkpoints},
-                    {"reverse", kind.reverse},
-                    {"outputs", kind.outputs},
-                    {"gate", tiling.gate},
-                    {"stages", tiling.stages},
-                    {"shared_bytes", tiling.bytes()}});
-  };
-}
-
 const OpKernel& steps_kernel() {
   static const OpKernel kernel{[](const Spec& spec, int /*variant*/, Arch /*arch*/) {
     return program(spec, "ssd/steps", "ssd_steps");
@@ -42,8 +11,8 @@ const OpKernel& steps_kernel() {
   return kernel;
 }
 
-const ScanKernel& summaries_kernel() {
-  static const ScanKernel kernel({});
+const StagedKernel& summaries_kernel() {
+  static const StagedKernel kernel = scan_kernel({});
   return kernel;
 }
 
@@ -65,87 +34,36 @@ int span_for(const Sizes& sizes, int heads, int multiprocessors) {
   return (pays ? divide_up(chunks, segments) : chunks) * tile_size;
 }
 
-bool has_wgmma(const Spec& spec, Arch arch) {
-  return arch.number == 90 && spec.dtype() != DType::fp32;
-}
-
 }  // namespace
 
 void check(Call& call) {
-  const int batch = call.size("batch"), heads = call.size("heads"), groups = call.size("groups");
+  check_sequences(call);
+  const int heads = call.size("heads"), groups = call.size("groups");
   if (groups < 1 || heads % groups != 0)
     reject("{} heads cannot be divided into {} groups", heads, groups);
-  if (call.flag("cu_seqlens") && batch != 1)
-    reject("with cu_seqlens the batch must be 1, but it is {}", batch);
-  if (call.flag("cu_seqlens") && call.size("offsets") == 0)
-    reject("cu_seqlens is empty; it needs one more element than there are sequences");
-  if (std::int64_t{batch} * call.size("length") + call.size("offsets") > max_size)
-    reject("x may have at most {} steps in all", max_size);
   if (const float least = call.real_option(1), most = call.real_option(2); !(least <= most))
     reject("dt's limits are {} and {}; the first must not be above the second", least, most);
 }
 
-bool wants_copy(const Call& call, const Operand& input) {
-  const bool is_tiled = input.shape().size() == 4 && input.shape()[1] == call.size("length") &&
-                        input.dtype() == call.dtype();
-  return is_tiled && !input.empty() && input.shape()[3] > 1 && input.last_stride() != 1;
-}
-
-Sizes::Sizes(const Call& call)
-    : Tiling(call),
-      batch(call.size("batch")),
-      length(call.size("length")),
-      heads(call.size("heads")),
-      groups(call.size("groups")),
-      is_packed(call.flag("cu_seqlens")),
-      sequences(is_packed ? call.size("offsets") + 1 : call.size("batch")) {}
-
-Program program(const Spec& spec, const char* file, const char* entry, Params constants) {
-  const Tiling tiling(spec);
-  constants.insert(constants.end(), {{"head_slices", tiling.head_slices},
-                                     {"panels", tiling.panels},
-                                     {"part_panels", tiling.part_panels},
-                                     {"parts", tiling.parts},
-                                     {"threads", block_threads}});
-  return spec.program(file, entry, std::move(constants));
-}
-
-RowsView rows_of(const Operand& tensor) {
-  const int packet = 16 >> size_shift(tensor.dtype());
-  return {view_of(tensor),
-          !tensor.empty() && tensor.shape()[3] % packet == 0 && tensor.has_aligned_rows(packet)};
-}
-
-TileKernel::TileKernel(const decltype(OpKernel::plan)& plan, Gate used_with) {
-  const auto is_used_if = [used_with](bool wgmma) {
-    return [=](const Spec& spec, Arch arch) {
-      return has_wgmma(spec, arch) == wgmma &&
-             used_with != (spec.flag("z") ? Gate::absent : Gate::present);
-    };
+StagedKernel scan_kernel(ScanKind kind, const Condition& is_used) {
+  const auto stages = [kind](const Spec& spec) {
+    ScanKind its = kind;
+    its.mixes = kind.outputs;
+    its.gate = kind.outputs && !kind.checkpoints && spec.flag("z");
+    return scan_stages(tiling_of(spec), its);
   };
-  hopper = {.plan = plan, .is_used = is_used_if(true), .only_on = 90};
-  portable = {.plan = plan, .is_used = is_used_if(false)};
+  return {"ssd/scan", "ssd_scan", stages, is_used};
 }
 
-const OpKernel& TileKernel::on(const Spec& spec, Arch arch) const {
-  return has_wgmma(spec, arch) ? hopper : portable;
-}
-
-ScanKernel::ScanKernel(ScanKind kind, Gate used_with)
-    : TileKernel(scan_plan(kind), used_with), kind(kind) {}
-
-std::vector<const OpKernel*> all_kernels(std::initializer_list<const TileKernel*> of_tiles,
+std::vector<const OpKernel*> all_kernels(std::initializer_list<const StagedKernel*> of_tiles,
                                          std::vector<const OpKernel*> others) {
-  others.insert(others.begin(), {&summaries_kernel().hopper, &summaries_kernel().portable,
-                                 &steps_kernel(), &join_kernel()});
-  for (const TileKernel* kernel : of_tiles)
-    others.insert(others.begin(), {&kernel->hopper, &kernel->portable});
-  return others;
+  others.insert(others.begin(), {&steps_kernel(), &join_kernel()});
+  return with_kernels(of_tiles, with_kernels({&summaries_kernel()}, std::move(others)));
 }
 
 Scan::Scan(const Call& call, int heads, int multiprocessors, WorkspaceLayout& layout)
     : call_(call),
-      sizes_(call),
+      sizes_(sizes_of(call)),
       span_(span_for(sizes_, heads, multiprocessors)),
       steps_(layout.take(sizes_.slots() * sizes_.heads * sizes_.steps_bytes)) {
   const std::int64_t count =
@@ -159,7 +77,7 @@ SsdStepsArgs Scan::steps_arguments() const {
           view_of(call_["A"]),
           view_of(call_["dt_bias"]),
           view_of(call_["seq_idx"]),
-          {view_of(call_["cu_seqlens"]), sizes_.sequences, sizes_.length},
+          sizes_.for_kernels,
           steps_,
           sizes_.heads,
           call_.real_option(1),
@@ -172,7 +90,7 @@ void Scan::find_steps(const Launcher& launcher) const {
   launcher.launch(steps_kernel(), 0, {grid, block_threads}, steps_arguments());
 }
 
-SsdScanArgs Scan::arguments(int first_head, int heads) const {
+ChunkScanArgs Scan::arguments(int first_head, int heads) const {
   return {.x = rows_of(call_["x"]),
           .B = rows_of(call_["B"]),
           .C = rows_of(call_["C"]),
@@ -181,8 +99,9 @@ SsdScanArgs Scan::arguments(int first_head, int heads) const {
           .D = view_of(call_["D"]),
           .first_state = view_of(call_["initial_state"]),
           .last_state = {},
-          .sequences = {view_of(call_["cu_seqlens"]), sizes_.sequences, sizes_.length},
+          .sequences = sizes_.for_kernels,
           .steps = steps_,
+          .inverses = nullptr,
           .checkpoints = nullptr,
           .summaries = summaries_,
           .decays = decays_,
@@ -194,21 +113,16 @@ SsdScanArgs Scan::arguments(int first_head, int heads) const {
           .reverse = false};
 }
 
-void Scan::launch(const Launcher& launcher, const ScanKernel& kernel,
-                  const SsdScanArgs& args) const {
-  const Arch arch = launcher.device().arch;
-  const auto scan = [&](const ScanKernel& its) {
-    const ScanTiling tiling(call_, its.kind, arch);
-    launcher.launch(its.on(call_, arch), 0,
-                    {sizes_.slots(span_) * args.slices, block_threads, tiling.bytes()}, args);
-  };
+void Scan::launch(const Launcher& launcher, const StagedKernel& kernel,
+                  const ChunkScanArgs& args) const {
+  const std::int64_t blocks = sizes_.slots(span_) * args.slices;
   if (span_ < sizes_.length) {
-    scan(summaries_kernel());
+    summaries_kernel().launch(call_, launcher, blocks, args);
     const Dim3 grid{std::int64_t{sizes_.sequences} * args.slices,
                     sizes_.panels * tile_elements / 4 / block_threads};
     launcher.launch(join_kernel(), 0, {grid, block_threads}, args);
   }
-  scan(kernel);
+  kernel.launch(call_, launcher, blocks, args);
 }
 
 }  // namespace fusejit::ssd_op

@@ -5,7 +5,7 @@ namespace {
 
 using namespace ssd_op;
 
-const ScanKernel kernel({.outputs = true});
+const StagedKernel kernel = scan_kernel({.outputs = true});
 
 std::size_t workspace(const Call& call) {
   WorkspaceLayout layout(nullptr);
@@ -16,7 +16,7 @@ std::size_t workspace(const Call& call) {
 void run(const Call& call, const Launcher& launcher) {
   WorkspaceLayout layout(call.workspace());
   const Scan scan(call, call.size("heads"), launcher.device().multiprocessors, layout);
-  SsdScanArgs args = scan.arguments(0, call.size("heads"));
+  ChunkScanArgs args = scan.arguments(0, call.size("heads"));
   args.out = rows_of(call["out"]);
   args.last_state = view_of(call["last_state"]);
   scan.find_steps(launcher);

@@ -1,16 +1,13 @@
-/// What Mamba-2's scan and its backward pass share. templates/ssd/ssd_args.h has the words.
+/// What Mamba-2's scan and its backward pass share. templates/chunks/chunks.h has the words.
 #pragma once
 
 #include "fusejit/ssd.hpp"
-#include "ops/core/launcher.hpp"
-#include "ops/core/view.hpp"
-#include "ops/core/workspace.hpp"
+#include "ops/core/chunks.hpp"
 #include "templates/ssd/ssd_args.h"
 
 namespace fusejit::ssd_op {
 
-inline constexpr int tile_size = 64, tile_elements = tile_size * tile_size;
-inline constexpr int block_threads = 256, block_warps = 8;  ///< In every kernel.
+using namespace chunks;
 
 /// Workspaces are sized for this many, and a larger GPU is planned for as if it had no more.
 inline constexpr int most_multiprocessors = 160;
@@ -46,71 +43,22 @@ inline const std::vector<std::string> samples{"head_size=64 state_size=128 dtype
                                               "head_size=32 state_size=64 dtype=fp32"};
 
 void check(Call& call);
-bool wants_copy(const Call& call, const Operand& input);
+inline Tiling tiling_of(const Spec& spec) {
+  return {spec, spec.size("head_size"), spec.size("state_size"), false};
+}
+inline Sizes sizes_of(const Call& call) { return {call, tiling_of(call), call.size("groups")}; }
 
-/// The sizes that the parameters fix.
-struct Tiling {
-  explicit Tiling(const Spec& spec)
-      : head_slices(divide_up(spec.size("head_size"), tile_size)),
-        panels(divide_up(spec.size("state_size"), tile_size)),
-        part_panels(panels % 2 == 0 && spec.dtype() != DType::fp32 ? 2 : 1),
-        parts(panels / part_panels),
-        tile_bytes(tile_elements << size_shift(spec.dtype())),
-        steps_bytes(spec.dtype() == DType::fp32 ? sizeof(Steps<double>) : sizeof(Steps<float>)) {}
+inline Program program(const Spec& spec, const char* file, const char* entry,
+                       Params constants = {}) {
+  return tiling_of(spec).program(spec, file, entry, std::move(constants));
+}
 
-  /// Of a block that has so many tiles, and Steps for each stage.
-  int shared_bytes(int tiles, int stages) const {
-    return tiles * tile_bytes + divide_up(stages * steps_bytes, 1024) * 1024;
-  }
-
-  int head_slices, panels, part_panels, parts, tile_bytes, steps_bytes;
-};
-
-constexpr int shared_room(Arch arch) { return (has_large_shared_memory(arch) ? 227 : 99) << 10; }
-
-struct Sizes : Tiling {
-  explicit Sizes(const Call& call);
-
-  /// The slots and the cuts of templates/tiles/sequences.cuh.
-  std::int64_t slots(int span = tile_size) const {
-    return is_packed ? length / span + sequences : batch * std::max(divide_up(length, span), 1);
-  }
-  std::int64_t cuts(int span) const { return batch * (length / span); }
-
-  std::int64_t batch;
-  int length, heads, groups;
-  bool is_packed;
-  int sequences;  ///< With the padding.
-};
-
-Program program(const Spec& spec, const char* file, const char* entry, Params constants = {});
-RowsView rows_of(const Operand& tensor);
-
-enum class Gate : std::uint8_t { either, absent, present };
-
-/// A kernel of tiles, for wgmma and in portable code.
-struct TileKernel {
-  explicit TileKernel(const decltype(OpKernel::plan)& plan, Gate used_with = Gate::either);
-
-  const OpKernel& on(const Spec& spec, Arch arch) const;
-
-  OpKernel hopper, portable;
-};
-
-/// A variant of templates/ssd/scan.cuh. With none of these, it sums up segments in either
-/// direction.
-struct ScanKind {
-  bool outputs = false, checkpoints = false, reverse = false;
-};
-
-struct ScanKernel : TileKernel {
-  explicit ScanKernel(ScanKind kind, Gate used_with = Gate::either);
-
-  ScanKind kind;
-};
+/// A variant of templates/ssd/scan.cuh. It is gated if it has outputs but no checkpoints, and z is
+/// there.
+StagedKernel scan_kernel(ScanKind kind, const Condition& is_used = {});
 
 /// These, and the others that a Scan launches.
-std::vector<const OpKernel*> all_kernels(std::initializer_list<const TileKernel*> of_tiles,
+std::vector<const OpKernel*> all_kernels(std::initializer_list<const StagedKernel*> of_tiles,
                                          std::vector<const OpKernel*> others = {});
 
 /// The launches of a scan, in either direction.
@@ -124,8 +72,9 @@ class Scan {
   void find_steps(const Launcher& launcher) const;
 
   /// Those of a forward scan of these heads, with no output.
-  SsdScanArgs arguments(int first_head, int heads) const;
-  void launch(const Launcher& launcher, const ScanKernel& kernel, const SsdScanArgs& args) const;
+  ChunkScanArgs arguments(int first_head, int heads) const;
+  void launch(const Launcher& launcher, const StagedKernel& kernel,
+              const ChunkScanArgs& args) const;
 
  private:
   const Call& call_;

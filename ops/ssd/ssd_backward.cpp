@@ -8,25 +8,17 @@ namespace {
 
 using namespace ssd_op;
 
-struct GradientsTiling : Tiling {
-  GradientsTiling(const Spec& spec, Arch arch) : Tiling(spec) {
-    while (stages > 1 && bytes() > shared_room(arch)) --stages;
-  }
-
-  int bytes() const { return shared_bytes(2 * (part_panels + stages * (1 + part_panels)), stages); }
-
-  int stages = 3;
-};
+bool has_z(const Spec& spec) { return spec.flag("z"); }
 
 // With a gate the forward scan gives its output too, which dz needs.
-const ScanKernel states_kernel({.checkpoints = true}, Gate::absent);
-const ScanKernel ungated_kernel({.outputs = true, .checkpoints = true}, Gate::present);
-const ScanKernel reverse_kernel({.outputs = true, .checkpoints = true, .reverse = true});
+const StagedKernel states_kernel = scan_kernel({.checkpoints = true}, std::not_fn(has_z));
+const StagedKernel ungated_kernel = scan_kernel({.outputs = true, .checkpoints = true}, has_z);
+const StagedKernel reverse_kernel =
+    scan_kernel({.outputs = true, .checkpoints = true, .reverse = true});
 
-const TileKernel gradients_kernel([](const Spec& spec, int /*variant*/, Arch arch) {
-  const GradientsTiling tiling(spec, arch);
-  return program(spec, "ssd/gradients", "ssd_gradients",
-                 {{"stages", tiling.stages}, {"shared_bytes", tiling.bytes()}});
+const StagedKernel gradients_kernel("ssd/gradients", "ssd_gradients", [](const Spec& spec) {
+  const Tiling tiling = tiling_of(spec);
+  return Stages{tiling, 2 * tiling.part_panels, 2 + 2 * tiling.part_panels};
 });
 
 const OpKernel steps_kernel{[](const Spec& spec, int /*variant*/, Arch /*arch*/) {
@@ -73,7 +65,7 @@ class Backward {
  public:
   Backward(const Call& call, int multiprocessors)
       : call_(call),
-        sizes_(call),
+        sizes_(sizes_of(call)),
         splits_(sizes_),
         layout_(call.workspace()),
         scan_(call, splits_.pass_heads(), multiprocessors, layout_) {
@@ -117,7 +109,7 @@ class Backward {
   void run_pass(const Launcher& launcher, int first_split, int splits) const {
     const int first_head = splits_.first_head(first_split);
     const int heads = splits_.first_head(first_split + splits) - first_head;
-    SsdScanArgs forward = scan_.arguments(first_head, heads), reverse = forward;
+    ChunkScanArgs forward = scan_.arguments(first_head, heads), reverse = forward;
     forward.out = rows_of(call_["dz"]);
     forward.checkpoints = checkpoints_[0];
     scan_.launch(launcher, call_.flag("z") ? ungated_kernel : states_kernel, forward);
@@ -131,37 +123,31 @@ class Backward {
     reverse.reverse = true;
     scan_.launch(launcher, reverse_kernel, reverse);
 
-    const Arch arch = launcher.device().arch;
-    launcher.launch(gradients_kernel.on(call_, arch), 0,
-                    {sizes_.slots() * splits * sizes_.parts, block_threads,
-                     GradientsTiling(call_, arch).bytes()},
-                    SsdProductsArgs{{reverse.x, forward.x},
-                                    {forward.C, forward.B},
-                                    {rows_of(call_["dC"]), rows_of(call_["dB"])},
-                                    forward.sequences,
-                                    forward.steps,
-                                    {checkpoints_[0], checkpoints_[1]},
-                                    {partials_[0], partials_[1]},
-                                    partial_spacing_,
-                                    terms_,
-                                    sizes_.heads,
-                                    sizes_.groups,
-                                    splits_.of_group,
-                                    splits_.partial_sums(),
-                                    first_split,
-                                    splits,
-                                    first_head,
-                                    forward.slices,
-                                    has_channel_d()});
+    gradients_kernel.launch(call_, launcher, sizes_.slots() * splits * sizes_.parts,
+                            SsdProductsArgs{{reverse.x, forward.x},
+                                            {forward.C, forward.B},
+                                            {rows_of(call_["dC"]), rows_of(call_["dB"])},
+                                            forward.sequences,
+                                            forward.steps,
+                                            {checkpoints_[0], checkpoints_[1]},
+                                            {partials_[0], partials_[1]},
+                                            partial_spacing_,
+                                            terms_,
+                                            sizes_.heads,
+                                            sizes_.groups,
+                                            splits_.of_group,
+                                            splits_.partial_sums(),
+                                            first_split,
+                                            splits,
+                                            first_head,
+                                            forward.slices,
+                                            has_channel_d()});
   }
 
   /// Gives dy silu(z) for these heads, whose rows are padded to whole slices.
   RowsView take_out_gate(const Launcher& launcher, int first_head, int heads) const {
     const int shift = size_shift(call_.dtype()), head_size = call_.size("head_size");
-    const std::int64_t head = std::int64_t{sizes_.head_slices} * tile_size, step = heads * head;
-    const auto origin = std::bit_cast<std::uintptr_t>(gated_dy_) - (first_head * head << shift);
-    const RowsView gated{{std::bit_cast<void*>(origin), {sizes_.length * step, step, head, 1}, {}},
-                         head_size % (16 >> shift) == 0};
+    const RowsView gated = rows_in(gated_dy_, sizes_, heads, first_head);
     const std::int64_t packets =
         sizes_.batch * sizes_.length * heads * divide_up(head_size, 16 >> shift);
     launcher.launch(

@@ -22,6 +22,7 @@ from fusejit._errors import (
 )
 from fusejit._ops.attention import decode_attention
 from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
+from fusejit._ops.delta import gated_delta, gated_delta_update
 from fusejit._ops.fused import cross_entropy, layer_norm, quantize_fp8, rope, softmax
 from fusejit._ops.linear import linear, linear_allreduce
 from fusejit._ops.rows import act_and_mul, fused_add_rms_norm, rms_norm, rms_norm_split_rope
@@ -80,6 +81,8 @@ __all__ = [
     "cross_entropy",
     "decode_attention",
     "fused_add_rms_norm",
+    "gated_delta",
+    "gated_delta_update",
     "kernel_mapping",
     "layer_norm",
     "linear",

@@ -111,6 +111,18 @@ class Pack {
     }
   }
 
+  // For where the compiler would make four stores of 16 bytes.
+  FUSEJIT_DEVICE void store_to_global(T* target) const {
+    if constexpr (bytes == max_access_bytes) {
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                   :
+                   : "l"(target), "r"(word_[0]), "r"(word_[1]), "r"(word_[2]), "r"(word_[3])
+                   : "memory");
+    } else {
+      store(target);
+    }
+  }
+
   // The elements in [begin, end), one by one, for any alignment and stride. They must be zero.
   FUSEJIT_DEVICE void load(const T* source, int64 stride, int begin = 0, int end = N) {
 #pragma unroll

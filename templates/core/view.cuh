@@ -24,6 +24,13 @@ FUSEJIT_DEVICE T* address(const View& view, Index... index) {
   return static_cast<T*>(view.data) + offset_in(view, index...);
 }
 
+// Makes the compiler work out here what depends on a value, rather than before a loop and keep it
+// in registers. It emits no instruction.
+FUSEJIT_DEVICE unsigned afresh(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // N elements of any storage type. Nothing waits for their loads until they are converted to floats.
 template <int N>
 class Elements {

@@ -1,6 +1,7 @@
 // Takes the gate out of the backward pass: it gives dz, and the gradient of the output before the
 // gate. A thread takes 16 bytes of a head.
-#include "templates/ssd/ssd.cuh"
+#include "templates/chunks/steps.cuh"
+#include "templates/ssd/ssd_args.h"
 
 namespace fusejit {
 

@@ -6,12 +6,13 @@
 // A block takes one chunk, a split of the heads and up to two panels, and keeps its sums in
 // registers while the heads go by. The two formulas mirror each other, so each has a warpgroup that
 // runs the same code, with a step to a row. No sum then crosses a warp.
-#include "templates/ssd/decays.cuh"
+#include "templates/chunks/decays.cuh"
+#include "templates/ssd/ssd_args.h"
 
 namespace fusejit {
 
 template <class Spec, class T = typename Spec::dtype>
-struct GradientsShared {
+struct alignas(1024) GradientsShared {
   Tile<T> bc[2][Spec::part_panels];
   Tile<T> in[Spec::stages][2];
   SavedTile<T> states[Spec::stages][2][Spec::part_panels];
@@ -101,7 +102,7 @@ class ChunkGradients {
     end_products();
     wait_for_products<0>(scores_);
     diagonal_ = scores_.diagonal().total();
-    for_elements([&](int i) { scores_[i] = row_of(i) == column_of(i) ? 0.0f : scores_[i]; });
+    scores_.clear_diagonal();
   }
 
   FUSEJIT_DEVICE void add_slice(int turn) {
@@ -109,7 +110,7 @@ class ChunkGradients {
     const StepsOf<Spec>& steps = shared_.steps[stage];
     const Tile<T>& in = shared_.in[stage][side_];
     const int64 slice = (int64{slot_} * args_.heads + first_head_) * Spec::head_slices + turn;
-    auto& terms = static_cast<TermsOf<Spec>*>(args_.terms)[slice * Spec::parts + part()];
+    auto& terms = static_cast<StepTerms<Log>*>(args_.terms)[slice * Spec::parts + part()];
     const auto& [states, gradients] = shared_.states[stage];
 
     // The registers hold one product at a time.
@@ -153,7 +154,7 @@ class ChunkGradients {
   }
 
   // The terms that no other step has a part in, from each step's dy . x.
-  FUSEJIT_DEVICE void add_own_terms(int stage, const RowSums<>& dots, TermsOf<Spec>& terms) {
+  FUSEJIT_DEVICE void add_own_terms(int stage, const RowSums<>& dots, StepTerms<Log>& terms) {
     if (side_ == of_b || !args_.has_channel_d)
       return dots.store(side_ == of_b ? terms.own : terms.skip, side_ == of_b ? diagonal_ : 1.0f);
     const auto dy = Fragments<T>::template of<true>(shared_.in[stage][of_c]),

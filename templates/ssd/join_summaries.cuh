@@ -1,12 +1,12 @@
 // Turns the summaries of a sequence's segments into the states at its cuts. A thread takes four
 // elements of one slice's state from cut to cut.
-#include "templates/ssd/ssd.cuh"
+#include "templates/chunks/steps.cuh"
 
 namespace fusejit {
 
 template <class Spec>
 __global__ void __launch_bounds__(Spec::threads)
-    join_summaries(const __grid_constant__ SsdScanArgs args) {
+    join_summaries(const __grid_constant__ ChunkScanArgs args) {
   using Four = Pack<fp32, 4>;
   constexpr int at_once = 8;
   wait_for_previous_kernel();

@@ -1,25 +1,9 @@
 // The arguments of the kernels of Mamba-2's scan, and what they leave each other in the workspace.
-//
-// A chunk is 64 steps of a sequence, a slice 64 channels of a head, a panel 64 states, and a part
-// of the state one or two panels.
 #pragma once
 
-#include "templates/tiles/rows_view.h"
-#include "templates/tiles/sequences.h"
+#include "templates/chunks/chunks.h"
 
 namespace fusejit {
-
-// What one head does over one chunk. For fp32 the logarithms are doubles, whose differences keep a
-// float's precision.
-template <class Log>
-struct alignas(16) Steps {
-  Log log[64];  // Of the decay from the chunk's start through each step, in base 2.
-  float dt[64];
-  // What is left of the first state at each step; and of each step's x, dt and all, at the end.
-  float weights[2][64];
-  unsigned long long resets;  // A bit for each step at which seq_idx changes.
-  float decay;                // Over the whole chunk.
-};
 
 // What one slice and some panels add to the gradient of one chunk's steps. Pairs are of C's side,
 // which is where a step's output reads the past, and of B's, where its input reaches the future.
@@ -39,22 +23,6 @@ struct SsdStepsArgs {
   int heads;
   float dt_min, dt_max;
   bool dt_softplus;
-};
-
-// A reverse scan gives x's gradient. It has dy for x, C for B and B for C, and the last state's
-// gradient for the first state.
-struct SsdScanArgs {
-  RowsView x, B, C, z, out;
-  View D, first_state, last_state;
-  Sequences sequences;
-  const void* steps;
-  void* checkpoints;  // [chunk slots, slices, panels] tiles: the state as the scan enters a chunk.
-  float* summaries;   // [cuts, slices, panels] tiles, and `decays` is [cuts, slices].
-  float* decays;
-  int heads, group_heads;
-  int first_head, slices;  // Of this launch.
-  int span;                // A segment's steps.
-  bool reverse;
 };
 
 struct SsdGateArgs {

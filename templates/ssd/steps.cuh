@@ -1,25 +1,11 @@
 // From dt to the decays that the other kernels read, and from their terms back to dt's gradient.
 //
-// A warp takes one head's chunk, and a lane two steps in a row. A block's warps have neighbouring
-// heads, which share dt's cache lines.
-#include "templates/ssd/ssd.cuh"
+// A warp takes one head's chunk. A block's warps have neighbouring heads, which share dt's cache
+// lines.
+#include "templates/chunks/steps.cuh"
+#include "templates/ssd/ssd_args.h"
 
 namespace fusejit {
-
-// The sum over the lanes before this one, or after it.
-template <bool after = false, class Number>
-FUSEJIT_DEVICE Number sum_of_other_lanes(Number total) {
-  Number sum = 0;
-#pragma unroll
-  for (int distance = 1; distance < warp_size; distance *= 2) {
-    const Number other = __shfl_xor_sync(0xffffffffU, total, distance);
-    if (((threadIdx.x & distance) == 0) == after) sum += other;
-    total += other;
-  }
-  return sum;
-}
-
-FUSEJIT_DEVICE int first_own_step() { return threadIdx.x % warp_size * 2; }
 
 // A lane's two step sizes, and their slopes. They are 0 past the chunk's end.
 struct StepSizes {
@@ -56,12 +42,6 @@ FUSEJIT_DEVICE unsigned long long resets_in(const View& seq_idx, const Piece& ch
   return half(lane) | half(lane + warp_size) << warp_size;
 }
 
-// What is left at the chunk's end of what a step adds to the state.
-template <class Log>
-FUSEJIT_DEVICE float decay_to_end(int step, Log log, Log last_log, unsigned long long resets) {
-  return resets >> step >> 1 == 0 ? exp2f(static_cast<float>(last_log - log)) : 0.0f;
-}
-
 template <class Spec>
 __global__ void __launch_bounds__(Spec::threads)
     ssd_steps(const __grid_constant__ SsdStepsArgs args) {
@@ -75,35 +55,11 @@ __global__ void __launch_bounds__(Spec::threads)
   const Log rate = Elements<1>(args.A, offset_in(args.A, head))[0] * Log(1.4426950408889634);
   const StepSizes sizes(args, chunk, head);
   const unsigned long long resets = resets_in(args.seq_idx, chunk);
-  Log log[2];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    // Below this the decay is 0 all the same, and later steps would lose their precision.
-    constexpr Log least = -160;
-    log[i] = sizes.dt[i] * rate < least ? least : sizes.dt[i] * rate;
-  }
-  log[0] += sum_of_other_lanes(log[0] + log[1]);
-  log[1] += log[0];
-  const Log last_log = __shfl_sync(0xffffffffU, log[1], warp_size - 1, warp_size);
-
-  auto& steps = static_cast<StepsOf<Spec>*>(args.steps)[int64{blockIdx.x} * args.heads + head];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int step = first_own_step() + i;
-    const float from_start = resets << (63 - step) == 0 ? exp2f(static_cast<float>(log[i])) : 0.0f;
-    steps.log[step] = log[i];
-    steps.dt[step] = sizes.dt[i];
-    steps.weights[of_c][step] = from_start;
-    steps.weights[of_b][step] = sizes.dt[i] * decay_to_end(step, log[i], last_log, resets);
-    if (step < chunk_steps - 1) continue;
-    steps.resets = resets;
-    steps.decay = from_start;
-  }
+  write_steps(static_cast<StepsOf<Spec>*>(args.steps)[int64{blockIdx.x} * args.heads + head],
+              {sizes.dt[0] * rate, sizes.dt[1] * rate}, sizes.dt, {1.0f, 1.0f}, resets);
 }
 
-// A step's log decay lies on every path from an earlier step, or from the first state, to itself, a
-// later step or the last state. Those paths are summed as they are: the shorter formula, from y dy
-// and x dx, cancels in 16 bits. A warp takes a run of slots, and leaves partial sums for the rest.
+// A warp takes a run of slots, and leaves partial sums for A, D and dt_bias.
 template <class Spec>
 __global__ void __launch_bounds__(Spec::threads)
     ssd_step_gradients(const __grid_constant__ SsdStepGradientsArgs args) {
@@ -128,7 +84,7 @@ __global__ void __launch_bounds__(Spec::threads)
     float through[2][2] = {}, own[2] = {}, passing = 0.0f;
 #pragma unroll
     for (int part = 0; part < Spec::head_slices * Spec::parts; ++part) {
-      const auto& terms = static_cast<const TermsOf<Spec>*>(
+      const auto& terms = static_cast<const StepTerms<Log>*>(
           args.terms)[place * Spec::head_slices * Spec::parts + part];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -144,22 +100,22 @@ __global__ void __launch_bounds__(Spec::threads)
     }
     passing = warp_sum<8>(passing) * steps.decay;
 
-    Log ending[2], starting[2];  // The paths that end at a step or later, and that start earlier.
+    Paths<Log> paths;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       through[of_b][i] *=
           decay_to_end(first + i, steps.log[first + i], steps.log[chunk_steps - 1], steps.resets);
-      ending[i] = steps.weights[of_c][first + i] * through[of_c][i] +
-                  (within[of_c][i] - sizes.dt[i] * within[of_b][i]);
-      starting[i] = sizes.dt[i] * through[of_b][i];
+      paths.ending[i] = steps.weights[of_c][first + i] * through[of_c][i] +
+                        (within[of_c][i] - sizes.dt[i] * within[of_b][i]);
+      paths.leaving[i] = sizes.dt[i] * through[of_b][i];
     }
-    const Log others = passing + sum_of_other_lanes<true>(ending[0] + ending[1]) +
-                       sum_of_other_lanes(starting[0] + starting[1]) + ending[1];
+    float dlog[2];
+    paths.find_gradients(passing, dlog);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float dlog = others + (i == 0 ? ending[0] : starting[0]);
-      const float ddt = sizes.slope[i] * (a * dlog + through[of_b][i] + within[of_b][i] + own[i]);
-      dA += sizes.dt[i] * dlog;
+      const float ddt =
+          sizes.slope[i] * (a * dlog[i] + through[of_b][i] + within[of_b][i] + own[i]);
+      dA += sizes.dt[i] * dlog[i];
       ddt_bias += ddt;
       if (first + i < chunk.steps)
         write(ddt, args.ddt, chunk.sequence.row, chunk.begin + first + i, head);

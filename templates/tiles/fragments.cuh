@@ -51,6 +51,34 @@ struct RowSums {
   Number halves[2] = {};
 };
 
+// A number for each of a thread's columns.
+template <class Number>
+class ColumnSums {
+ public:
+  FUSEJIT_DEVICE void add(int i, Number value) { own_[i / 4 * 2 + i % 2] += value; }
+
+  // Adds up the warp's rows. Each round, a thread hands over half of its columns.
+  FUSEJIT_DEVICE void store(Number* by_column) {
+#pragma unroll
+    for (int round = 0; round < 3; ++round) {
+      const int kept = 8 >> round;
+      const bool keeps_later = (threadIdx.x & 2 * kept) != 0;
+#pragma unroll
+      for (int k = 0; k < 8; ++k) {
+        if (k >= kept) continue;
+        const Number earlier = own_[k], later = own_[k + kept];
+        own_[k] = (keeps_later ? later : earlier) +
+                  __shfl_xor_sync(0xffffffffU, keeps_later ? earlier : later, 2 * kept);
+      }
+    }
+    by_column[threadIdx.x % warp_size * 2] = own_[0];
+    by_column[threadIdx.x % warp_size * 2 + 1] = own_[1];
+  }
+
+ private:
+  Number own_[thread_elements / 2] = {};
+};
+
 // ldmatrix and stmatrix move 16 x 16 elements as four blocks, and each lane names one row of one.
 template <bool across, class Tile>
 FUSEJIT_DEVICE unsigned blocks_at(Tile& tile, int row, int column) {
@@ -111,7 +139,8 @@ struct Fragments {
   static FUSEJIT_DEVICE Fragments of(const Tile<T, swizzled>& tile) {
     Fragments read;
     if constexpr (per_word == 1) {
-      for_elements([&](int i) { read.words[i] = element<transposes>(tile, i)->bits; });
+      const int row = afresh(own_row(0));
+      for_elements([&](int i) { read.words[i] = element<transposes>(tile, row, i)->bits; });
     } else {
 #pragma unroll
       for (int k = 0; k < 4; ++k)
@@ -131,7 +160,7 @@ struct Fragments {
     }
 #endif
     for_elements([&](int i) {
-      element<transposes>(tile, i)->bits = words[i / per_word] >> i % per_word * 16;
+      element<transposes>(tile, own_row(0), i)->bits = words[i / per_word] >> i % per_word * 16;
     });
   }
 
@@ -159,10 +188,10 @@ struct Fragments {
   };
 
   template <bool transposes, class Tile>
-  static FUSEJIT_DEVICE auto element(Tile& tile, int i) {
+  static FUSEJIT_DEVICE auto element(Tile& tile, int row, int i) {
     // Rows that are eight apart are laid out alike, which saves registers for their addresses.
-    return transposes ? tile.at(column_of(i % 2), row_of(i)) + i / 4 * 8 * tile_size
-                      : tile.at(own_row(0), column_of(i)) + half_of(i) * 8 * tile_size;
+    return transposes ? tile.at(column_of(i % 2), row + 8 * half_of(i)) + i / 4 * 8 * tile_size
+                      : tile.at(row, column_of(i)) + half_of(i) * 8 * tile_size;
   }
 
   template <bool transposes, class Tile>

@@ -29,6 +29,16 @@ struct Sums {
     return found;
   }
 
+  // The warp's part of it, in every lane.
+  FUSEJIT_DEVICE float trace() const {
+    const RowSums<> own = diagonal();
+    return warp_sum<warp_size>(own.halves[0] + own.halves[1]);
+  }
+
+  FUSEJIT_DEVICE void clear_diagonal() {
+    for_elements([&](int i) { values[i] = row_of(i) == column_of(i) ? 0.0f : values[i]; });
+  }
+
   float values[thread_elements];
 };
 

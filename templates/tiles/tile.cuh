@@ -18,16 +18,9 @@ FUSEJIT_DEVICE int thread_in_warpgroup() { return threadIdx.x % warpgroup_size; 
 // Tells the compiler that a warp's lanes agree on a value, and so on the branches that it decides.
 FUSEJIT_DEVICE int uniform(int value) { return __shfl_sync(0xffffffffU, value, 0, warp_size); }
 
-// Makes the compiler work out here what depends on a value, rather than before a loop and keep it
-// in registers. It emits no instruction.
-FUSEJIT_DEVICE unsigned afresh(unsigned value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 // A tile that is not swizzled is made of blocks of 8 x 8 instead, as Fragments::save() writes them.
 template <class T, bool swizzled = true>
-class alignas(1024) Tile {
+class alignas(16) Tile {
  public:
   FUSEJIT_CONSTANT int packet = max_access_bytes / sizeof(T), elements = tile_size * tile_size;
 
@@ -93,14 +86,7 @@ class Window {
       all[index].load(own);
     });
     for_packets(tiles, first, end, [&](int index, const T* /*own*/, T* other, bool exists) {
-      const Pack<T, packet>& its = all[index];
-      if (!exists) return;
-      // The compiler would make four stores of Pack's own.
-      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
-                   :
-                   : "l"(other), "r"(its.word(0)), "r"(its.word(1)), "r"(its.word(2)),
-                     "r"(its.word(3))
-                   : "memory");
+      if (exists) all[index].store_to_global(other);
     });
   }
 
@@ -156,6 +142,7 @@ FUSEJIT_DEVICE void share_tiles() {
 template <class Shared, int bytes>
 FUSEJIT_DEVICE Shared& tile_memory() {
   static_assert(sizeof(Shared) == bytes, "the host has the wrong size");
+  static_assert(alignof(Shared) == 1024, "the swizzle goes by the address");
   extern __shared__ __align__(1024) char memory[];
   return *reinterpret_cast<Shared*>(memory);
 }

@@ -22,16 +22,17 @@ struct Call {
   const struct Room& room;
 };
 
-/// The scan's checkpoints, which are zeros, and a workspace.
+/// The scan's checkpoints, which are zeros, the delta rule's beta, and a workspace.
 struct Room {
   explicit Room(std::int64_t rows)
       : zeros(static_cast<std::size_t>(rows) * 512),
-        bytes(static_cast<std::size_t>(rows) * 3 * row_bytes + library_bytes),
+        bytes(static_cast<std::size_t>(rows) * 6 * row_bytes + library_bytes),
         scratch(bytes) {
     zeros.clear();
+    upload(beta.as(), DType::bf16, std::vector{0.5});
   }
 
-  DeviceMemory zeros;
+  DeviceMemory zeros, beta{2};
   std::size_t bytes;
   DeviceMemory scratch;
 };
@@ -82,6 +83,11 @@ constexpr SsdOptions small_steps{.dt_softplus = true, .dt_max = 0.1f};
 SsdInputs ssd_inputs(const Call& c) {
   const ConstTensor x = as_chunk(c.in);
   return {x, as_sequences(c.in, 64, 1), {c.weight.data, c.weight.dtype, {1}}, x, x};
+}
+
+GatedDeltaInputs delta_inputs(const Call& c) {
+  const ConstTensor x = as_chunk(c.in);
+  return {x, x, x, {}, {c.room.beta.as(), DType::bf16, {x.shape[0], 64, 1}, {0, 0, 0}}};
 }
 
 /// Of many rows: the first, the middle one and the last.
@@ -174,6 +180,28 @@ void for_each_op(const std::function<void(void (*)(const Call&))>& visit) {
          ssd_backward(c.engine, c.stream, {.dx = as_chunk(c.extra), .dB = as_chunk(c.out)},
                       as_chunk(c.in), std::nullopt, ssd_inputs(c),
                       {c.room.scratch.as(), c.room.bytes}, small_steps);
+       }},
+      {"gated_delta",
+       [](const Call& c) {
+         gated_delta(c.engine, c.stream, {as_chunk(c.out)}, delta_inputs(c), {},
+                     {c.room.scratch.as(), c.room.bytes}, {.l2_norm = true});
+       }},
+      {"gated_delta_backward",
+       [](const Call& c) {
+         const std::size_t bytes = gated_delta_backward_workspace(delta_inputs(c));
+         const Tensor dv{c.room.scratch.as() + bytes, DType::bf16, as_chunk(c.out).shape};
+         gated_delta_backward(c.engine, c.stream, {as_chunk(c.extra), as_chunk(c.out), dv},
+                              as_chunk(c.in), std::nullopt, delta_inputs(c), {},
+                              {c.room.scratch.as(), bytes}, {.l2_norm = true});
+       }},
+      {"gated_delta_update",
+       [](const Call& c) {
+         const Tensor state{c.extra.data,
+                            DType::bf16,
+                            {c.extra.shape[0], 1, 64, 64},
+                            {c.extra.strides[0], 0, 64, 1}};
+         gated_delta_update(c.engine, c.stream, as_chunk(c.out), state, delta_inputs(c), {},
+                            {.l2_norm = true});
        }},
       {"decode_attention",
        [](const Call& c) {

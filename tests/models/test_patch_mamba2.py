@@ -6,13 +6,9 @@ import torch
 import fusejit
 from any_family import small_config
 from processes import run_python
-from small_models import Watch, logits_and_gradients, pair, tokens
+from small_models import Watch, assert_near, logits_and_gradients, pair, tokens
 
 FAMILIES = ["bamba", "falcon_h1", "granitemoehybrid", "mamba2", "nemotron_h", "zamba2"]
-
-
-def assert_near(ours, theirs):
-    assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -41,7 +41,7 @@ def _for_host(text):
         is_needed = name.startswith("ld_") or (name and ":" not in found[1])
         return f"ptx::{name}({', '.join(operands)});" if is_needed else ";"
 
-    text = re.sub(r'\basm(?: volatile)?\("([\w.:]*)[^"]*"(.*?)\);', call, text, flags=re.S)
+    text = re.sub(r'\basm(?: volatile)?\(\s*"([\w.:]*)[^"]*"(.*?)\);', call, text, flags=re.S)
     text = re.sub(r"extern __shared__ .*memory\[\];", "char* const memory = dynamic_shared;", text)
     return re.sub(r"__shared__ (alignas\(\d+\) )?", r"\1static thread_local ", text)
 

@@ -127,3 +127,7 @@ class Watch(TorchDispatchMode):
         made = [each.nbytes for each in tree_leaves(result) if type(each) is torch.Tensor]
         self.most_bytes = max([self.most_bytes, *made])
         return result
+
+
+def assert_near(ours, theirs):
+    assert (ours - theirs).norm() <= 1e-4 * theirs.norm()

@@ -17,6 +17,17 @@ SIGNATURES = {
     ),
     "causal_conv1d_update_ref": "x conv_state weight bias activation cache_seqlens",
     "causal_conv1d_update": "x conv_state weight bias activation cache_seqlens conv_state_indices",
+    "chunk_gated_delta_rule": (
+        "q k v g beta scale initial_state output_final_state use_qk_l2norm_in_kernel "
+        "use_beta_sigmoid_in_kernel allow_neg_eigval state_v_first cu_seqlens cu_seqlens_cpu "
+        "chunk_indices cp_context return_intermediate_states disable_recompute use_graph "
+        "max_num_seqs kwargs"
+    ),
+    "fused_recurrent_gated_delta_rule": (
+        "q k v g gk gv beta scale initial_state output_final_state use_qk_l2norm_in_kernel "
+        "use_gate_in_kernel A_log dt_bias use_beta_sigmoid_in_kernel allow_neg_eigval "
+        "state_v_first cu_seqlens kwargs"
+    ),
     "fused_add_rms_norm": "input residual weight eps",
     "fused_rmsnorm": "input weight eps",
     "fused_swiglu": "x y",

@@ -9,7 +9,7 @@ from fusejit import compat
 from mamba_formulas import assert_matches, exact_conv, exact_scan, scan_inputs
 from processes import run_python
 
-PACKAGES = ["causal_conv1d", "causal_conv1d_cuda", "mamba_ssm"]
+PACKAGES = ["causal_conv1d", "causal_conv1d_cuda", "mamba_ssm", "fla"]
 
 
 @pytest.fixture

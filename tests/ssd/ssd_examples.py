@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import fusejit
 from fusejit._definitions.ssd import ssd as definition
+from recurrences import errors, results
 
 TENSORS = "x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_state"
 
@@ -69,27 +70,6 @@ def by_chunks(*, dt_softplus, return_last_state, **given):
     """For lengths that by_steps would take too long over. A test holds the two to each other."""
     tensors = map(given.get, [*TENSORS[:-1], "seq_idx", "cu_seqlens", "initial_state"])
     return definition(*tensors, dt_softplus, 0.0, torch.inf)
-
-
-def results(function, inputs, wide=False, seed=0):
-    """Both outputs and every gradient, by name."""
-    leaves = {
-        name: (inputs[name].double() if wide else inputs[name]).detach().requires_grad_()
-        for name in TENSORS
-        if name in inputs
-    }
-    outputs = function(**inputs | leaves, return_last_state=True)
-    generator, dtype = torch.Generator().manual_seed(seed), inputs["x"].dtype
-    grads = [torch.randn(it.shape, generator=generator).to(dtype).to(it) for it in outputs]
-    found = torch.autograd.grad(outputs, [*leaves.values()], grads, materialize_grads=True)
-    return dict(zip(["out", "last_state", *leaves], [*outputs, *found], strict=True))
-
-
-def errors(found, exact):
-    return {
-        name: float((found[name].double() - it).detach().norm() / it.detach().norm().clamp(1e-30))
-        for name, it in exact.items()
-    }
 
 
 def check(inputs, reference=by_steps):

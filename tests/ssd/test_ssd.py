@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from ssd_examples import TENSORS, by_chunks, by_steps, check, errors, example, results
+from ssd_examples import TENSORS, by_chunks, by_steps, check, example
 
 import fusejit
 from fused_examples import compiles
 from on_host import on_host_and_gpu
+from recurrences import errors, results
 
 EVERYTHING = "channel_D z dt_bias initial_state"
 

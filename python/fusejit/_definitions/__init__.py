@@ -8,14 +8,14 @@ from functools import cache
 from typing import Any
 
 from fusejit import _native
-from fusejit._definitions import attention, conv, linear, rows, scan, ssd
+from fusejit._definitions import attention, conv, delta, linear, rows, scan, ssd
 from fusejit._definitions.common import differentiate
 from fusejit._errors import InvalidArgumentError
 
 
 @cache
 def find(name: str) -> Callable[..., Any]:
-    for family in attention, conv, linear, rows, scan, ssd:
+    for family in attention, conv, delta, linear, rows, scan, ssd:
         if hasattr(family, name):
             return getattr(family, name)  # type: ignore[no-any-return]
     for forward in _native.ops:

@@ -1,12 +1,14 @@
 """What the definitions share."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusejit import _native
+from fusejit._errors import InvalidArgumentError
 
 
 def _function_of(formula: str) -> Callable[[Tensor], Tensor]:
@@ -31,6 +33,13 @@ def rows_and_slots(state: Tensor, indices: Tensor | None) -> tuple[Tensor, Tenso
     slots = torch.arange(len(state)) if indices is None else indices.long()
     rows = ((slots >= 0) & (slots < len(state))).nonzero()[:, 0]
     return rows, slots[rows]
+
+
+def offsets_of(op: str, cu_seqlens: Tensor | None, length: int) -> list[int]:
+    offsets = [0, length] if cu_seqlens is None else cu_seqlens.tolist()
+    if any(end < begin for begin, end in pairwise([0, *offsets, length])):
+        raise InvalidArgumentError(f"{op}: cu_seqlens must rise, from 0 to at most {length}")
+    return offsets
 
 
 @torch.inference_mode(False)  # This also turns autograd back on, inside an operator.

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusejit._definitions.common import ACTIVATIONS, widened
-from fusejit._errors import InvalidArgumentError
+from fusejit._definitions.common import ACTIVATIONS, offsets_of, widened
 
 CHUNK = 64
 
@@ -36,13 +35,6 @@ def _sequence(state: Tensor, resets: Tensor, *steps: Tensor) -> tuple[Tensor, Te
             y, state = _chunk(state, *chunk)
             ys.append(y)
     return torch.cat(ys, 1).flatten(2, 3), state.flatten(1, 2)
-
-
-def offsets_of(op: str, cu_seqlens: Tensor | None, length: int) -> list[int]:
-    offsets = [0, length] if cu_seqlens is None else cu_seqlens.tolist()
-    if any(end < begin for begin, end in pairwise([0, *offsets, length])):
-        raise InvalidArgumentError(f"{op}: cu_seqlens must rise, from 0 to at most {length}")
-    return offsets
 
 
 def ssd(*inputs: Any) -> tuple[Tensor, Tensor]:

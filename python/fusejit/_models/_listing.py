@@ -111,7 +111,10 @@ def add_model(manifest: Manifest, model: Any, ranks: int, training: bool) -> Non
     }
     for name in [*unseen]:
         model.get_submodule(name).register_forward_hook(lambda *_, n=name: unseen.discard(n))
-    failure, packs = "", any("ssd" in each.split(", ") for each in replaced.values())
+    failure, packs = (
+        "",
+        any({"ssd", "gated_delta"} & {*each.split(", ")} for each in replaced.values()),
+    )
     apart: list[str] | None = None
     with _Lister(manifest), quiet.on(), fusing_on_meta():
         for is_trained in _modes(model, training):

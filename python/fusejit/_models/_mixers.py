@@ -1,5 +1,5 @@
 """The mixers. Each keeps transformers' own forward(), with its handling of caches and masks, but
-that finds our functions under the names of the convolution and the scan."""
+that finds our functions under the names of the convolution and the recurrence."""
 
 import inspect
 from collections.abc import Collection, Sequence
@@ -13,15 +13,18 @@ from fusejit._models._functions import Function, closure_of, parameters_of, plai
 from fusejit._models._reach import obstacle, warn_of_original
 from fusejit._models._rehearsal import rehearsal
 from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
+from fusejit._ops.delta import gated_delta_update
 from fusejit._ops.scan import selective_scan
 from fusejit._runtime.watchers import needs_gradient
 from fusejit.compat import (
+    chunk_gated_delta_rule,
     mamba_chunk_scan_combined,
     mamba_split_conv1d_scan_combined,
     selective_state_update,
 )
 
-_PASSED_ON = {"seq_idx", "cu_seqlens", "z"}
+_INDICES = {"seq_idx", "cu_seqlens"}
+_PASSED_ON = _INDICES | {"z"}
 """Options that change the result, though transformers' functions may take them as **kwargs."""
 _HINTS = {"chunk_size", "use_mambapy", "use_associative_scan"}
 """Options that do not."""
@@ -111,6 +114,36 @@ def _chunk_scan(
     )  # fmt: skip
 
 
+def _delta(
+    query: Tensor, key: Tensor, value: Tensor, *,
+    g: Tensor, beta: Tensor, initial_state: Tensor | None, output_final_state: bool,
+    use_qk_l2norm_in_kernel: bool, cu_seqlens: Tensor | None = None, seq_idx: Tensor | None = None, **_: Any,
+) -> Any:  # fmt: skip
+    """As in FLA, `seq_idx` is only for the convolution."""
+    if initial_state is not None and torch.is_grad_enabled():
+        initial_state = initial_state.clone()  # The cache will overwrite it.
+    return chunk_gated_delta_rule(
+        query, key, value, g, beta, None, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens=cu_seqlens,
+    )  # fmt: skip
+
+
+def _delta_update(
+    query: Tensor, key: Tensor, value: Tensor, *,
+    g: Tensor, beta: Tensor, initial_state: Tensor, output_final_state: bool,
+    use_qk_l2norm_in_kernel: bool, **_: Any,
+) -> Any:  # fmt: skip
+    """The state is the cache's, which has nothing to copy when it gets it back."""
+    steps = query, key, value, g, beta
+    return gated_delta_update(initial_state, *steps, l2_norm=use_qk_l2norm_in_kernel), initial_state
+
+
+def _delta_limit(query: Tensor, _key: Tensor, value: Tensor, **options: Any) -> str | None:
+    if options.get("cu_seqlens") is not None and len(query) > 1:
+        return "it was given offsets for a batch of several rows"
+    return _size_limit(max(query.shape[3], value.shape[3]), 1)
+
+
 @wraps(mamba_split_conv1d_scan_combined)
 def _conv_and_scan(*args: Any, **options: Any) -> Any:
     known = {key: each for key, each in options.items() if key in _CONV_AND_SCAN_OPTIONS}
@@ -157,8 +190,12 @@ _OURS: dict[str, tuple[str, Function, Function]] = {
     ),
     "mamba2_split_conv1d_scan_combined": ("ssd", _conv_and_scan, _conv_and_scan_limit),
     "mamba2_selective_state_update": ("selective_state_update", _scan_update, _states_in(0)),
+    "torch_chunk_gated_delta_rule": ("gated_delta", _delta, _delta_limit),
+    "torch_recurrent_gated_delta_rule": ("gated_delta_update", _delta_update, _delta_limit),
 }
 """By the names of transformers' functions: the op, our function, and what the op cannot take."""
+_PACKING = frozenset({"mamba2_chunk_scan", "torch_chunk_gated_delta_rule"})
+"""Those that keep packed sequences apart."""
 
 
 def ops_for(helpers: dict[str, Any]) -> dict[str, str]:
@@ -216,8 +253,8 @@ def substitute(name: str, original: Function, others: Collection[str] = ()) -> F
         "is_new_implementation"
     )
     may_be_kernelized = isinstance(original, torch.nn.Module)
-    has_scan = any(each.endswith("_scan") for each in others)
-    if ours is _conv and "mamba2_chunk_scan" in others:
+    has_scan = any(each.endswith(("_scan", "_rule")) for each in others)
+    if ours is _conv and not _PACKING.isdisjoint(others):
         ours = _packed_conv
     own = parameters_of(ours)
     unknown = sorted((parameters_of(original) | _PASSED_ON) - own - _HINTS)
@@ -225,7 +262,10 @@ def substitute(name: str, original: Function, others: Collection[str] = ()) -> F
     def call(*args: Any, **options: Any) -> Any:
         if declines and not (may_be_kernelized and "forward" in vars(original)):
             return None
-        given = (*args, *[each for key, each in options.items() if key in own and key != "seq_idx"])
+        given = (
+            *args,
+            *[each for key, each in options.items() if key in own and key not in _INDICES],
+        )
         reason: str | None
         if extra := [key for key in unknown if options.get(key) is not None]:
             reason = f"it was given {' and '.join(extra)}"

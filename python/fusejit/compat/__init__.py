@@ -1,5 +1,6 @@
 """fusejit's ops under the names and signatures that widely used extensions give them."""
 
+from fusejit.compat._delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fusejit.compat._gated_norm import LayerNormGated, RMSNormGated, layernorm_fn, rmsnorm_fn
 from fusejit.compat._install import install
 from fusejit.compat._linear import linear, linear_allreduce, set_communicator
@@ -37,7 +38,9 @@ __all__ = [
     "causal_conv1d_update",
     "causal_conv1d_update_ref",
     "causal_conv1d_varlen_states",
+    "chunk_gated_delta_rule",
     "fused_add_rms_norm",
+    "fused_recurrent_gated_delta_rule",
     "fused_rmsnorm",
     "fused_swiglu",
     "install",

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fusejit._ops import run
 from fusejit._runtime.watchers import as_flag, check_option
+from fusejit.compat._arguments import check_given
 from fusejit.compat._mamba import causal_conv1d_fn, write_into
 from fusejit.compat._mamba import causal_conv1d_update as public_update
-from fusejit.compat._required import check_given
 
 
 @torch.no_grad()

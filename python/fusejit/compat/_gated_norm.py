@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from fusejit._errors import InvalidArgumentError
 from fusejit._fuse import fuse
-from fusejit.compat._required import check_given
+from fusejit.compat._arguments import check_given
 
 
 @fuse

@@ -1,4 +1,4 @@
-"""Modules that stand in for the causal_conv1d and mamba_ssm packages."""
+"""Modules that stand in for the causal_conv1d, mamba_ssm and fla packages."""
 
 import sys
 from importlib import import_module
@@ -7,6 +7,7 @@ from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 
 from fusejit.compat import _conv_extension as extension
+from fusejit.compat import _delta as delta
 from fusejit.compat import _gated_norm as gated_norm
 from fusejit.compat import _mamba as mamba
 from fusejit.compat import _mamba2 as mamba2
@@ -15,6 +16,10 @@ from fusejit.compat import _references as references
 _CONV = {
     "causal_conv1d_fn": mamba.causal_conv1d_fn,
     "causal_conv1d_update": mamba.causal_conv1d_update,
+}
+_DELTA = {
+    "chunk_gated_delta_rule": delta.chunk_gated_delta_rule,
+    "fused_recurrent_gated_delta_rule": delta.fused_recurrent_gated_delta_rule,
 }
 
 # Each package's modules, parents first. The versions are those whose interfaces these follow.
@@ -59,26 +64,33 @@ _MODULES: dict[str, dict[str, object]] = {
         "selective_state_update": mamba.selective_state_update,
         "selective_state_update_ref": references.selective_state_update_ref,
     },
+    "fla": {"__version__": "0.6.2"},
+    "fla.ops": {**_DELTA},
+    "fla.ops.gated_delta_rule": {**_DELTA},
 }
 
 _ORIGIN = "fusejit.compat"
 
 
 def install(*, replace: bool = False) -> list[str]:
-    """Makes `causal_conv1d`, `causal_conv1d_cuda` and parts of `mamba_ssm` importable.
+    """Makes `causal_conv1d`, `causal_conv1d_cuda` and parts of `mamba_ssm` and `fla` importable.
 
     Call it before importing code that uses them. A package that is really installed is left alone,
     unless `replace` is set, which hides its kernels from later imports. mamba_ssm's layers can
-    still be imported, and then call ours. It changes nothing on disk, and returns the packages that fusejit now provides.
+    still be imported, and then call ours; fla keeps all but its gated delta rule. It changes nothing
+    on disk, and returns the packages that fusejit now provides.
     """
     packages = [name for name in _MODULES if "." not in name]
     for package in packages:
         if not _is_ours(package) and (replace or not _exists(package)):
-            _provide(package)
+            _replace_in_fla() if package == "fla" and _exists(package) else _provide(package)
     return [package for package in packages if _is_ours(package)]
 
 
 def _is_ours(package: str) -> bool:
+    if package == "fla":
+        rule = sys.modules.get("fla.ops.gated_delta_rule")
+        return getattr(rule, "chunk_gated_delta_rule", None) is delta.chunk_gated_delta_rule
     spec = getattr(sys.modules.get(package), "__spec__", None)
     return spec is not None and spec.origin == _ORIGIN
 
@@ -102,6 +114,16 @@ def _provide(package: str) -> None:
     if package == "mamba_ssm" and real is not None and real.origin is not None:
         sys.modules[package].__path__ = [*(real.submodule_search_locations or ())]
         vars(sys.modules[package])["__getattr__"] = _layer
+
+
+def _replace_in_fla() -> None:
+    """Its many other ops stay, and import each other's modules."""
+    rule = import_module("fla.ops.gated_delta_rule")
+    ours = {id(getattr(rule, name)): function for name, function in _DELTA.items()}
+    for name, module in [*sys.modules.items()]:
+        if name.partition(".")[0] == "fla" and module is not None:
+            members = vars(module)
+            members.update({key: ours[id(it)] for key, it in members.items() if id(it) in ours})
 
 
 def _layer(name: str) -> object:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fusejit._ops import linear as products
 from fusejit._runtime.communicator import Communicator
-from fusejit.compat._required import check_given
+from fusejit.compat._arguments import check_given
 
 _communicator: Communicator | None = None
 

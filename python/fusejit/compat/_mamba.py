@@ -8,7 +8,7 @@ from torch import Tensor
 from fusejit._errors import InvalidArgumentError
 from fusejit._ops import conv, scan
 from fusejit._runtime.watchers import as_flag, needs_gradient
-from fusejit.compat._required import check_given
+from fusejit.compat._arguments import check_given
 from fusejit.library._writes import assign_operator
 
 

@@ -13,9 +13,9 @@ from fusejit._errors import InvalidArgumentError
 from fusejit._ops.rows import act_and_mul
 from fusejit._ops.ssd import ssd
 from fusejit._runtime.watchers import as_flag, needs_gradient
+from fusejit.compat._arguments import as_int32, as_state, check_given
 from fusejit.compat._gated_norm import rmsnorm_fn
 from fusejit.compat._mamba import activation_of, causal_conv1d_fn
-from fusejit.compat._required import check_given
 from fusejit.library._dispatch import call
 
 NO_LIMIT = (0.0, float("inf"))
@@ -54,7 +54,7 @@ def mamba_chunk_scan_combined(
     dtype, varlen_dtype = x.dtype, state_dtype or C.dtype
     if not dtype == B.dtype == C.dtype == (x if z is None else z).dtype:
         x, B, C, z = x.float(), B.float(), C.float(), None if z is None else z.float()
-    first = _as_state(initial_states, x)
+    first = as_state(initial_states, x)
     is_by_row = first is None or len(first) == len(x)
     cu_seqlens = None if is_by_row and not wants_each else cu_seqlens
     if cu_seqlens is not None and first is not None and is_by_row:
@@ -65,7 +65,7 @@ def mamba_chunk_scan_combined(
         x, dt, A, B, C, D, z, dt_bias,
         dt_softplus=as_flag(name, "dt_softplus", dt_softplus),
         dt_min=dt_limit[0], dt_max=dt_limit[1],
-        seq_idx=_as_int32(seq_idx), cu_seqlens=_as_int32(cu_seqlens), initial_state=first,
+        seq_idx=as_int32(seq_idx), cu_seqlens=as_int32(cu_seqlens), initial_state=first,
         return_last_state=wants_final or wants_each,
     )  # fmt: skip
     if not wants_final and not wants_each:
@@ -102,11 +102,13 @@ def mamba_split_conv1d_scan_combined(
     """A Mamba2 layer after its first projection: the convolution, the scan, the gated norm and the
     last projection. For its backward pass it keeps only `zxbcdt` and the scan's output."""
     name = "mamba_split_conv1d_scan_combined"
-    check_given(name, zxbcdt=zxbcdt, conv1d_weight=conv1d_weight, A=A, D=D)
+    check_given(name, zxbcdt=zxbcdt, conv1d_weight=conv1d_weight, dt_bias=dt_bias, A=A, D=D)
     if zxbcdt.dim() != 3 or ngroups < 1:
         raise InvalidArgumentError(
             f"{name}: zxbcdt must be [batch, length, columns], and ngroups 1 or more"
         )
+    if D.dim() not in (1, 2):
+        raise InvalidArgumentError(f"{name}: D must be [heads] or [heads, head size]")
     if D.dim() == 1 and headdim is None:
         raise InvalidArgumentError(f"{name}: D has no channels, so headdim must be given")
     heads, head_size = (len(D), headdim) if D.dim() == 1 else D.shape
@@ -126,7 +128,7 @@ def mamba_split_conv1d_scan_combined(
     y, last = _ConvolveAndScan.apply(
         xBC, conv1d_weight, conv1d_bias, dt, A, D,
         z.unflatten(2, (heads, head_size)) if rmsnorm_weight is None else None,
-        dt_bias, _as_state(initial_states, zxbcdt), _as_int32(seq_idx),
+        dt_bias, as_state(initial_states, zxbcdt), as_int32(seq_idx),
         (activation, heads, head_size, ngroups), (*dt_limit,), wants_final,
     )  # fmt: skip
 
@@ -147,16 +149,9 @@ def mamba_split_conv1d_scan_combined(
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
     """The last samples of each sequence in x [tokens, channels], as [sequences, channels, those]."""
+    check_given("causal_conv1d_varlen_states", x=x, cu_seqlens=cu_seqlens)
     steps = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
     return torch.where((steps >= cu_seqlens[:-1, None])[..., None], x[steps.clamp(0)], 0).mT
-
-
-def _as_int32(indices: Tensor | None) -> Tensor | None:
-    return indices.int() if indices is not None and indices.dtype == torch.int64 else indices
-
-
-def _as_state(state: Tensor | None, x: Tensor) -> Tensor | None:
-    return None if state is None else state.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _convolved(*inputs: Any) -> list[Tensor]:

@@ -13,8 +13,8 @@ from torch import Tensor
 from fusejit._definitions import conv, scan
 from fusejit._definitions.common import widened
 from fusejit._errors import InvalidArgumentError
+from fusejit.compat._arguments import check_given
 from fusejit.compat._mamba import activation_of, write_into
-from fusejit.compat._required import check_given
 
 
 def causal_conv1d_ref(

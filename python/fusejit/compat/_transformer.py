@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fusejit._ops import rows
 from fusejit._runtime.watchers import as_flag, needs_gradient
-from fusejit.compat._required import check_given
+from fusejit.compat._arguments import check_given
 
 
 def fused_rmsnorm(input: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,7 +1,7 @@
 // A chunk's decays as a matrix between its steps.
 #pragma once
 
-#include "templates/ssd/ssd.cuh"
+#include "templates/chunks/steps.cuh"
 #include "templates/tiles/products.cuh"
 
 namespace fusejit {
@@ -21,10 +21,10 @@ FUSEJIT_DEVICE unsigned reach_of(unsigned long long resets, bool reverse) {
 
 // Element i is the decay from its column's step to its row's, or in reverse from the row's to the
 // column's. It is the exponential of a difference: two factors would overflow under strong decay.
-template <class Log>
+template <class Log, bool solves>
 class Decays {
  public:
-  FUSEJIT_DEVICE Decays(const Steps<Log>& steps, bool reverse, unsigned reach)
+  FUSEJIT_DEVICE Decays(const Steps<Log, solves>& steps, bool reverse, unsigned reach)
       : steps_(steps),
         reach_(reach),
         sign_(reverse ? -1 : 1),
@@ -37,18 +37,21 @@ class Decays {
   }
 
  private:
-  const Steps<Log>& steps_;
+  const Steps<Log, solves>& steps_;
   unsigned reach_;
   Log sign_, row_logs_[2];
 };
 
-// Starts to copy a chunk's Steps, with the block's first threads.
-template <class Log>
-FUSEJIT_DEVICE void fetch_steps(Steps<Log>& target, const Steps<Log>* source) {
-  const unsigned offset = threadIdx.x * max_access_bytes;
-  if (offset >= sizeof(target)) return;
-  copy_to_shared(reinterpret_cast<char*>(&target) + offset,
-                 reinterpret_cast<const char*>(source) + offset);
+// Starts to copy a chunk's Steps, with the block's first warpgroup.
+template <class Steps>
+FUSEJIT_DEVICE void fetch_steps(Steps& target, const Steps* source) {
+#pragma unroll
+  for (unsigned first = 0; first < sizeof(Steps); first += warpgroup_size * max_access_bytes) {
+    const unsigned offset = first + threadIdx.x * max_access_bytes;
+    if (offset < sizeof(Steps) && threadIdx.x < warpgroup_size)
+      copy_to_shared(reinterpret_cast<char*>(&target) + offset,
+                     reinterpret_cast<const char*>(source) + offset);
+  }
 }
 
 }  // namespace fusejit

@@ -5,8 +5,8 @@
 // unused. Offsets are clamped to the row, so bad ones name no step and no slot out of range.
 #pragma once
 
+#include "templates/chunks/sequences.h"
 #include "templates/core/view.cuh"
-#include "templates/tiles/sequences.h"
 
 namespace fusejit {
 
