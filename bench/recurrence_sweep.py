@@ -1,5 +1,5 @@
-"""Compares Mamba-2's scan with mamba_ssm's, or the gated delta rule with FLA's: in speed over a grid
-of sizes, in error, or in memory.
+"""Compares Mamba-2's scan with mamba_ssm's, or the gated delta rule with FLA's: in speed over a
+grid of sizes, in error, or in memory.
 
 The timing is that of kernels.py, and mamba_ssm gets its best chunk size in each case. The grid
 leaves out cases whose output has over 2^30 elements.

@@ -36,7 +36,7 @@ def formula(*inputs: Tensor) -> Tensor:
 
 
 def ssd(batch: int, length: int, heads: int) -> Case:
-    """A and dt_bias are as Mamba-2 initialises them. 128 heads have 8 groups, as in its 7B model."""
+    """A and dt_bias are as Mamba-2 initialises them. 128 heads have 8 groups, as at 7B."""
     groups = 8 if heads == 128 else 1
 
     def make_inputs() -> list[Tensor]:

@@ -41,16 +41,21 @@ const StagedKernel gradients_kernel("delta/gradients", "delta_gradients", [](con
                 spec.dtype() == DType::fp32 ? 3 : 3 + 2 * tiling.part_panels};
 });
 
-auto last_step(const char* entry) {
-  return [entry](const Spec& spec, int /*variant*/, Arch /*arch*/) {
-    return tiling_of(spec).program(spec, "delta/step_gradients", entry);
+auto plain_kernel(const char* file, const char* entry) {
+  return [file, entry](const Spec& spec, int /*variant*/, Arch /*arch*/) {
+    return tiling_of(spec).program(spec, file, entry);
   };
 }
 
-const OpKernel step_gradients_kernel{last_step("delta_step_gradients")};
-const OpKernel norm_kernel{
-    last_step("delta_norm_gradients"), 1,
-    [](const Spec& spec, Arch /*arch*/) { return tiling_of(spec).parts > 1; }};
+bool norms_come_first(const Spec& spec, Arch /*arch*/ = {}) { return spec.dtype() == DType::fp16; }
+bool norms_are_apart(const Spec& spec, Arch /*arch*/ = {}) {
+  return norms_come_first(spec) || tiling_of(spec).parts > 1;
+}
+
+const OpKernel step_gradients_kernel{plain_kernel("delta/step_gradients", "delta_step_gradients")};
+const OpKernel norms_kernel{plain_kernel("delta/norms", "delta_norms"), 1, norms_come_first};
+const OpKernel norm_gradients_kernel{plain_kernel("delta/norms", "delta_norm_gradients"), 1,
+                                     norms_are_apart};
 
 /// The scans' rows are values' columns.
 View transposed_state(const Operand& state) {
@@ -74,7 +79,7 @@ class Forward {
 
  protected:
   DeltaStepsArgs steps_arguments() const {
-    return {{rows_of(call_["q"]), rows_of(call_["k"])},
+    return {{vectors(call_["q"], 0), vectors(call_["k"], 1)},
             view_of(call_["g"]),
             view_of(call_["beta"]),
             sizes_.for_kernels,
@@ -83,12 +88,34 @@ class Forward {
             sizes_.heads,
             sizes_.groups,
             call_.real_option(0),
-            call_.flag("l2_norm")};
+            call_.flag("l2_norm") && !normalises_first()};
+  }
+
+  bool normalises_first() const { return call_.flag("l2_norm") && norms_come_first(call_); }
+
+  RowsView vectors(const Operand& given, std::size_t side) const {
+    if (!normalises_first()) return rows_of(given);
+    const std::int64_t head = std::int64_t{sizes_.panels} * tile_size, step = sizes_.groups * head;
+    return {{normalised_.at(side), {sizes_.length * step, step, head, 1}, {}},
+            sizes_.state_size % 8 == 0};
+  }
+
+  void run_norms(const Launcher& launcher, const OpKernel& kernel, const View& of_q,
+                 const View& of_k) const {
+    if (vectors_ == 0) return;
+    launcher.launch(kernel, 0, {{divide_up(vectors_, block_warps), 2}, block_threads},
+                    DeltaNormArgs{{view_of(call_["q"]), view_of(call_["k"])},
+                                  {of_q, of_k},
+                                  vectors_,
+                                  sizes_.length,
+                                  sizes_.groups,
+                                  normalises_first()});
   }
 
   /// Gives the arguments of a forward scan, with no output.
   ChunkScanArgs prepare(const Launcher& launcher) const {
     const DeltaStepsArgs steps = steps_arguments();
+    if (normalises_first()) run_norms(launcher, norms_kernel, steps.qk[0], steps.qk[1]);
     const int pairs = divide_up(sizes_.heads / sizes_.groups, 2);
     steps_kernel.launch(call_, launcher, sizes_.slots() * sizes_.groups * pairs, steps);
     ChunkScanArgs args{};
@@ -116,6 +143,10 @@ class Forward {
   std::int64_t places_ = sizes_.slots() * sizes_.heads;
   void* steps_ = layout_.take(places_ * sizes_.steps_bytes);
   void* inverses_ = layout_.take(places_ * sizes_.tile_bytes);
+  std::int64_t vectors_ = sizes_.batch * sizes_.length * sizes_.groups;
+  std::int64_t norm_bytes_ =
+      norms_come_first(call_) ? vectors_ * sizes_.panels * sizes_.tile_bytes / tile_size : 0;
+  std::array<void*, 2> normalised_{layout_.take(norm_bytes_), layout_.take(norm_bytes_)};
 };
 
 class Backward : public Forward {
@@ -142,14 +173,12 @@ class Backward : public Forward {
                                   view_of(call_["dg"]),
                                   view_of(call_["dbeta"]),
                                   {states_, dstates_},
-                                  terms_,
-                                  sizes_.batch * sizes_.length * sizes_.groups};
+                                  terms_};
     gradients_kernel.launch(call_, launcher, sizes_.slots() * sizes_.groups * sizes_.parts, args);
     launcher.launch(step_gradients_kernel, 0,
                     {{sizes_.slots(), divide_up(sizes_.heads, block_warps)}, block_threads}, args);
-    if (args.l2_norm && sizes_.parts > 1 && args.rows > 0)
-      launcher.launch(norm_kernel, 0, {{divide_up(args.rows, block_warps), 2}, block_threads},
-                      args);
+    if (call_.flag("l2_norm") && norms_are_apart(call_))
+      run_norms(launcher, norm_gradients_kernel, args.dqk[0], args.dqk[1]);
   }
 
  private:
@@ -184,7 +213,7 @@ const Op& op = add_op({
                       state_form + "; if return_last_state",
                   params},
     .check = check,
-    .kernels = with_kernels({&steps_kernel, &forward_kernel}),
+    .kernels = with_kernels({&steps_kernel, &forward_kernel}, {&norms_kernel}),
     .loads_together = true,
     .run = [](const Call& call, const Launcher& launcher) { Forward(call).run(launcher); },
     .workspace = [](const Call& call) { return Forward(call).workspace_bytes(); },
@@ -206,7 +235,7 @@ const Op& backward_op = add_op({
                   params},
     .check = check,
     .kernels = with_kernels({&steps_kernel, &errors_kernel, &reverse_kernel, &gradients_kernel},
-                            {&step_gradients_kernel, &norm_kernel}),
+                            {&step_gradients_kernel, &norms_kernel, &norm_gradients_kernel}),
     .loads_together = true,
     .run = [](const Call& call, const Launcher& launcher) { Backward(call).run(launcher); },
     .workspace = [](const Call& call) { return Backward(call).workspace_bytes(); },

@@ -34,7 +34,13 @@ struct DeltaGradientsArgs : DeltaStepsArgs {
   View dg, dbeta;
   const void* checkpoints[2];  // The states, and their gradients.
   void* terms;                 // [chunk slots, heads, slices of a head, parts of the state]
-  long long rows;              // Of q.
+};
+
+struct DeltaNormArgs {
+  View given[2], results[2];  // q and k; and those normalised, or their gradients.
+  long long vectors;          // Of q.
+  int length, key_heads;
+  bool were_normalised;
 };
 
 // q and k are [batch, length, key heads, key size], and the state [slots, heads, key size, value

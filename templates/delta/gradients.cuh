@@ -136,17 +136,6 @@ class DeltaGradients {
   // Each score has a reader for its row, and a key for its column.
   FUSEJIT_DEVICE void add_scores_gradient() {
     if (side_ == by_key) dscores_.clear_diagonal();
-    if (sizeof(T) == 2 && args_.l2_norm) {
-      // Between two vectors of zeros it counts for nothing, but their factors can overflow fp16.
-      const auto& factors = shared_.steps[0].weights;
-      const float of_zeros = norm_factor(0.0f),
-                  row_of_zeros = side_ == by_query ? args_.scale * of_zeros : -of_zeros;
-      for_elements([&](int i) {
-        const bool is_idle = (factors[of_readers + side_][row_of(i)] == row_of_zeros) &
-                             (factors[of_readers + by_key][column_of(i)] == -of_zeros);
-        dscores_[i] = is_idle ? 0.0f : dscores_[i];
-      });
-    }
     const auto dscores = dscores_.rounded<T>();
     meet();
     dscores.put(shared_.in(0)[side_]);

@@ -1,10 +1,10 @@
-// The last steps of the delta rule's backward pass.
+// The gradients of g and beta, from their terms.
 #include "templates/chunks/steps.cuh"
 #include "templates/delta/delta.cuh"
 
 namespace fusejit {
 
-// The gradients of g and beta, from their terms. A warp takes one head's chunk.
+// A warp takes one head's chunk.
 template <class Spec>
 __global__ void __launch_bounds__(Spec::threads)
     delta_step_gradients(const __grid_constant__ DeltaGradientsArgs args) {
@@ -50,45 +50,6 @@ __global__ void __launch_bounds__(Spec::threads)
     write(-steps.weights[of_readers + by_key][step] * ddt[i], args.dbeta, row, chunk.begin + step,
           head);
   }
-}
-
-// Takes out of dq and dk what lies along q and k, where a vector has several parts and so no block
-// of gradients.cuh could. A warp takes one vector of q or of k.
-template <class Spec, class T = typename Spec::dtype>
-__global__ void __launch_bounds__(Spec::threads)
-    delta_norm_gradients(const __grid_constant__ DeltaGradientsArgs args) {
-  constexpr int count = (Spec::state_size + warp_size - 1) / warp_size;
-  const int64 vector = int64{blockIdx.x} * (Spec::threads / warp_size) + threadIdx.x / warp_size;
-  wait_for_previous_kernel();
-  release_next_kernel();
-  if (vector >= args.rows) return;
-
-  const auto token = static_cast<unsigned>(vector / args.key_heads);
-  const int lane = threadIdx.x % warp_size,
-            real = (Spec::state_size - lane + warp_size - 1) / warp_size;
-  const auto own = [&](const View& view) {
-    return address<T>(view, token / args.sequences.length, token % args.sequences.length,
-                      vector - int64{token} * args.key_heads, lane);
-  };
-  const View &given = args.qk[blockIdx.y], &gradient = args.dqk[blockIdx.y];
-  Pack<T, count> x, dx;
-  x.load(own(given), warp_size * given.stride[3], 0, real);
-  dx.load(own(gradient), warp_size * gradient.stride[3], 0, real);
-  float dot = 0.0f, squares = 0.0f;
-  bool has_gradient = false;
-#pragma unroll
-  for (int i = 0; i < count; ++i) {
-    dot += x[i] * dx[i];
-    squares += x[i] * x[i];
-    has_gradient |= dx[i] != 0.0f;
-  }
-  // Outside the sequences there is none, and x may hold anything.
-  if (!__any_sync(0xffffffffU, has_gradient)) return;
-  const float factor = norm_factor(warp_sum<warp_size>(squares)),
-              along = warp_sum<warp_size>(dot) * factor * factor;
-  Pack<T, count>::from([&](int i) {
-    return dx[i] - along * x[i];
-  }).store(own(gradient), warp_size * gradient.stride[3], 0, real);
 }
 
 }  // namespace fusejit

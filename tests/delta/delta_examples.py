@@ -11,7 +11,7 @@ from recurrences import errors
 from recurrences import results as results_with
 
 # A query gives the state about this much gradient. With more from the last state, all of g's would
-# be one number, <state, its gradient>, whose relative error depends on how far it happens to cancel.
+# be one number, <state, its gradient>, whose relative error depends on how far it cancels.
 results = partial(results_with, last_size=1 / 64)
 
 

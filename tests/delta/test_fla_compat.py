@@ -78,7 +78,9 @@ def test_the_recurrent_one_needs_only_q_k_and_v(device):
     ],
 )
 def test_what_would_change_the_result_is_not_ignored(function, option, message):
-    with pytest.raises(fusejit.InvalidArgumentError, match=message):
+    with pytest.raises(
+        (fusejit.InvalidArgumentError, TypeError), match=f"{message}|has no argument {option}"
+    ):
         function(**for_fla(example("cpu", torch.float32, 1, 3, 1)), **{option: True})
 
 
@@ -86,7 +88,8 @@ def test_an_installed_package_keeps_its_other_ops(tmp_path):
     (tmp_path / "fla/ops").mkdir(parents=True)
     (tmp_path / "fla/__init__.py").write_text("from fla.ops.gated_delta_rule import *")
     (tmp_path / "fla/ops/gated_delta_rule.py").write_text(
-        "def chunk_gated_delta_rule(): pass\ndef fused_recurrent_gated_delta_rule(): pass\ndef other(): pass"
+        "def chunk_gated_delta_rule(): pass\n"
+        "def fused_recurrent_gated_delta_rule(): pass\ndef other(): pass"
     )
     script = f"""
 import sys
@@ -94,7 +97,8 @@ sys.path.append({str(tmp_path)!r})
 from fusejit import compat
 import fla
 for replace in False, True:
-    print("fla" in compat.install(replace=replace), fla.chunk_gated_delta_rule is compat.chunk_gated_delta_rule)
+    print("fla" in compat.install(replace=replace))
+    print(fla.chunk_gated_delta_rule is compat.chunk_gated_delta_rule)
 print(fla.other.__name__)
 """
     assert run_python("-c", script).split() == ["False", "False", "True", "True", "other"]

@@ -46,6 +46,8 @@ def test_extreme_gates_rates_and_keys(device):
     check(inputs | {"k": inputs["k"][:, torch.arange(100) // 4]})
     inputs["k"][:, 10:20] = inputs["q"][:, 15:30] = 0
     check(inputs)
+    for size in 1e-3, 300:  # The product of their norms is beyond fp16.
+        check(inputs | {name: size * inputs[name] for name in "qk"})
 
 
 @pytest.mark.parametrize("packing", [{}, {"cu_seqlens": [2, 2, 90, 140]}])

@@ -4,7 +4,6 @@ import pickle
 import sys
 import weakref
 from collections import Counter
-from types import ModuleType
 
 import pytest
 import torch

@@ -48,4 +48,7 @@ def test_a_mixer_keeps_packed_sequences_apart(device, family):
     ours = patched(x, seq_idx=seq_idx, cu_seq_lens_q=offsets)
     theirs = torch.cat([*map(plain, x.split([2, 67, 11], 1))], 1)
     assert_near(ours, theirs)
+    for half in {"seq_idx": seq_idx}, {"cu_seq_lens_q": offsets}:
+        with pytest.warns(match="only with both seq_idx and cu_seq_lens_q"):
+            patched(x, **half)
     assert_near(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (ours, theirs)))

@@ -73,7 +73,7 @@ def by_chunks(*, dt_softplus, return_last_state, **given):
 
 
 def check(inputs, reference=by_steps):
-    """A 16-bit result is rounded up to three times. Sums over all steps cancel, so they get more."""
+    """A 16-bit result is rounded up to three times. Sums over all steps cancel, so get more."""
     found, exact = results(fusejit.ssd, inputs), results(reference, inputs, wide=True)
     dtype = inputs["x"].dtype
     allowed = 3e-6 if dtype == torch.float32 else 0.6 * torch.finfo(dtype).eps

@@ -12,7 +12,7 @@ CHUNK = 64
 
 
 def _chunk(state: Tensor, resets: Tensor, *steps: Tensor) -> tuple[Tensor, Tensor]:
-    """Letters: batch, group, head of the group, later step i, earlier step j, channel p, state n."""
+    """Indices: batch, group, its head, later step i, earlier step j, channel p, state n."""
     x, log, B, C = steps
     # Row i has the decays from the first state, and from each step, to step i.
     before = torch.ones(x.shape[1], x.shape[1] + 1, dtype=torch.bool, device=x.device).tril()

@@ -2,6 +2,7 @@
 that finds our functions under the names of the convolution and the recurrence."""
 
 import inspect
+import warnings
 from collections.abc import Collection, Sequence
 from functools import partial, wraps
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusejit._models._functions import Function, closure_of, parameters_of, plain
-from fusejit._models._reach import obstacle, warn_of_original
+from fusejit._models._reach import obstacle, quiet, warn_of_original
 from fusejit._models._rehearsal import rehearsal
 from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
 from fusejit._ops.delta import gated_delta_update
@@ -104,7 +105,8 @@ def _packed_conv(
 def _chunk_scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *,
     D: Tensor, z: Tensor | None, dt_bias: Tensor, dt_softplus: bool, dt_limit: Sequence[float],
-    initial_states: Tensor | None, return_final_states: bool, seq_idx: Tensor | None = None, **_: Any,
+    initial_states: Tensor | None, return_final_states: bool, seq_idx: Tensor | None = None,
+    **_: Any,
 ) -> Any:  # fmt: skip
     if initial_states is not None and torch.is_grad_enabled():
         initial_states = initial_states.clone()  # The cache will overwrite it.
@@ -117,15 +119,28 @@ def _chunk_scan(
 def _delta(
     query: Tensor, key: Tensor, value: Tensor, *,
     g: Tensor, beta: Tensor, initial_state: Tensor | None, output_final_state: bool,
-    use_qk_l2norm_in_kernel: bool, cu_seqlens: Tensor | None = None, seq_idx: Tensor | None = None, **_: Any,
+    use_qk_l2norm_in_kernel: bool, cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None, **_: Any,
 ) -> Any:  # fmt: skip
     """As in FLA, `seq_idx` is only for the convolution."""
+    is_packed = cu_seqlens is not None and len(cu_seqlens) > 2
+    if (is_packed and seq_idx is None) or (cu_seqlens is None and seq_idx is not None):
+        _warn_of_mixing()
     if initial_state is not None and torch.is_grad_enabled():
         initial_state = initial_state.clone()  # The cache will overwrite it.
     return chunk_gated_delta_rule(
-        query, key, value, g, beta, None, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        cu_seqlens=cu_seqlens,
+        query, key, value, g, beta, None, initial_state, output_final_state,
+        use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens,
     )  # fmt: skip
+
+
+def _warn_of_mixing() -> None:
+    if not quiet.is_on:
+        text = "a gated delta mixer keeps sequences apart only with both seq_idx and cu_seq_lens_q"
+        warnings.warn(text, stacklevel=1)
+
+
+_warn_of_mixing._dynamo_marked_constant = True  # type: ignore[attr-defined]  # See _reach.py.
 
 
 def _delta_update(
@@ -248,7 +263,7 @@ def substitute(name: str, original: Function, others: Collection[str] = ()) -> F
     if name not in _OURS:
         return None
     op, ours, limit = _OURS[name]
-    # transformers' own declines, and its mixer then takes other steps, whose norm may have no groups.
+    # transformers' own declines, and its mixer takes other steps, whose norm may have no groups.
     declines = ours is _conv_and_scan and not closure_of(plain(original)).get(
         "is_new_implementation"
     )

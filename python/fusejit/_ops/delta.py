@@ -58,8 +58,8 @@ def gated_delta_update(
 ) -> Tensor:
     """gated_delta's steps one by one, for decoding. It updates `state` in place.
 
-    The state is [slots, heads, key_size, value_size], and `state_indices`, int32 [batch], picks each
-    row's slot. It has no gradient.
+    The state is [slots, heads, key_size, value_size], and `state_indices`, int32 [batch], picks
+    each row's slot. It has no gradient.
     """
     out: Tensor = run(
         "gated_delta_update", state, q, k, v, g, beta, state_indices, _scale(q, scale), l2_norm

@@ -33,7 +33,7 @@ def ssd(
 
     x and z are [batch, length, heads, head_size], dt is [batch, length, heads], and B and C are
     [batch, length, groups, state]. A and dt_bias are [heads], and D that or [heads, head_size].
-    The state starts again from zero where `seq_idx` changes. With `cu_seqlens`, a batch of one holds
+    The state restarts from zero where `seq_idx` changes. With `cu_seqlens`, a batch of one holds
     a sequence between each two offsets. States are fp32 [sequences, heads, head_size, state], and
     with `return_last_state` it returns (out, those).
     """

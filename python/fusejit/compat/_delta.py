@@ -38,12 +38,12 @@ def chunk_gated_delta_rule(
     max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """fusejit.gated_delta, on any mix of types. It ignores the options that only guide FLA's kernels."""
+    """fusejit.gated_delta, on any mix of types. It ignores hints for FLA's kernels."""
     return _rule(
         "chunk_gated_delta_rule", q, k, v, g, beta, scale, initial_state, output_final_state,
-        use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cu_seqlens,
-        by_steps=False, cp_context=cp_context, return_intermediate_states=return_intermediate_states,
-        **kwargs,
+        use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first,
+        cu_seqlens, by_steps=False, cp_context=cp_context,
+        return_intermediate_states=return_intermediate_states, **kwargs,
     )  # fmt: skip
 
 
@@ -68,20 +68,22 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The same. A few steps that need no gradient take fusejit.gated_delta_update, on a copy of the state."""
+    """The same. A few steps without gradients take gated_delta_update, on a copy of the state."""
+    if unknown := sorted(kwargs.keys() - {"transpose_state_layout"}):
+        raise TypeError(f"fused_recurrent_gated_delta_rule has no argument {', '.join(unknown)}")
     if beta is None and v is not None:
         beta = v.new_ones(()).expand(v.shape[:3])
     return _rule(
-        "fused_recurrent_gated_delta_rule", q, k, v, g, beta, scale, initial_state, output_final_state,
-        use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cu_seqlens,
-        by_steps=True, gk=gk, gv=gv, use_gate_in_kernel=use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias, **kwargs,
+        "fused_recurrent_gated_delta_rule", q, k, v, g, beta, scale, initial_state,
+        output_final_state, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
+        state_v_first, cu_seqlens, by_steps=True, gk=gk, gv=gv,
+        use_gate_in_kernel=use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias, **kwargs,
     )  # fmt: skip
 
 
 def _rule(name: str, *given: Any, by_steps: bool, **options: Any) -> tuple[Tensor, Tensor | None]:
-    q, k, v, g, beta, scale, first, wants_last, l2_norm, has_sigmoid, doubles, v_first, offsets = (
-        given
-    )
+    q, k, v, g, beta, scale, first = given[:7]
+    wants_last, l2_norm, has_sigmoid, doubles, v_first, offsets = given[7:]
     check_given(name, q=q, k=k, v=v, beta=beta)
     for key in "gk", "gv", "cp_context", "return_intermediate_states", "head_first":
         if options.get(key) is not None and options[key] is not False:

@@ -67,6 +67,10 @@ _MODULES: dict[str, dict[str, object]] = {
     "fla": {"__version__": "0.6.2"},
     "fla.ops": {**_DELTA},
     "fla.ops.gated_delta_rule": {**_DELTA},
+    "fla.ops.gated_delta_rule.chunk": {"chunk_gated_delta_rule": delta.chunk_gated_delta_rule},
+    "fla.ops.gated_delta_rule.fused_recurrent": {
+        "fused_recurrent_gated_delta_rule": delta.fused_recurrent_gated_delta_rule
+    },
 }
 
 _ORIGIN = "fusejit.compat"
@@ -77,8 +81,8 @@ def install(*, replace: bool = False) -> list[str]:
 
     Call it before importing code that uses them. A package that is really installed is left alone,
     unless `replace` is set, which hides its kernels from later imports. mamba_ssm's layers can
-    still be imported, and then call ours; fla keeps all but its gated delta rule. It changes nothing
-    on disk, and returns the packages that fusejit now provides.
+    still be imported, and then call ours; fla keeps all but its gated delta rule. It changes
+    nothing on disk, and returns the packages that fusejit now provides.
     """
     packages = [name for name in _MODULES if "." not in name]
     for package in packages:

@@ -42,7 +42,7 @@ def mamba_chunk_scan_combined(
 ) -> Any:
     """fusejit.ssd, on any mix of types. It chooses its own chunk size.
 
-    `cu_seqlens` counts only with `return_varlen_states`, or with an initial state for each sequence.
+    `cu_seqlens` counts only with `return_varlen_states`, or an initial state for each sequence.
     """
     name = "mamba_chunk_scan_combined"
     if x is None or B is None or C is None:
@@ -148,7 +148,7 @@ def mamba_split_conv1d_scan_combined(
 
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
-    """The last samples of each sequence in x [tokens, channels], as [sequences, channels, those]."""
+    """The last samples of each sequence in [tokens, channels], as [sequences, channels, those]."""
     check_given("causal_conv1d_varlen_states", x=x, cu_seqlens=cu_seqlens)
     steps = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
     return torch.where((steps >= cu_seqlens[:-1, None])[..., None], x[steps.clamp(0)], 0).mT
@@ -175,7 +175,8 @@ class _ConvolveAndScan(torch.autograd.Function):
         x, B, C = _convolved(xBC, weight, bias, seq_idx, ctx.layout)
         found = ssd(
             x, dt, A, B, C, D, z, dt_bias, dt_softplus=True, dt_min=ctx.limits[0],
-            dt_max=ctx.limits[1], seq_idx=seq_idx, initial_state=first, return_last_state=wants_last,
+            dt_max=ctx.limits[1], seq_idx=seq_idx, initial_state=first,
+            return_last_state=wants_last,
         )  # fmt: skip
         return found if wants_last else (found, None)
 
