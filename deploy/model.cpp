@@ -19,7 +19,8 @@ namespace {
 using Node = JsonFile::Node;
 
 constexpr const char* advice =
-    "With torch and transformers installed, `python -m fusejit` lists any model's kernels. Or run "
+    "With torch and transformers installed, the Python package lists any model's kernels, as "
+    "`python -m fusejit`. Or run "
     "the model once with FUSEJIT_RECORD=kernels.json, and give that file";
 
 /// One config's values, as an op's parameters. Nothing but numbers and known names comes out.
