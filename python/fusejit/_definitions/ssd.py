@@ -42,7 +42,7 @@ def ssd(*inputs: Any) -> tuple[Tensor, Tensor]:
     (batch, length, heads, width), (groups, states) = x.shape, B.shape[2:]
     dtype, offsets = widened(x[:0]).dtype, offsets_of("ssd", cu_seqlens, length)
     inside = slice(offsets[0], offsets[-1])
-    x, dt, B, C, z = (it if it is None else it[:, inside].to(dtype) for it in (x, dt, B, C, z))
+    x, dt, B, C = (it[:, inside].to(dtype) for it in (x, dt, B, C))
     dt = dt if dt_bias is None else dt + dt_bias.to(dtype)
     limits = torch.tensor(limits, dtype=torch.float64).to(dtype).tolist()
     dt = (torch.nn.functional.softplus(dt) if softplus else dt).clamp(*limits)
@@ -58,6 +58,6 @@ def ssd(*inputs: Any) -> tuple[Tensor, Tensor]:
     found = [*map(_sequence, firsts, *(it.split(sizes or 1, 1) for it in steps))]
     y = torch.cat([x[:, :0], *(y for y, _ in found)], 1)
     y = y if D is None else y + x * (D if D.dim() == 2 else D[:, None]).to(dtype)
-    y = y if z is None else y * ACTIVATIONS["silu"](z)
+    y = y if z is None else y * ACTIVATIONS["silu"](z[:, inside].to(dtype))
     last = torch.cat([initial[:0].to(dtype), *(state for _, state in found)])
     return torch.nn.functional.pad(y, (0, 0, 0, 0, offsets[0], length - offsets[-1])), last

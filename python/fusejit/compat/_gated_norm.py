@@ -15,7 +15,7 @@ def _gated_norm(
     eps: float, groups: int, norm_before_gate: bool, is_rms_norm: bool,
 ) -> Tensor:  # fmt: skip
     wide = torch.promote_types(x.dtype, torch.float32)
-    y = x.to(wide)
+    y: Tensor = x.to(wide)
     if z is not None and not norm_before_gate:
         y = y * functional.silu(z.to(wide))
     y = y.unflatten(-1, (groups, -1))

@@ -125,7 +125,7 @@ def mamba_split_conv1d_scan_combined(
     if conv1d_bias is not None and conv1d_bias.dtype != conv1d_weight.dtype:
         conv1d_weight, conv1d_bias = conv1d_weight.float(), conv1d_bias.float()
     wants_final = as_flag(name, "return_final_states", return_final_states)
-    y, last = _ConvolveAndScan.apply(
+    y, last = _ConvolveAndScan.apply(  # type: ignore[no-untyped-call]
         xBC, conv1d_weight, conv1d_bias, dt, A, D,
         z.unflatten(2, (heads, head_size)) if rmsnorm_weight is None else None,
         dt_bias, as_state(initial_states, zxbcdt), as_int32(seq_idx),
