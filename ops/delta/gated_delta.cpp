@@ -70,7 +70,7 @@ class Forward {
 
   std::size_t workspace_bytes() const { return layout_.bytes(); }
 
-  void run(const Launcher& launcher) const {
+  void find_outputs(const Launcher& launcher) const {
     ChunkScanArgs args = prepare(launcher);
     args.out = rows_of(call_["out"]);
     args.last_state = transposed_state(call_["last_state"]);
@@ -153,7 +153,7 @@ class Backward : public Forward {
  public:
   using Forward::Forward;
 
-  void run(const Launcher& launcher) const {
+  void find_gradients(const Launcher& launcher) const {
     ChunkScanArgs forward = prepare(launcher), reverse = forward;
     forward.out = rows_in(errors_, sizes_, sizes_.heads);
     forward.checkpoints = states_;
@@ -215,7 +215,7 @@ const Op& op = add_op({
     .check = check,
     .kernels = with_kernels({&steps_kernel, &forward_kernel}, {&norms_kernel}),
     .loads_together = true,
-    .run = [](const Call& call, const Launcher& launcher) { Forward(call).run(launcher); },
+    .run = [](const Call& call, const Launcher& launcher) { Forward(call).find_outputs(launcher); },
     .workspace = [](const Call& call) { return Forward(call).workspace_bytes(); },
     .wants_copy = wants_copy,
     .gradient = "gated_delta_backward",
@@ -237,7 +237,8 @@ const Op& backward_op = add_op({
     .kernels = with_kernels({&steps_kernel, &errors_kernel, &reverse_kernel, &gradients_kernel},
                             {&step_gradients_kernel, &norms_kernel, &norm_gradients_kernel}),
     .loads_together = true,
-    .run = [](const Call& call, const Launcher& launcher) { Backward(call).run(launcher); },
+    .run = [](const Call& call,
+              const Launcher& launcher) { Backward(call).find_gradients(launcher); },
     .workspace = [](const Call& call) { return Backward(call).workspace_bytes(); },
     .wants_copy = wants_copy,
     .samples = samples,
