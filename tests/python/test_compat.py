@@ -67,7 +67,7 @@ def test_none_for_a_tensor_is_a_clear_error(name, trained):
     needed = {
         it.name: torch.ones(2, 2, 2, requires_grad=trained) if it.annotation is torch.Tensor else 0
         for it in inspect.signature(function).parameters.values()
-        if it.default is it.empty
+        if it.default is it.empty and it.kind is not it.VAR_KEYWORD
     } | ({"weights": None} if name == "rms_norm_split_rope" else {})
     for absent in [each for each in needed if torch.is_tensor(needed[each])]:
         if absent == "weight" and name in ("rms_norm", "fused_add_rms_norm"):
