@@ -160,6 +160,15 @@ Entry Bundle::entry(const Row& row) const {
                 [&] { return Entry::decode(read(row.offset, row.size), row.id, row.compiler); });
 }
 
+Key Bundle::key(const Row& row) const {
+  return within(formatted("{}: entry {}", name_, hex(row.id).substr(0, 12)), [&] {
+    const std::uint32_t size = Entry::key_size(read(row.offset, Entry::head_size));
+    Key key = Key::decode(read(row.offset + Entry::head_size, std::min(size, row.size)));
+    if (key.id() != row.id) fail(ErrorKind::format, "its key is damaged");
+    return key;
+  });
+}
+
 std::string Bundle::manifest() const {
   return within(name_, [this] {
     std::string text = read(manifest_offset_, manifest_size_);

@@ -49,6 +49,7 @@ class Bundle {
 
   /// These throw ErrorKind::format for damage in what they read.
   Entry entry(const Row& row) const;
+  Key key(const Row& row) const;  ///< Reads none of the code.
   std::string manifest() const;
 
  private:

@@ -36,7 +36,7 @@ BundleSet::BundleSet(const std::vector<fs::path>& paths) {
     if (files.empty()) problems_.push_back(path.string() + " holds no .fjb file");
     for (const fs::path& file : files) {
       try {
-        add(Bundle(file));
+        add(Bundle(file), file == path ? Origin::named : Origin::found);
       } catch (const Error& error) {
         problems_.emplace_back(error.what());
       }
@@ -45,11 +45,11 @@ BundleSet::BundleSet(const std::vector<fs::path>& paths) {
   for (const std::string& problem : problems_) log::warn("ignoring a bundle: {}", problem);
 }
 
-void BundleSet::add(Bundle bundle) {
+void BundleSet::add(Bundle bundle, Origin origin) {
   const ForkBarrier barrier;
   const std::scoped_lock lock(mutex_);
-  owned_.push_back(std::make_shared<Member>(std::move(bundle)));
-  places_.push_back({owned_.back()->bundle.name(), owned_.back()});
+  owned_.push_back(std::make_shared<Member>(std::move(bundle), origin));
+  places_.push_back({owned_.back()->bundle.name(), origin, owned_.back()});
 }
 
 std::shared_ptr<void> BundleSet::hand_over() {
@@ -67,7 +67,8 @@ BundleSet::Members BundleSet::members() const {
   for (Place& place : places_) {
     try {
       std::shared_ptr<Member> member = place.member.lock();
-      if (member == nullptr) place.member = member = std::make_shared<Member>(Bundle(place.path));
+      if (member == nullptr)
+        place.member = member = std::make_shared<Member>(Bundle(place.path), place.origin);
       all.push_back(std::move(member));
     } catch (const Error& error) {
       if (!std::exchange(place.warned, true)) log::warn("ignoring a bundle: {}", error.what());
@@ -79,6 +80,7 @@ BundleSet::Members BundleSet::members() const {
 std::vector<Entry> BundleSet::find(const Key& key) const {
   std::vector<Entry> entries;
   for (const auto& member : members()) {
+    if (key.is_extension() && member->origin != Origin::named) continue;
     for (const Bundle::Row& row : member->bundle.rows(key.id())) {
       try {
         entries.push_back(member->bundle.entry(row));
@@ -112,6 +114,23 @@ std::vector<Key> BundleSet::keys() const {
     }
   }
   return keys;
+}
+
+std::vector<BundleSet::Extension> BundleSet::extensions() const {
+  std::vector<Extension> extensions;
+  for (const auto& member : members()) {
+    const Bundle& bundle = member->bundle;
+    for (std::size_t i = 0; i < bundle.size(); ++i) {
+      if (i > 0 && bundle.row(i).id == bundle.row(i - 1).id) continue;
+      try {
+        if (Key key = bundle.key(bundle.row(i)); key.is_extension())
+          extensions.push_back({std::move(key), bundle.name(), member->origin});
+      } catch (const Error& error) {
+        if (!member->warned_of_damage.exchange(true)) log::warn("ignoring {}", error.what());
+      }
+    }
+  }
+  return extensions;
 }
 
 std::optional<std::string> BundleSet::first_file() const {

@@ -15,12 +15,16 @@ namespace fusejit {
 std::vector<fs::path> bundle_files(const fs::path& path);
 
 /// The bundles that an Engine reads. It is never written to, so it gives no turns.
+///
+/// Extensions come only from those that the user named, and never from those found in a folder.
 class BundleSet final : public Store {
  public:
   /// Opens them now, so that replacing a file later does not disturb this process.
   explicit BundleSet(const std::vector<fs::path>& paths);
 
-  void add(Bundle bundle);
+  enum class Origin : char { named, found };
+
+  void add(Bundle bundle, Origin origin = Origin::named);
 
   /// Hands the open files to the caller, for an Engine that will outlive its use. They close with
   /// the last copy of the result. From then on a lookup, or another call, opens their paths again.
@@ -34,6 +38,15 @@ class BundleSet final : public Store {
 
   /// The keys of all that can be read.
   std::vector<Key> keys() const;
+
+  struct Extension {
+    Key key;
+    std::string bundle;
+    Origin origin;
+  };
+
+  /// Those of all the bundles, also the ones that find() withholds. It reads only keys.
+  std::vector<Extension> extensions() const;
 
   /// The first bundle that is a file, to which a missing kernel could be added.
   std::optional<std::string> first_file() const;
@@ -49,9 +62,10 @@ class BundleSet final : public Store {
 
  private:
   struct Member {
-    explicit Member(Bundle opened) : bundle(std::move(opened)) {}
+    Member(Bundle opened, Origin origin) : bundle(std::move(opened)), origin(origin) {}
 
     Bundle bundle;
+    Origin origin;
     std::atomic<bool> warned_of_damage = false;
     std::atomic<bool> warned_of_age = false;
   };
@@ -60,6 +74,7 @@ class BundleSet final : public Store {
 
   struct Place {
     std::string path;
+    Origin origin;
     std::weak_ptr<Member> member;
     bool warned = false;
   };

@@ -16,8 +16,10 @@
 //   8    unverified                                         optional, and empty
 //   9    toolkit   (name:string checksum:u64)*              optional; XXH3-64 of each header
 //   10   syncs                                              optional, and empty
+//   11   refusal                                            optional, and empty
 //
-// Readers skip tags that they do not know, and bytes after the fields that they know.
+// The key comes first. Readers skip tags that they do not know, and bytes after the fields that
+// they know.
 #include "cache/entry.hpp"
 
 #include <climits>
@@ -40,7 +42,8 @@ enum class Tag : std::uint32_t {
   time,
   unverified,
   toolkit,
-  syncs
+  syncs,
+  refusal
 };
 
 std::uint32_t to_u32(int value) { return static_cast<std::uint32_t>(value); }
@@ -86,6 +89,9 @@ void read_section(Tag tag, std::string_view payload, Entry& entry, std::string_v
       break;
     case Tag::syncs:
       binary.syncs_grid = true;
+      break;
+    case Tag::refusal:
+      entry.is_refusal = true;
       break;
   }
 }
@@ -152,8 +158,18 @@ std::string Entry::encode() const {
     section(Tag::toolkit, toolkit.bytes());
   }
   if (binary.syncs_grid) section(Tag::syncs, "");
+  if (is_refusal) section(Tag::refusal, "");
   if (out.bytes().size() + 8 > max_bytes) fail(ErrorKind::io, "the kernel is too large to store");
   return out.u64(checksum(out.bytes())).take();
+}
+
+std::uint32_t Entry::key_size(std::string_view head) {
+  ByteReader in(head);
+  if (in.raw(entry_magic.size()) != entry_magic || in.u32() != entry_version ||
+      static_cast<Tag>(in.u32()) != Tag::key) {
+    fail(ErrorKind::format, "it is not an entry");
+  }
+  return in.u32();
 }
 
 Entry Entry::decode(std::string_view bytes) {

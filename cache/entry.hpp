@@ -21,8 +21,13 @@ struct Entry {
   std::vector<Field> sources = {};  ///< What the compiler read, by file name. Optional.
   std::optional<std::chrono::microseconds> compile_time = {};
   bool is_unverified = false;  ///< It came from a remote, and no signature was checked.
+  bool is_refusal = false;     ///< It holds no code, only a note that its tools could not build it.
 
   std::string encode() const;
+
+  /// An encoded entry has its key after this many bytes, from which key_size() tells the length.
+  static constexpr std::size_t head_size = 16;
+  static std::uint32_t key_size(std::string_view head);
 
   /// Throws ErrorKind::format unless `bytes` are one whole, undamaged entry.
   static Entry decode(std::string_view bytes);

@@ -30,6 +30,9 @@ class Key {
   /// "a=1 b=2", from the fields labelled "`group` a" and "`group` b".
   std::string group(std::string_view group) const;
 
+  /// Whether it is an extension's, whose code runs on the host.
+  bool is_extension() const { return (*this)["kind"] == "host"; }
+
   /// "rms_norm dtype=bf16 ... for sm_90".
   std::string describe() const;
 

@@ -58,6 +58,11 @@ std::vector<Outcome> run_jobs(Fetcher& fetcher, const std::vector<Job>& jobs, un
   return outcomes;
 }
 
+void print_failures(const WarmReport& report) {
+  for (const auto& [what, message] : report.failures)
+    print_note(formatted("FAILED {}: {}", what, message));
+}
+
 Json to_json(const WarmReport& report) {
   Json failures = Json::array();
   for (const auto& [kernel, message] : report.failures)

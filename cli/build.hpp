@@ -22,6 +22,9 @@ Inputs read_inputs(const BuildOptions& options);
 std::vector<Outcome> run_jobs(Fetcher& fetcher, const std::vector<Job>& jobs, unsigned workers,
                               Outcome (*work)(Fetcher&, const Job&));
 
+/// Prints the failures that the report has so far, as run_jobs() does its own.
+void print_failures(const WarmReport& report);
+
 Json to_json(const WarmReport& report);
 std::string to_text(const WarmReport& report);
 

@@ -2,6 +2,7 @@
 #include <map>
 #include <set>
 
+#include "cli/bundle_contents.hpp"
 #include "cli/listing.hpp"
 #include "deploy/bundle_output.hpp"
 #include "deploy/manifest_item.hpp"
@@ -51,10 +52,17 @@ std::string safe_name(std::string_view name) {
 
 int bundle_ls(const std::string& path, const ListOptions& options) {
   std::vector<Listed> kernels;
-  for_each_entry(open(path), [&](const Entry& entry, const Bundle::Row& row) {
+  const Bundle bundle = open(path);
+  for_each_entry(bundle, [&](const Entry& entry, const Bundle::Row& row) {
     kernels.emplace_back(entry, row.size);
   });
-  print_listing(std::move(kernels), options);
+  const BundleContents contents(bundle);
+  print_listing(std::move(kernels), options, {{"extensions", contents.extensions}});
+  if (!options.json && !contents.extensions.empty()) {
+    print_line(formatted(
+        "It holds {}. Host code is loaded only where this file is named, and not from a folder.",
+        contents.describe()));
+  }
   return exit_success;
 }
 
@@ -63,11 +71,11 @@ int bundle_verify(const BundleOptions& options) {
   bool all_good = true;
   for (const std::string& path : options.files) {
     std::vector<std::string> problems;
-    std::size_t kernels = 0;
+    BundleContents contents;
     std::string writer;
     try {
       const Bundle bundle(path);
-      kernels = bundle.size();
+      contents = BundleContents(bundle);
       writer = bundle.writer();
       problems = problems_of(bundle);
     } catch (const Error& error) {
@@ -76,13 +84,14 @@ int bundle_verify(const BundleOptions& options) {
     const bool stale = !writer.empty() && writer != this_writer();
     all_good = all_good && problems.empty();
     list.push_back({{"bundle", path},
-                    {"kernel_count", kernels},
+                    {"kernel_count", contents.kernel_count},
+                    {"extensions", contents.extensions},
                     {"writer", writer},
                     {"stale", stale},
                     {"problems", problems}});
     if (options.json) continue;
     for (const std::string& problem : problems) print_line("damaged: " + problem);
-    if (problems.empty()) print_line(formatted("{}: {}, intact", path, counted(kernels, "kernel")));
+    if (problems.empty()) print_line(formatted("{}: {}, intact", path, contents.describe()));
     if (stale)
       print_line(formatted("stale: packed by {0}; to rebuild it: fusejit pack {1} -o {1}", writer,
                            shell_word(path)));
@@ -101,25 +110,31 @@ int bundle_merge(const BundleOptions& options) {
     const Bundle bundle = open(path);
     const Manifest own = manifest_of(bundle);
     manifest.add(own);
-    fewest_items = std::min(fewest_items, own.size());
-    fewest_archs = std::min(fewest_archs, ManifestAccess::archs(own).size());
+    if (const std::size_t items = ManifestAccess::items(own).size(); items > 0) {
+      fewest_items = std::min(fewest_items, items);
+      fewest_archs = std::min(fewest_archs, ManifestAccess::archs(own).size());
+    }
     writers.insert(bundle.writer());
     for_each_entry(
         bundle, [&](const Entry& entry, const Bundle::Row&) { entries.push_back(entry.encode()); });
   }
   const std::size_t bytes =
       output.write(std::move(entries), manifest, join({writers.begin(), writers.end()}, " and "));
-  const std::size_t kernels = Bundle(options.output).size();
-  if (fewest_items < manifest.size() && fewest_archs < ManifestAccess::archs(manifest).size()) {
+  const BundleContents contents{Bundle(options.output)};
+  if (fewest_items < ManifestAccess::items(manifest).size() &&
+      fewest_archs < ManifestAccess::archs(manifest).size()) {
     print_note(formatted(
         "some kernels may lack some architectures; to fill them in: fusejit pack {0} -o {0}",
         shell_word(options.output)));
   }
   if (options.json) {
-    print_json({{"bundle", options.output}, {"kernel_count", kernels}, {"bytes", bytes}});
+    print_json({{"bundle", options.output},
+                {"kernel_count", contents.kernel_count},
+                {"extensions", contents.extensions},
+                {"bytes", bytes}});
   } else {
-    print_line(formatted("wrote {}: {}, {}", options.output, counted(kernels, "kernel"),
-                         format_size(bytes)));
+    print_line(
+        formatted("wrote {}: {}, {}", options.output, contents.describe(), format_size(bytes)));
   }
   return exit_success;
 }
@@ -127,9 +142,13 @@ int bundle_merge(const BundleOptions& options) {
 int bundle_extract(const BundleOptions& options) {
   const Bundle bundle = open(options.files.front());
   std::map<std::string, std::string> files{{"manifest.json", bundle.manifest()}};
+  std::size_t archives = 0;
   for_each_entry(bundle, [&](const Entry& entry, const Bundle::Row& row) {
-    files[formatted("{}.{}.{}-{:08x}.cubin", short_id(row.id), safe_name(entry.key["name"]),
-                    safe_name(entry.key["arch"]), row.compiler >> 32)] = entry.binary.cubin;
+    const bool is_archive = entry.key.is_extension();
+    archives += is_archive ? 1 : 0;
+    files[formatted("{}.{}.{}-{:08x}.{}", short_id(row.id), safe_name(entry.key["name"]),
+                    safe_name(entry.key["arch"]), row.compiler >> 32,
+                    is_archive ? "zip" : "cubin")] = entry.binary.cubin;
   });
 
   const fs::path folder = options.output;
@@ -153,8 +172,9 @@ int bundle_extract(const BundleOptions& options) {
   if (options.json) {
     print_json({{"folder", options.output}, {"files", std::move(names)}});
   } else {
-    print_line(formatted("wrote manifest.json and {} to {}", counted(files.size() - 1, "cubin"),
-                         options.output));
+    print_line(formatted(
+        "wrote manifest.json and {}{} to {}", counted(files.size() - 1 - archives, "cubin"),
+        archives > 0 ? " and " + counted(archives, "extension") : "", options.output));
   }
   return exit_success;
 }

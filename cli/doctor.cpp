@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "cli/bundle_contents.hpp"
 #include "cli/cache_access.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
@@ -230,11 +231,12 @@ class Doctor {
       const std::vector<fs::path> files = bundle_files(path);
       if (files.empty())
         error("bundle", path.string() + " holds no .fjb file", "correct FUSEJIT_BUNDLES");
-      for (const fs::path& file : files) check_bundle(file);
+      for (const fs::path& file : files)
+        check_bundle(file, std::ranges::count(config_.bundles, file) > 0);
     }
   }
 
-  void check_bundle(const fs::path& file) {
+  void check_bundle(const fs::path& file, bool is_named) {
     try {
       const Bundle bundle(file);
       std::set<std::string> archs;
@@ -242,6 +244,7 @@ class Doctor {
       const DriverLimit limit{driver_ != nullptr ? driver_->version / 1000 : 0};
       for (std::size_t i = 0; i < bundle.size(); ++i) {
         const Entry entry = bundle.entry(bundle.row(i));
+        if (entry.key.is_extension()) continue;
         archs.emplace(entry.key["arch"]);
         runs_here[entry.key.id()] |= limit.admits(entry.binary.compiler);
       }
@@ -249,12 +252,19 @@ class Doctor {
         error("bundle", bundle.name() + " has kernels from an NVRTC newer than the driver",
               formatted("upgrade the driver, or pack it with NVRTC {}", limit.cuda_major));
       }
-      ok("bundle", formatted("{} holds {} for {}", bundle.name(), counted(bundle.size(), "kernel"),
-                             join({archs.begin(), archs.end()}, ", ")));
+      const BundleContents contents(bundle);
+      ok("bundle", formatted("{} holds {}", bundle.name(),
+                             contents.describe(join({archs.begin(), archs.end()}, ", "))));
+      if (!is_named && !contents.extensions.empty()) {
+        warning("bundle",
+                bundle.name() + " was only found in a folder, so its host code is not loaded",
+                "if you trust it, put the file's own path in FUSEJIT_BUNDLES");
+      }
       const std::string repack =
           formatted("run: fusejit pack {0} -o {0}", shell_word(bundle.name()));
       if (bundle.writer() != this_writer())
         warning("bundle", formatted("{} was packed by {}", bundle.name(), bundle.writer()), repack);
+      if (contents.kernel_count == 0 && !contents.extensions.empty()) return;
       for (std::size_t i = 0; driver_ != nullptr && i < driver_->devices.size(); ++i) {
         const Arch arch = driver_->devices[i].arch;
         const auto packed = [&](Arch older) { return archs.contains(older.name()); };

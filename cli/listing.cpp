@@ -117,13 +117,15 @@ bool is_for(const Key& key, const std::vector<Arch>& archs) {
          });
 }
 
-void print_listing(std::vector<Listed> kernels, const ListOptions& options) {
+void print_listing(std::vector<Listed> kernels, const ListOptions& options, const Json& more) {
   filter(kernels, options);
   sort(kernels, options);
   if (options.json) {
     Json list = Json::array();
     for (const Listed& kernel : kernels) list.push_back(kernel.to_json());
-    print_json({{"kernels", std::move(list)}});
+    Json json{{"kernels", std::move(list)}};
+    json.update(more);
+    print_json(json);
     return;
   }
   if (kernels.empty()) {

@@ -32,7 +32,8 @@ std::string short_id(const Digest& id);
 /// Whether `key` is for one of `archs`. An empty list takes all.
 bool is_for(const Key& key, const std::vector<Arch>& archs);
 
-/// Filters, sorts and prints.
-void print_listing(std::vector<Listed> kernels, const ListOptions& options);
+/// Filters, sorts and prints. In JSON, the members of `more` follow.
+void print_listing(std::vector<Listed> kernels, const ListOptions& options,
+                   const Json& more = Json::object());
 
 }  // namespace fusejit::cli

@@ -3,7 +3,9 @@
 #include <set>
 
 #include "cli/build.hpp"
+#include "cli/bundle_contents.hpp"
 #include "deploy/bundle_output.hpp"
+#include "deploy/extensions.hpp"
 #include "deploy/model.hpp"
 #include "runtime/engine_state.hpp"
 #include "support/text.hpp"
@@ -15,7 +17,7 @@ Config packing_config(const Inputs& inputs) {
   Config config = Config::from_environment();
   config.bundles.insert(config.bundles.end(), inputs.bundles.begin(), inputs.bundles.end());
   config = for_packing(std::move(config));
-  if (!config.exact_compiler)
+  if (!config.exact_compiler && !ManifestAccess::items(inputs.manifest).empty())
     print_note("there is no NVRTC, so only kernels that are already built can be packed");
   return config;
 }
@@ -93,19 +95,26 @@ int pack(const BuildOptions& options) {
   const std::vector<Job> jobs = jobs_for(manifest, ManifestAccess::archs(manifest));
 
   const Engine engine(packing_config(inputs));
-  std::vector<Outcome> outcomes = run_jobs(state_of(engine).fetcher, jobs, options.jobs, pack_one);
-  const WarmReport report = summarise(jobs, outcomes);
+  Fetcher& fetcher = state_of(engine).fetcher;
+  WarmReport report;  // Extensions come first, since the compiles could evict them.
+  std::vector<std::string> extensions = pack_extensions(fetcher.stores(), manifest, report);
+  print_failures(report);
+  std::vector<Outcome> outcomes = run_jobs(fetcher, jobs, options.jobs, pack_one);
+  summarise(jobs, outcomes, report);
   Json json = to_json(report);
   std::string result = options.output + " was not written";
   if (report.failures.empty()) {
     std::vector<std::string> entries = entries_of(outcomes);
     std::ranges::move(builds_to_keep(inputs, entries), std::back_inserter(entries));
-    const std::size_t count = entries.size();
+    std::ranges::move(extensions, std::back_inserter(entries));
     const std::size_t bytes = output.write(std::move(entries), manifest, this_writer());
     if (!options.depfile.empty()) write_depfile(options, manifest);
-    json.update({{"bundle", options.output}, {"kernel_count", count}, {"bytes", bytes}});
-    result =
-        formatted("wrote {}: {}, {}", options.output, counted(count, "kernel"), format_size(bytes));
+    const BundleContents contents{Bundle(options.output)};
+    json.update({{"bundle", options.output},
+                 {"kernel_count", contents.kernel_count},
+                 {"extensions", contents.extensions},
+                 {"bytes", bytes}});
+    result = formatted("wrote {}: {}, {}", options.output, contents.describe(), format_size(bytes));
   }
   options.json ? print_json(json) : print_line(to_text(report) + "; " + result);
   return report.failures.empty() ? exit_success : exit_failure;

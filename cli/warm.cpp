@@ -1,4 +1,5 @@
 #include "cli/build.hpp"
+#include "deploy/extensions.hpp"
 #include "runtime/engine_state.hpp"
 
 namespace fusejit::cli {
@@ -13,7 +14,7 @@ DriverLimit limit_of_this_machine() {
 }
 
 /// Looks each kernel up just as a process here would with compiling off.
-int check(Fetcher& fetcher, const std::vector<Job>& jobs, bool json) {
+int check(Fetcher& fetcher, const Manifest& manifest, const std::vector<Job>& jobs, bool json) {
   Stores& stores = fetcher.stores();
   const DriverLimit limit = limit_of_this_machine();
   WarmReport report;
@@ -30,11 +31,15 @@ int check(Fetcher& fetcher, const std::vector<Job>& jobs, bool json) {
   }
   if (!refusal.empty()) print_note(refusal);
   if (!report.failures.empty()) stores.bundles().warn_if_stale(this_writer());
+  const std::size_t missing_kernels = report.failures.size();
+  check_extensions(stores, manifest, report);
   if (json) {
     print_json(to_json(report));
   } else {
-    for (const auto& [kernel, problem] : report.failures)
+    for (const auto& [kernel, problem] : std::span(report.failures).first(missing_kernels))
       print_line(formatted("{}: {}", problem, kernel));
+    for (const auto& [extension, why] : std::span(report.failures).subspan(missing_kernels))
+      print_line(formatted("missing: {}: {}", extension, why));
     print_line(formatted("{} cached, {} missing", report.cached, report.failures.size()));
   }
   return report.failures.empty() ? exit_success : exit_failure;
@@ -51,14 +56,17 @@ int warm(const BuildOptions& options) {
     config.bundles.insert(config.bundles.end(), inputs.bundles.begin(), inputs.bundles.end());
   const Engine engine(config);
   Fetcher& fetcher = state_of(engine).fetcher;
-  if (options.check) return check(fetcher, jobs, options.json);
+  if (options.check) return check(fetcher, inputs.manifest, jobs, options.json);
 
   std::vector<Outcome> outcomes = run_jobs(fetcher, jobs, options.jobs, warm_one);
   if (const std::size_t evicted = mark_evicted(fetcher, jobs, outcomes); evicted > 0) {
     print_note(formatted("FAILED: {} did not fit in the cache; raise FUSEJIT_CACHE_SIZE",
                          counted(evicted, "kernel")));
   }
-  const WarmReport report = summarise(jobs, outcomes);
+  WarmReport report;
+  warm_extensions(fetcher.stores(), inputs.manifest, report);
+  print_failures(report);
+  summarise(jobs, outcomes, report);
   options.json ? print_json(to_json(report)) : print_line(to_text(report));
   return report.failures.empty() ? exit_success : exit_failure;
 }

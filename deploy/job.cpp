@@ -78,6 +78,7 @@ std::vector<Arch> parse_archs(const std::vector<std::string>& lists) {
 std::vector<Arch> choose_archs(const std::vector<std::string>& named, const Manifest& manifest) {
   if (!named.empty()) return parse_archs(named);
   if (auto listed = ManifestAccess::archs(manifest); !listed.empty()) return listed;
+  if (manifest.size() > 0 && ManifestAccess::items(manifest).empty()) return {};
   return archs_of_gpus();
 }
 
@@ -117,8 +118,8 @@ std::size_t mark_evicted(Fetcher& fetcher, const std::vector<Job>& jobs,
   return evicted;
 }
 
-WarmReport summarise(const std::vector<Job>& jobs, const std::vector<Outcome>& outcomes) {
-  WarmReport report;
+void summarise(const std::vector<Job>& jobs, const std::vector<Outcome>& outcomes,
+               WarmReport& report) {
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     if (outcomes[i].status == Outcome::Status::failed) {
       report.failures.push_back({jobs[i].describe(), outcomes[i].message});
@@ -128,7 +129,6 @@ WarmReport summarise(const std::vector<Job>& jobs, const std::vector<Outcome>& o
     if (outcomes[i].publication == Publication::done) ++report.published;
     if (outcomes[i].publication == Publication::failed) ++report.unpublished;
   }
-  return report;
 }
 
 }  // namespace fusejit

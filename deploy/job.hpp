@@ -31,7 +31,7 @@ std::vector<Job> jobs_for(const Manifest& manifest, const std::vector<Arch>& arc
 std::vector<Arch> parse_archs(const std::vector<std::string>& lists);
 
 /// `named` if there are any, or else the manifest's, or else those of this machine's GPUs. Only
-/// the last initialises CUDA.
+/// the last initialises CUDA, and a manifest of extensions alone does without it.
 std::vector<Arch> choose_archs(const std::vector<std::string>& named, const Manifest& manifest);
 
 struct Outcome {
@@ -51,6 +51,8 @@ Outcome warm_one(Fetcher& fetcher, const Job& job);
 std::size_t mark_evicted(Fetcher& fetcher, const std::vector<Job>& jobs,
                          std::vector<Outcome>& outcomes);
 
-WarmReport summarise(const std::vector<Job>& jobs, const std::vector<Outcome>& outcomes);
+/// Adds the outcomes to `report`.
+void summarise(const std::vector<Job>& jobs, const std::vector<Outcome>& outcomes,
+               WarmReport& report);
 
 }  // namespace fusejit

@@ -106,6 +106,18 @@ void ManifestAccess::add(Manifest& manifest, Program program) {
   manifest.items_.try_emplace(identity, std::make_shared<const ManifestItem>(std::move(item)));
 }
 
+void ManifestAccess::add(Manifest& manifest, ManifestExtension extension) {
+  const Key& key = extension.key;
+  const std::string identity = formatted("{} {} {}", key["name"], hex(key.id()), extension.problem);
+  const auto known = manifest.extensions_.find(identity);
+  if (known != manifest.extensions_.end()) {
+    extension.bundles.insert(known->second->bundles.begin(), known->second->bundles.end());
+  } else if (manifest.size() >= max_items) {
+    reject("a manifest holds at most {} ops and kernels", max_items);
+  }
+  manifest.extensions_[identity] = std::make_shared<const ManifestExtension>(std::move(extension));
+}
+
 Manifest& Manifest::add_op(std::string_view text) {
   // Spaces may stand around = and after commas.
   std::string tidy = join(split(text, " \t\r\n"), " ");
@@ -142,12 +154,19 @@ Manifest& Manifest::add_arch(std::string_view arch) {
 
 Manifest& Manifest::add(const Manifest& other) {
   const auto is_new = [this](const auto& item) { return !items_.contains(item.first); };
-  const auto added = static_cast<std::size_t>(std::ranges::count_if(other.items_, is_new));
+  const auto is_new_extension = [this](const auto& each) {
+    return !extensions_.contains(each.first);
+  };
+  const auto added =
+      static_cast<std::size_t>(std::ranges::count_if(other.items_, is_new) +
+                               std::ranges::count_if(other.extensions_, is_new_extension));
   if (size() + added > ManifestAccess::max_items) {
     reject("a manifest holds at most {} ops and kernels", ManifestAccess::max_items);
   }
   items_.insert(other.items_.begin(), other.items_.end());
   archs_.insert(other.archs_.begin(), other.archs_.end());
+  for (const auto& [identity, extension] : other.extensions_)
+    ManifestAccess::add(*this, *extension);
   return *this;
 }
 

@@ -69,7 +69,7 @@ std::string with_elements(std::string_view text, const std::vector<ManifestEleme
   added["kernels"] = merge_kernels(manifest, added["kernels"]);
 
   Texts new_lists;
-  for (const std::string_view name : {"arch", "ops", "kernels"}) {
+  for (const std::string_view name : {"arch", "ops", "kernels", "extensions"}) {
     if (const JsonSpan* list = manifest.root().find(name)) {
       manifest.add_elements(*list, added[name]);
     } else if (!added[name].empty()) {

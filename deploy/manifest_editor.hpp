@@ -9,7 +9,7 @@ namespace fusejit {
 
 /// An element for one of a manifest's lists.
 struct ManifestElement {
-  std::string_view list;  ///< "arch", "ops" or "kernels".
+  std::string_view list;  ///< "arch", "ops", "kernels" or "extensions".
   std::string json;
   int version = 1;  ///< The first of the format that has it.
 };

@@ -18,10 +18,18 @@ struct ManifestItem {
   Program program;         ///< For an op, it has no source and no variant.
 };
 
+/// An extension that a run loaded. It is only named: its code must come from a store.
+struct ManifestExtension {
+  Key key;                          ///< Just the name, if there is a problem.
+  std::string problem = {};         ///< Why no store can hold it, if none can.
+  std::set<fs::path> bundles = {};  ///< Those whose manifests it was read from.
+};
+
 struct ManifestAccess {
   static constexpr std::size_t max_items = 100'000;
 
   static const auto& items(const Manifest& manifest) { return manifest.items_; }
+  static const auto& extensions(const Manifest& manifest) { return manifest.extensions_; }
   static std::vector<Arch> archs(const Manifest& manifest);
   static Manifest without_archs(Manifest manifest) {
     manifest.archs_.clear();
@@ -30,6 +38,7 @@ struct ManifestAccess {
 
   /// Adds the op or kernel that `program` is a variant of.
   static void add(Manifest& manifest, Program program);
+  static void add(Manifest& manifest, ManifestExtension extension);
   static void add(Manifest& manifest, Arch arch) { manifest.archs_.insert(arch.number); }
 };
 
@@ -55,6 +64,7 @@ std::string sources_of(const Program& program);
 /// `item` as an element of "ops" or "kernels". It refers to files if `contents` does for its
 /// source.
 ManifestElement element_of(const ManifestItem& item, const ManifestContents& contents);
+ManifestElement element_of(const ManifestExtension& extension);
 ManifestElement element_of(Arch arch);
 
 /// A manifest file's bytes, and what they hold.

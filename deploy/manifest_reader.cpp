@@ -62,13 +62,26 @@ Value read_kernel_value(const Node& node) {
   }
 }
 
+Key read_extension_key(const Node& node) {
+  std::vector<Field> fields;
+  for (const Node& field : node.list()) {
+    const std::vector<Node> pair = field.list();
+    if (pair.size() != 2) field.refuse("expected a label and a value");
+    fields.push_back({read_text(pair[0]), read_text(pair[1])});
+  }
+  Key key(std::move(fields));
+  if (!key.is_extension() || key["name"].empty())
+    node.refuse(R"(an extension's key has a name, and the kind "host")");
+  return key;
+}
+
 class Reader {
  public:
   explicit Reader(fs::path folder) : folder_(std::move(folder)) {}
 
   ManifestContents read(const Node& root) && {
     check_version(root);
-    root.allow_only({"version", "arch", "ops", "kernels", "comment"});
+    check_keys(root);
     for (const Node& arch : root.list("arch")) {
       for (const std::string& name : split(arch.scalar(), ",; "))
         arch.check([&] { contents_.manifest.add_arch(name); });
@@ -76,14 +89,19 @@ class Reader {
     // All is counted before any is expanded, so that too much is refused at once.
     for (const Node& op : root.list("ops")) read_op(op);
     for (const Node& kernel : root.list("kernels")) read_kernel(kernel);
+    for (const Node& extension : root.list("extensions")) read_extension(extension);
     for (const auto& [node, expand] : pending_) node.check(expand);
     return std::move(contents_);
   }
 
  private:
+  static void check_keys(const Node& root) {
+    root.allow_only({"version", "arch", "ops", "kernels", "extensions", "comment"});
+  }
+
   void check_version(const Node& root) {
     if (!root.has("version")) {
-      root.allow_only({"version", "arch", "ops", "kernels", "comment"});
+      check_keys(root);
       root.refuse(R"(a manifest starts with "version": 1)");
     }
     const Node given = root["version"];
@@ -205,6 +223,21 @@ class Reader {
     }
   }
 
+  void read_extension(const Node& node) {
+    if (contents_.version < 2) node.refuse(R"(an extension needs "version": 2)");
+    count(node, {});
+    ManifestExtension extension;
+    if (node.has("problem")) {
+      node.allow_only({"name", "problem", "comment"});
+      extension = {Key({{"name", read_text(node["name"])}}), read_text(node["problem"])};
+      if (extension.problem.empty()) node["problem"].refuse("it is empty");
+    } else {
+      node.allow_only({"key", "comment"});
+      extension.key = read_extension_key(node["key"]);
+    }
+    ManifestAccess::add(contents_.manifest, std::move(extension));
+  }
+
   fs::path folder_;
   ManifestContents contents_;
   std::vector<std::pair<Node, std::function<void()>>> pending_;
@@ -250,7 +283,13 @@ Manifest Manifest::from_file(const fs::path& path) {
 }
 
 Manifest manifest_of(const Bundle& bundle) {
-  return parse_manifest(bundle.manifest(), bundle.name() + "'s manifest", ".");
+  Manifest manifest = parse_manifest(bundle.manifest(), bundle.name() + "'s manifest", ".");
+  if (!bundle.is_file()) return manifest;
+  Manifest placed;
+  for (const auto& [identity, extension] : ManifestAccess::extensions(manifest))
+    ManifestAccess::add(placed,
+                        {extension->key, extension->problem, {fs::absolute(bundle.name())}});
+  return std::move(manifest.add(placed));
 }
 
 }  // namespace fusejit

@@ -87,12 +87,24 @@ ordered_json kernel_json(const Program& program, ordered_json::array_t params,
   return kernel;
 }
 
+ordered_json extension_json(const ManifestExtension& extension) {
+  if (!extension.problem.empty()) {
+    return {{"name", text_json(std::string(extension.key["name"]))},
+            {"problem", text_json(extension.problem)}};
+  }
+  ordered_json::array_t fields;
+  for (const auto& [label, value] : extension.key.fields())
+    fields.push_back(ordered_json::array({text_json(label), text_json(value)}));
+  return {{"key", std::move(fields)}};
+}
+
 /// How many levels of a value have a line for each of their parts.
 constexpr int manifest_levels = 5, kernel_levels = 3, op_levels = 0;
 
 int levels_of_member(const std::string& key, int at_most) {
   if (key == "arch" || key == "entry" || key == "flags" || key == "include_dirs") return 0;
-  return key == "ops" || key == "params" || key == "source" ? std::min(at_most, 1) : at_most;
+  const bool is_list_of_lines = key == "ops" || key == "params" || key == "source" || key == "key";
+  return is_list_of_lines ? std::min(at_most, 1) : at_most;
 }
 
 /// dump() spreads every level over lines or none, so the upper `levels` are spread here.
@@ -114,6 +126,10 @@ std::string laid_out(const ordered_json& value, int levels) {
 }  // namespace
 
 ManifestElement element_of(Arch arch) { return {"arch", text_json(arch.name()).dump()}; }
+
+ManifestElement element_of(const ManifestExtension& extension) {
+  return {"extensions", laid_out(extension_json(extension), kernel_levels), 2};
+}
 
 ManifestElement element_of(const ManifestItem& item, const ManifestContents& contents) {
   const Program& program = item.program;
@@ -153,10 +169,12 @@ std::string Manifest::to_json() const {
         kernel_json(*group.program, std::move(group.params), copied_sources(*group.program)));
   }
 
-  const ordered_json manifest{{"version", version},
-                              {"arch", std::move(archs)},
-                              {"ops", std::move(ops)},
-                              {"kernels", std::move(kernels)}};
+  ordered_json manifest{{"version", extensions_.empty() ? version : 2},
+                        {"arch", std::move(archs)},
+                        {"ops", std::move(ops)},
+                        {"kernels", std::move(kernels)}};
+  for (const auto& [identity, extension] : extensions_)
+    manifest["extensions"].push_back(extension_json(*extension));
   std::string text = laid_out(manifest, manifest_levels) + '\n';
   if (text.size() > max_manifest_bytes)
     reject("the manifest would pass the limit of {}", format_size(max_manifest_bytes));

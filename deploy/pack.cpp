@@ -1,6 +1,7 @@
 #include "deploy/pack.hpp"
 
 #include "deploy/bundle_output.hpp"
+#include "deploy/extensions.hpp"
 #include "runtime/settings.hpp"
 #include "support/error.hpp"
 #include "support/parallel.hpp"
@@ -60,11 +61,14 @@ WarmReport pack(const Config& config, Manifest manifest, const fs::path& path,
   Tally tally;
   Fetcher fetcher(packing, tally, {});
   const std::vector<Job> jobs = jobs_for(packed, ManifestAccess::archs(packed));
+  WarmReport report;  // Extensions come first, since the compiles could evict them.
+  std::vector<std::string> entries = pack_extensions(fetcher.stores(), packed, report);
   std::vector<Outcome> outcomes(jobs.size());
   in_parallel(jobs.size(), worker_count(options.jobs),
               [&](std::size_t i) { outcomes[i] = pack_one(fetcher, jobs[i]); });
-  WarmReport report = summarise(jobs, outcomes);
-  if (report.failures.empty()) output.write(entries_of(outcomes), packed, this_writer());
+  summarise(jobs, outcomes, report);
+  std::ranges::move(entries_of(outcomes), std::back_inserter(entries));
+  if (report.failures.empty()) output.write(std::move(entries), packed, this_writer());
   return report;
 }
 

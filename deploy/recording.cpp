@@ -194,6 +194,10 @@ std::vector<ManifestElement> Recording::missing_from(const Manifest& manifest,
     if (is_outdated(*item) && !ManifestAccess::items(latest).contains(identity)) continue;
     missing.push_back(element_of(*item, contents_));
   }
+  for (const auto& [identity, extension] : ManifestAccess::extensions(manifest)) {
+    if (!ManifestAccess::extensions(contents_.manifest).contains(identity))
+      missing.push_back(element_of(*extension));
+  }
   return missing;
 }
 

@@ -1,5 +1,6 @@
 #include <future>
 
+#include "deploy/extensions.hpp"
 #include "deploy/job.hpp"
 #include "runtime/engine_state.hpp"
 #include "support/parallel.hpp"
@@ -13,7 +14,10 @@ WarmReport warm(const Engine& engine, const Manifest& manifest, const WarmOption
   in_parallel(jobs.size(), worker_count(options.jobs),
               [&](std::size_t i) { outcomes[i] = warm_one(fetcher, jobs[i]); });
   mark_evicted(fetcher, jobs, outcomes);
-  return summarise(jobs, outcomes);
+  WarmReport report;
+  summarise(jobs, outcomes, report);
+  warm_extensions(fetcher.stores(), manifest, report);
+  return report;
 }
 
 void preload(const Engine& engine, const Manifest& manifest, int device) {

@@ -56,12 +56,24 @@ class Recorder {
       log::warn("{} is not recorded, because {}", request.program.name, request.program.untracked);
       return;
     }
+    add([&](Manifest& latest) {
+      ManifestAccess::add(latest, request.program);
+      ManifestAccess::add(latest, request.arch);
+    });
+  }
+
+  void record(const Key& extension, const std::string& problem) {
+    const ForkBarrier barrier;
+    add([&](Manifest& latest) { ManifestAccess::add(latest, {extension, problem}); });
+  }
+
+ private:
+  void add(const std::function<void(Manifest&)>& fill) {
     Recordings& recordings = all_recordings();
     const std::scoped_lock lock(recordings.mutex);
     try {
       Manifest latest;
-      ManifestAccess::add(latest, request.program);
-      ManifestAccess::add(latest, request.arch);
+      fill(latest);
       const auto extent = [&] { return seen_.size() + ManifestAccess::archs(seen_).size(); };
       const std::size_t before = extent();
       seen_.add(latest);
@@ -75,7 +87,6 @@ class Recorder {
     }
   }
 
- private:
   void warn_once(const std::string& message) {
     if (!std::exchange(warned_, true)) log::warn("{}", message);
   }
@@ -90,8 +101,10 @@ class Recorder {
 
 Fetcher::Observer recorder_for(const Config& config) {
   if (config.record.empty()) return {};
-  return [recorder = std::make_shared<Recorder>(config.record, config.lock_timeout)](
-             const Request& request) { recorder->record(request); };
+  const auto recorder = std::make_shared<Recorder>(config.record, config.lock_timeout);
+  return {
+      [recorder](const Request& request) { recorder->record(request); },
+      [recorder](const Key& key, const std::string& problem) { recorder->record(key, problem); }};
 }
 
 void pause_recording() { tidy(all_recordings(), Tidying::if_worth_it); }

@@ -4,7 +4,8 @@
 
 namespace fusejit {
 
-/// Adds each request to the manifest that Config::record names. Empty if that names none.
+/// Adds each request and extension to the manifest that Config::record names. Empty if that names
+/// none.
 Fetcher::Observer recorder_for(const Config& config);
 
 /// Says that an Engine records no more for now. The files are complete without this, but it may

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/extension_miss.hpp"
 #include "support/log.hpp"
 
 namespace fusejit {
@@ -35,22 +36,22 @@ std::string Artifact::explain_miss() const {
   // Where it goes on to be built, store() gives the reason.
   const bool is_final = engine_.config.compile == CompileMode::off;
   const std::string why = is_final ? stores_.why_not_loaded(key_) : "";
-  return formatted("the host code of {} is not {}", key_["name"],
-                   why.empty() ? "cached" : "loaded: " + why);
+  if (!why.empty()) return formatted("the host code of {} is not loaded: {}", key_["name"], why);
+  return formatted("the host code of {} is not cached.{}", key_["name"],
+                   key_.is_extension() ? describe_extension_miss(engine_, key_, build_) : "");
 }
 
 void Artifact::store(std::string bytes, std::string tool, int major, int minor,
-                     std::vector<Field> sources, std::optional<std::string> for_fleet) {
+                     std::vector<Field> sources, std::string log, bool is_refusal) {
   const ForkBarrier barrier;
   Entry entry{key_, {}, std::move(sources), engine_.tally.count_compile(watch_.elapsed())};
   entry.binary.symbol = key_["name"];
   entry.binary.compiler = {major, minor, build_, 0, std::move(tool)};
-  log::info("built {} in {:.0f} ms", key_["name"], watch_.milliseconds());
-
-  std::optional<Entry> shared;
-  if (for_fleet) shared.emplace(entry).binary.cubin = std::move(*for_fleet);
   entry.binary.cubin = std::move(bytes);
-  stores_.warn_once_if_not_stored(lookup_.keep(std::move(entry), shared).not_stored);
+  entry.binary.log = std::move(log);
+  entry.is_refusal = is_refusal;
+  log::info("built {} in {:.0f} ms", key_["name"], watch_.milliseconds());
+  stores_.warn_once_if_not_stored(lookup_.keep(std::move(entry)).not_stored);
 }
 
 }  // namespace fusejit

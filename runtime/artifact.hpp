@@ -12,7 +12,8 @@ namespace fusejit {
 class Artifact {
  public:
   /// Looks in the stores from the disk to `farthest`, and on a miss waits for its turn to build.
-  /// Host code is never taken from a bundle, and reaches the remote only if that has a secret.
+  /// Host code reaches the remote only if that has a secret. For bundles, see
+  /// bundled_extensions.hpp.
   ///
   /// Throws if it must be built and compiling is off. `build` tells this machine's tools from
   /// others, whose entries are second best.
@@ -21,10 +22,13 @@ class Artifact {
   /// If this is null, build them and call store().
   const std::string* bytes() const { return found_ ? &found_->entry.binary.cubin : nullptr; }
 
-  /// Never throws for a store's sake. Where the bytes quote a source, `for_fleet` is what the
-  /// remote gets in their place.
+  /// What was stored with the bytes, if they were built on this machine.
+  std::string log() const { return found_ ? found_->entry.binary.log : ""; }
+
+  /// Never throws for a store's sake. Neither the remote nor a bundle gets `sources` or `log`, so
+  /// only those may quote the user's text. A refusal is never packed.
   void store(std::string bytes, std::string tool, int major, int minor, std::vector<Field> sources,
-             std::optional<std::string> for_fleet = {});
+             std::string log = "", bool is_refusal = false);
 
   /// Lets others build it. store() may still follow.
   void end_turn() { lookup_.end_turn(); }

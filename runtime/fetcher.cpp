@@ -133,34 +133,19 @@ std::string Fetcher::explain_miss(const Request& request, DriverLimit limit) {
   }
 
   const BundleSet& bundles = stores_.bundles();
-  const DiskCache* disk = stores_.disk();
-  const RemoteCache* remote = stores_.remote();
-  constexpr std::size_t most_recent = 2000;  // Keeps the search short in a huge cache.
   std::vector<Key> available = bundles.keys();
-  const std::vector<StoredFile> files = disk != nullptr ? disk->files() : std::vector<StoredFile>{};
-  for (std::size_t i = files.size() - std::min(files.size(), most_recent); i < files.size(); ++i) {
-    try {
-      available.push_back(files[i].read().key);
-    } catch (const Error& error) {
-      log::debug("{}: {}", files[i].path.string(), error.what());
-    }
-  }
-  std::string text = describe_miss(request, available, bundles);
-  for (const std::string& problem : bundles.problems())
-    text += "\n  A bundle was ignored: " + problem;
-  if (remote != nullptr && remote->is_paused())
-    text += formatted("\n  The remote cache {} has failed, and may have it", remote->name());
-  return text;
+  std::ranges::move(stores_.recent_keys(), std::back_inserter(available));
+  return describe_miss(request, available, bundles) + describe_unread(stores_);
 }
 
 Entry Fetcher::resolve(const Request& request, const Planner& plan, DriverLimit limit) {
   const ForkBarrier barrier;
   try {
     Entry entry = find_or_compile(request, plan, limit);
-    if (observer_) observer_(request);
+    if (observer_.kernel) observer_.kernel(request);
     return entry;
   } catch (const Error& error) {
-    if (observer_ && error.kind() != ErrorKind::compile) observer_(request);
+    if (observer_.kernel && error.kind() != ErrorKind::compile) observer_.kernel(request);
     throw;
   }
 }

@@ -12,8 +12,14 @@ namespace fusejit {
 
 class Fetcher {
  public:
-  /// Told of each request that resolve() is given, unless it fails to compile. May be empty.
-  using Observer = std::function<void(const Request&)>;
+  /// Either may be empty.
+  struct Observer {
+    /// Told of each request that resolve() is given, unless it fails to compile.
+    std::function<void(const Request&)> kernel;
+
+    /// Told of each extension that is loaded, and of why no store can hold it, if none can.
+    std::function<void(const Key&, const std::string& problem)> extension;
+  };
 
   Fetcher(const Config& config, Tally& tally, Observer observer);
 
@@ -37,6 +43,7 @@ class Fetcher {
   /// Whether all that the disk has of it came from a remote unsigned, and so may not be used.
   bool holds_only_unsigned(const Request& request) const;
 
+  const Observer& observer() const { return observer_; }
   Chooser& chooser() { return chooser_; }
   const Toolchain& toolchain() { return chooser_.toolchain(); }
   Stores& stores() { return stores_; }

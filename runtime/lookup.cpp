@@ -26,9 +26,9 @@ std::optional<Fetched> Lookup::await_turn() {
   return found;
 }
 
-Fetched Lookup::keep(Entry built, const std::optional<Entry>& for_fleet) {
+Fetched Lookup::keep(Entry built) {
   Fetched fetched{std::move(built), true};
-  publish(fetched, Tier::remote, for_fleet ? *for_fleet : fetched.entry);
+  publish(fetched, Tier::remote);
   end_turn();
   return fetched;
 }
@@ -46,18 +46,17 @@ std::optional<Fetched> Lookup::take(const Stores::Member& from, std::vector<Entr
   if (from.tier == Tier::remote) {
     log::info("fetched {} from {}", key_.describe(), stores_.remote()->name());
     fetched.publication = Publication::already_there;
-    publish(fetched, Tier::disk, fetched.entry);
+    publish(fetched, Tier::disk);
   }
   return fetched;
 }
 
-void Lookup::publish(Fetched& fetched, Tier farthest, const Entry& for_fleet) const {
+void Lookup::publish(Fetched& fetched, Tier farthest) const {
   fetched.not_stored = stores_.why_no_disk();
   for (const Stores::Member& member : members_) {
     if (member.tier > farthest) break;
-    const bool is_local = member.tier != Tier::remote;
-    const Store::Receipt receipt = member.store.publish(is_local ? fetched.entry : for_fleet);
-    if (is_local) {
+    const Store::Receipt receipt = member.store.publish(fetched.entry);
+    if (member.tier != Tier::remote) {
       fetched.not_stored += receipt.problem;
     } else {
       fetched.publication = receipt.publication;

@@ -40,15 +40,15 @@ class Lookup {
   /// Likewise, once others have finished. If it gives nothing, it is now our turn to build.
   std::optional<Fetched> await_turn();
 
-  /// Publishes a new build, and ends the turn. The remote gets `for_fleet`, if that is given.
-  Fetched keep(Entry built, const std::optional<Entry>& for_fleet = {});
+  /// Publishes a new build, and ends the turn.
+  Fetched keep(Entry built);
 
   /// Lets others build it. keep() may still follow.
   void end_turn();
 
  private:
   std::optional<Fetched> take(const Stores::Member& from, std::vector<Entry> builds) const;
-  void publish(Fetched& fetched, Tier farthest, const Entry& for_fleet) const;
+  void publish(Fetched& fetched, Tier farthest) const;
 
   const Stores& stores_;
   const Key& key_;

@@ -93,4 +93,13 @@ std::string describe_miss(const Request& request, const std::vector<Key>& availa
   return formatted("{} is not cached.\n  {}", request.describe(), join(lines, "\n  "));
 }
 
+std::string describe_unread(const Stores& stores) {
+  std::string text;
+  for (const std::string& problem : stores.bundles().problems())
+    text += "\n  A bundle was ignored: " + problem;
+  if (const RemoteCache* remote = stores.remote(); remote != nullptr && remote->is_paused())
+    text += formatted("\n  The remote cache {} has failed, and may have it", remote->name());
+  return text;
+}
+
 }  // namespace fusejit

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "cache/bundle_set.hpp"
 #include "runtime/request.hpp"
+#include "runtime/stores.hpp"
 
 namespace fusejit {
 
@@ -25,5 +25,8 @@ std::string abridged(const std::optional<std::string>& value);
 /// rebuilding one is enough.
 std::string describe_miss(const Request& request, const std::vector<Key>& available,
                           const BundleSet& bundles);
+
+/// Lines, each after a line break, about the stores that may have it but could not be read.
+std::string describe_unread(const Stores& stores);
 
 }  // namespace fusejit

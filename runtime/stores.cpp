@@ -26,6 +26,20 @@ bool Stores::holds(const Key& key) const {
   return bundles_.holds(key.id()) || (disk_ && !disk_->files(key.id()).empty());
 }
 
+std::vector<Key> Stores::recent_keys() const {
+  constexpr std::size_t most_recent = 2000;  // Keeps the search short in a huge cache.
+  const std::vector<StoredFile> files = disk_ ? disk_->files() : std::vector<StoredFile>{};
+  std::vector<Key> keys;
+  for (std::size_t i = files.size() - std::min(files.size(), most_recent); i < files.size(); ++i) {
+    try {
+      keys.push_back(files[i].read().key);
+    } catch (const Error& error) {
+      log::debug("{}: {}", files[i].path.string(), error.what());
+    }
+  }
+  return keys;
+}
+
 std::string Stores::why_not_loaded(const Key& key) const {
   const auto exposure = disk_ ? disk_->exposure(key.id()) : std::nullopt;
   return exposure ? exposure->message() : "";

@@ -40,6 +40,9 @@ class Stores {
   /// Whether a bundle or the disk has a file for this key. Does not read it.
   bool holds(const Key& key) const;
 
+  /// The keys of the disk's most recently used entries, among which a miss looks for the nearest.
+  std::vector<Key> recent_keys() const;
+
   /// Why the disk cache is not used for this key, and the cure. Empty if it is used.
   std::string why_not_loaded(const Key& key) const;
 
@@ -52,6 +55,7 @@ class Stores {
   void ask_leave_to_compile(const std::function<std::string()>& explain) const;
 
   BundleSet& bundles() { return bundles_; }
+  const BundleSet& bundles() const { return bundles_; }
 
   /// These are null if there is none.
   const DiskCache* disk() const { return disk_ ? &*disk_ : nullptr; }

@@ -14,6 +14,7 @@
 
 namespace fusejit {
 
+struct ManifestExtension;
 struct ManifestItem;
 
 struct ModelOptions {
@@ -22,8 +23,9 @@ struct ModelOptions {
   bool training = false;            ///< Add the backward passes.
 };
 
-/// The kernels that a workload needs: built-in ops with their parameters, and users' own kernels.
-/// An op covers every batch size, sequence length, stride and alignment.
+/// What a workload needs: built-in ops with their parameters, users' own kernels, and the torch
+/// extensions that a recording noted. An op covers every batch size, sequence length, stride and
+/// alignment.
 class FUSEJIT_API Manifest {
  public:
   /// Reads a manifest file, the manifest that a bundle carries, or a model as from_model() does.
@@ -55,14 +57,15 @@ class FUSEJIT_API Manifest {
   /// Adds all that `other` holds.
   Manifest& add(const Manifest& other);
 
-  /// The number of distinct ops and kernels.
-  std::size_t size() const { return items_.size(); }
+  /// The number of distinct ops, kernels and extensions.
+  std::size_t size() const { return items_.size() + extensions_.size(); }
 
  private:
   friend struct ManifestAccess;
 
   std::map<std::string, std::shared_ptr<const ManifestItem>> items_;
   std::set<int> archs_;
+  std::map<std::string, std::shared_ptr<const ManifestExtension>> extensions_;
 };
 
 }  // namespace fusejit

@@ -9,6 +9,8 @@
 #include "jit/reflection.hpp"
 #include "native/module.hpp"
 #include "runtime/artifact.hpp"
+#include "runtime/bundled_extensions.hpp"
+#include "runtime/extension_miss.hpp"
 #include "support/error.hpp"
 
 namespace fusejit::python {
@@ -20,6 +22,40 @@ std::vector<Field> to_fields(const Pairs& pairs) {
   std::vector<Field> fields;
   for (const auto& [label, value] : pairs) fields.push_back({label, to_string(value)});
   return fields;
+}
+
+std::vector<Pairs> find_bundled_keys(const Pairs& fields) {
+  const std::vector<Key> keys =
+      without_gil([key = Key(to_fields(fields)), &engine = current_engine()] {
+        return bundled_keys(state_of(engine).fetcher.stores(), key);
+      });
+  std::vector<Pairs> all;
+  for (const Key& key : keys) {
+    Pairs& pairs = all.emplace_back();
+    for (const auto& [label, value] : key.fields()) pairs.emplace_back(label, to_bytes(value));
+  }
+  return all;
+}
+
+nb::list find_bundled_builds(const Pairs& fields, const std::string& build) {
+  const std::vector<std::string> codes =
+      without_gil([&, key = Key(to_fields(fields)), &engine = current_engine()] {
+        return bundled_builds(state_of(engine), key, build);
+      });
+  nb::list all;
+  for (const std::string& code : codes) all.append(to_bytes(code));
+  return all;
+}
+
+nb::object explain_bundles_miss(const Pairs& fields, const std::string& build) {
+  return decoded(without_gil([&, key = Key(to_fields(fields)), &engine = current_engine()] {
+    return describe_bundles_miss(state_of(engine), key, build);
+  }));
+}
+
+void tell_recorder(const Key& key, const std::string& problem) {
+  const auto& record = state_of(current_engine()).fetcher.observer().extension;
+  if (record) without_gil([&] { record(key, problem); });
 }
 
 nb::tuple scan(const nb::bytes& text) {
@@ -109,6 +145,14 @@ void bind_extensions(nb::module_& module) {
   module.def("device_archs", device_archs);
   module.def("cubin_runs_on", cubin_runs_on);
   module.def("memory_file", memory_file);
+  module.def("bundled_keys", find_bundled_keys);
+  module.def("bundled_builds", find_bundled_builds);
+  module.def("describe_bundles_miss", explain_bundles_miss);
+  module.def("record_extension",
+             [](const Pairs& fields) { tell_recorder(Key(to_fields(fields)), ""); });
+  module.def("record_unpackable", [](const std::string& name, const std::string& problem) {
+    tell_recorder(Key({{"name", name}}), problem);
+  });
 
   nb::class_<Artifact>(module, "Artifact")
       .def("__init__",
@@ -123,6 +167,7 @@ void bind_extensions(nb::module_& module) {
              if (self.bytes() == nullptr) return std::nullopt;
              return to_bytes(*self.bytes());
            })
+      .def("log", [](const Artifact& self) { return to_bytes(self.log()); })
       .def("copy_to",
            [](const Artifact& self, const fs::path& path) {
              if (self.bytes() == nullptr) return false;
@@ -136,13 +181,15 @@ void bind_extensions(nb::module_& module) {
       .def(
           "store",
           [](Artifact& self, const nb::bytes& bytes, const std::string& tool, int major, int minor,
-             const Pairs& sources, const std::optional<nb::bytes>& for_fleet) {
-            auto shared = for_fleet ? std::optional(to_string(*for_fleet)) : std::nullopt;
-            without_gil([&, text = to_string(bytes), fields = to_fields(sources)]() mutable {
-              self.store(std::move(text), tool, major, minor, std::move(fields), std::move(shared));
+             const Pairs& sources, const nb::bytes& log, bool is_refusal) {
+            without_gil([&, text = to_string(bytes), fields = to_fields(sources),
+                         note = to_string(log)]() mutable {
+              self.store(std::move(text), tool, major, minor, std::move(fields), std::move(note),
+                         is_refusal);
             });
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("for_fleet") = nb::none())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("log") = nb::bytes(""),
+          nb::arg("is_refusal") = false)
       .def("end_turn", [](Artifact& self) { without_gil([&] { self.end_turn(); }); });
 }
 

@@ -31,6 +31,13 @@ TEST_CASE("an entry reads back as it was written") {
   CHECK(entry.compile_time == std::chrono::microseconds(1234));
 }
 
+TEST_CASE("an entry keeps the mark of a refusal") {
+  Entry entry = sample_entry(7);
+  CHECK_FALSE(Entry::decode(entry.encode()).is_refusal);
+  entry.is_refusal = true;
+  CHECK(Entry::decode(entry.encode()).is_refusal);
+}
+
 TEST_CASE("every truncation and bit flip of an entry is caught") {
   const std::string bytes = sample_entry(1).encode();
   for (std::size_t i = 0; i < bytes.size(); ++i) {

@@ -3,6 +3,7 @@
 #include "cache/disk_cache.hpp"
 #include "cache/remote_record.hpp"
 #include "deploy/manifest_item.hpp"
+#include "deploy/pack.hpp"
 #include "tests/helpers.hpp"
 
 namespace fusejit::test {
@@ -28,6 +29,26 @@ TEST_CASE("a version 2 manifest opens and builds") {
   CHECK_EQ(manifest.size(), 3);
   CHECK(warm(Engine(scratch.config()), manifest).failures.empty());
   CHECK_EQ(Manifest::from_json(manifest.to_json()).size(), 3);
+}
+
+TEST_CASE("a version 2 manifest of extensions opens, and their bundle packs again") {
+  const fs::path folder = source_folder() / "tests/formats/v2";
+  const Manifest manifest = Manifest::from_file(folder / "extensions.json");
+  CHECK_EQ(manifest.size(), 2);
+  CHECK_EQ(manifest.to_json(), slurp(folder / "extensions.json"));
+
+  const Bundle bundle(folder / "extensions.fjb");
+  REQUIRE_EQ(bundle.size(), 1);
+  const Entry entry = bundle.entry(bundle.row(0));
+  CHECK_EQ(bundle.key(bundle.row(0))["name"], "sample");
+  CHECK(entry.key.is_extension());
+  CHECK(entry.binary.cubin.starts_with("PK"));
+  CHECK_EQ(Manifest(manifest).add(manifest_of(bundle)).size(), 2);
+
+  const Scratch scratch;
+  CHECK_EQ(pack(scratch.config(), manifest_of(bundle), scratch / "again.fjb", {}).cached, 1);
+  const Bundle again(scratch / "again.fjb");
+  CHECK(again.entry(again.row(0)).encode() == entry.encode());
 }
 
 TEST_CASE("a version 1 bundle opens whole") {

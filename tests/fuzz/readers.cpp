@@ -51,6 +51,7 @@ bool fuzz_bundle(std::string bytes) {
         accepts([&] {
           require(bundle.entry(row).key.id() == bundle.row(i).id, "a lookup gives its own kernel");
         });
+        accepts([&] { require(bundle.key(row).id() == row.id, "a row gives its own key"); });
       }
     }
   });

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Manifest:
-    """The kernels that a workload needs. Its `add` methods return the manifest itself."""
+    """The kernels and extensions that a workload needs. Its `add` methods return it."""
 
     def __init__(self) -> None:
         self._native = _native.Manifest()
@@ -133,7 +133,8 @@ def warm(
 
     With `archs`, such as "sm_90", it needs no GPU and does not initialise CUDA. Without, it takes
     the manifest's or else this machine's. `jobs` is the number of threads; 0 is one per core.
-    If any kernel fails, the rest are built and then BuildError is raised.
+    If any kernel fails, the rest are built and then BuildError is raised. An extension is not
+    built here: it fails unless a cache or a named bundle has it.
     """
     return _report(*_native.warm(_open(manifest)._native, _listed(archs), _counted(jobs)))
 

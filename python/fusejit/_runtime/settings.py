@@ -87,12 +87,12 @@ def configure(**changes: Unpack[Changes]) -> AbstractContextManager[None]:
 
 
 def record(path: StrPath) -> AbstractContextManager[None]:
-    """Adds each op and kernel that is used to a manifest file: from now on, or in a `with`."""
+    """Adds each op, kernel and extension in use to a manifest: from now on, or in a `with`."""
     return configure(record=path)
 
 
 def add_bundle(path: StrPath) -> AbstractContextManager[None]:
-    """Takes kernels from a bundle file too. Raises if it is missing or is no bundle."""
+    """Takes kernels and extensions from this file too. Raises if it is missing or no bundle."""
     _native.check_bundle(path)
     return configure(bundles=[*settings()["bundles"], path])
 

@@ -140,8 +140,18 @@ class Plan:
         return search_path(toolkit, self.folders)
 
     def key(self, routes: Sequence[str]) -> Key:
-        """As with a kernel, the compilers' versions are no part of it."""
+        """As with a kernel, the compilers' versions are no part of it. Manifests and bundles hold
+        it, so it has only a digest of each absolute path."""
+
+        def hidden(word: str) -> str:
+            path = re.search(r"""(?:^(?:-[A-Za-z]+)?|[=,:@"' ])(/.*)""", word, re.DOTALL)
+            return word[: path.start(1)] + stand_in(path[1]) if path else word
+
+        def stand_in(path: str) -> str:
+            return f"PATH:{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
+
         cuda = self.cuda_flags
+        compilers = {name: os.environ[name] for name in ("CXX", "CC") if os.environ.get(name)}
         flags = {
             "flags": [*self.cflags.options, *self.cflags.macros],
             "nvcc flags": [*cuda.for_nvcc(), *cuda.host.macros],
@@ -154,8 +164,8 @@ class Plan:
             "routes": " ".join(routes),
             "units": " ".join(self.snapshot.units),
             **{f"source {name}": _digest(file.text) for name, file in self.snapshot.files.items()},
-            **{label: shlex.join(words) for label, words in flags.items() if words},
-            **{name: os.environ[name] for name in ("CXX", "CC") if os.environ.get(name)},
+            **{label: shlex.join(map(hidden, words)) for label, words in flags.items() if words},
+            **{name: hidden(command) for name, command in compilers.items()},
             "with cuda": str(self.request.with_cuda),
             "torch": torch_version(),
             "python": python_tag(),
@@ -169,5 +179,5 @@ class Plan:
             places = [[every.index(f) for f in folders] for pair in given for folders in pair]
             fields["folders"] = str(places)
         if self.ldflags and self.request.build_directory:
-            fields["link folder"] = str(self.request.build_directory)
+            fields["link folder"] = stand_in(str(self.request.build_directory))
         return make_key(fields)

@@ -22,6 +22,7 @@ from fusejit.cpp_extension._request import RefusalError, Request
 from fusejit.cpp_extension._tools import describe_cxx, find_cxx, identify_tools
 
 ROUTES = ("nvrtc", "nvcc", "torch")
+_LEFT_TO_TORCH = "it was left to torch's own build, which fusejit does not keep"
 
 
 class _Loaded(NamedTuple):
@@ -30,6 +31,31 @@ class _Loaded(NamedTuple):
 
 
 _modules: dict[tuple[tuple[str, bytes], ...], _Loaded] = {}
+
+
+class _Misfits:
+    """Stored builds that have the right key, and yet did not serve."""
+
+    def __init__(self, plan: Plan, tools: str) -> None:
+        self._plan, self._tools = plan, tools
+        self.outdated: list[Image] = []
+        self.refusals: list[RefusalError] = []
+
+    def describe(self) -> str:
+        """Lines for the end of a miss's report."""
+        lines = [f"A bundle's build does not load: {refusal}" for refusal in self.refusals]
+        if names := min(map(self._changed_headers, self.outdated), key=len, default=[]):
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            lines.append(f"The installed headers that differ: {', '.join(names[:5])}{more}")
+        return "".join(f"\n  {line}" for line in lines)
+
+    def _changed_headers(self, image: Image) -> list[str]:
+        search, is_builder = self._plan.search_path(image.route), image.tools == self._tools
+        return [
+            name
+            for name, digests in image.installed["headers"].items()
+            if changes_since({**image.installed, "headers": {name: digests}}, search, is_builder)
+        ]
 
 
 def choose_routes(given: str | Sequence[str] | None) -> list[str]:
@@ -79,43 +105,84 @@ class Loader:
         """If installed headers differ from those of the entry under a key, the differences make the
         next key. So machines with the same headers agree on it, and no entry replaces another."""
         key, tools = plan.key(self._routes), identify_tools(plan.request.with_cuda)
+        misfits = _Misfits(plan, tools)
+        if module := self._open_bundled(plan, key, tools, misfits):
+            return module
         while True:
+            image: Image | None
             if (loaded := _modules.get(tuple(key))) is not None:
-                if not (changes := _changes_since(loaded.image, plan, tools)):
-                    return loaded.module
+                image = loaded.image
+                if not (changes := _changes_since(image, plan, tools)):
+                    return _use(key, loaded)
             else:
-                artifact = _native.Artifact(key, tools, True)
                 try:
-                    image = Image.decode(data) if (data := artifact.found()) else None
+                    artifact = _native.Artifact(key, tools, True)
+                except NotCachedError as error:
+                    raise NotCachedError(f"{error}{misfits.describe()}") from None
+                try:
+                    image = _stored_image(artifact)
                     if image is None or not (changes := _changes_since(image, plan, tools)):
-                        return self._open_or_build(plan, key, tools, artifact, image)
+                        return self._open_or_build(plan, key, tools, artifact, image, misfits)
                 finally:
                     artifact.end_turn()
+            misfits.outdated.append(image)
             key = [*key, (f"installed headers {len(key)}", changes.encode())]
 
+    def _open_bundled(self, plan: Plan, key: Key, tools: str, misfits: _Misfits) -> Any:
+        """None unless a named bundle has a build that suits this machine. That may lie under a
+        later key of the chain, which a machine without the headers could not work out."""
+        for bundled in _native.bundled_keys(key):
+            loaded = _modules.get(tuple(bundled))
+            if loaded is not None and not _changes_since(loaded.image, plan, tools):
+                return _use(bundled, loaded)
+            for image in map(Image.decode, _native.bundled_builds(bundled, tools)):
+                if _changes_since(image, plan, tools):
+                    misfits.outdated.append(image)
+                    continue
+                try:
+                    module = _label(image.open(self._name), image.route, image.reason)
+                except RefusalError as refusal:
+                    misfits.refusals.append(refusal)
+                    continue
+                _modules[tuple(bundled)] = loaded = _Loaded(image, module)
+                return _use(bundled, loaded)
+        return None
+
     def _open_or_build(
-        self, plan: Plan, key: Key, tools: str, artifact: _native.Artifact, image: Image | None
+        self,
+        plan: Plan,
+        key: Key,
+        tools: str,
+        artifact: _native.Artifact,
+        image: Image | None,
+        misfits: _Misfits,
     ) -> Any:
         if image is not None and image.route == "torch":
             if image.tools == tools:
-                return self._leave_to_torch(image.reason)
+                result = self._leave_to_torch(image.reason)
+                _native.record_unpackable(self._name, _LEFT_TO_TORCH)
+                return result
         elif image is not None and (module := self._open_cached(image)):
-            return _modules.setdefault(tuple(key), _Loaded(image, module)).module
+            return _use(key, _Loaded(image, module))
 
+        if miss := _native.describe_bundles_miss(key, tools):
+            _warn(f"{self._name} is built anew, though a bundle has it.{miss}{misfits.describe()}")
         if (built := self._build(plan)) is not None:
             (image, module), untracked = built
             if untracked:
                 _warn(f"{self._name} is not cached, because its key cannot cover {untracked}")
+                _native.record_unpackable(self._name, "it reads files that no key can cover")
                 return module
             image.tools = tools
             _store(artifact, image, plan)
-            return _modules.setdefault(tuple(key), _Loaded(image, module)).module
+            return _use(key, _Loaded(image, module))
 
         from fusejit.cpp_extension import _builds  # A warm load does not need it.
 
         artifact.end_turn()
         installed = _builds.record_refused(plan)
         result = self._leave_to_torch(self._reason())
+        _native.record_unpackable(self._name, _LEFT_TO_TORCH)
         if all(refusal.is_lasting for refusal in self._refusals.values()):
             _store(artifact, Image("torch", installed, reason=self._reason(), tools=tools), plan)
         return result
@@ -170,9 +237,23 @@ def _changes_since(image: Image, plan: Plan, tools: str) -> str:
     return changes_since(image.installed, plan.search_path(image.route), image.tools == tools)
 
 
+def _use(key: Key, loaded: _Loaded) -> ModuleType:
+    _native.record_extension(key)
+    return _modules.setdefault(tuple(key), loaded).module
+
+
+def _stored_image(artifact: _native.Artifact) -> Image | None:
+    if not (data := artifact.found()):
+        return None
+    image = Image.decode(data)
+    image.reason = artifact.log().decode(errors="replace") or image.reason
+    return image
+
+
 def _store(artifact: _native.Artifact, image: Image, plan: Plan) -> None:
     sources = [(name, file.text.encode("latin-1")) for name, file in plan.snapshot.files.items()]
-    for_fleet = None
-    if image.route != ROUTES[0]:  # Its reason may quote the source, or a compiler that does.
-        for_fleet = replace(image, reason="the machine that built it chose this route").encode()
-    artifact.store(image.encode(), *describe_cxx(find_cxx()), sources, for_fleet)
+    log = b""
+    if image.route != ROUTES[0]:  # Its reason may quote the source, so it stays on this machine.
+        log = image.reason.encode(errors="replace")
+        image = replace(image, reason="the machine that built it chose this route")
+    artifact.store(image.encode(), *describe_cxx(find_cxx()), sources, log, image.route == "torch")
