@@ -345,3 +345,13 @@ def test_every_command_says_that_a_bundle_holds_host_code(packed, tmp_path):
     doctor = command("doctor", code=None, FUSEJIT_BUNDLES=tmp_path)
     assert f"2 kernels for sm_90 and {host_code}" in doctor
     assert f"{both} was only found in a folder" in doctor
+
+
+@pytest.mark.filterwarnings("ignore:.*left to torch")
+@pytest.mark.parametrize("options", [{"routes": "torch"}, {"is_python_module": False}])
+def test_what_goes_to_torch_without_a_key_is_recorded_too(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(torchs, "load_inline", lambda **_: ModuleType("keyless"))
+    with fusejit.record(tmp_path / "run.json"):
+        load_inline("keyless", "", **options)
+    with pytest.raises(fusejit.BuildError, match="extension keyless: it was left to torch"):
+        fusejit.pack(tmp_path / "run.json", tmp_path / "run.fjb")

@@ -92,7 +92,7 @@ class Loader:
 
     def load(self, make_request: Callable[[], Request]) -> Any:
         if self._routes == ["torch"]:
-            return _label(self._with_torch(), "torch", "it is the only route allowed")
+            return self._load_with_torch("it is the only route allowed")
         try:
             plan = Plan(make_request())
         except RefusalError as refusal:
@@ -159,9 +159,7 @@ class Loader:
     ) -> Any:
         if image is not None and image.route == "torch":
             if image.tools == tools:
-                result = self._leave_to_torch(image.reason)
-                _native.record_unpackable(self._name, _LEFT_TO_TORCH)
-                return result
+                return self._leave_to_torch(image.reason)
         elif image is not None and (module := self._open_cached(image)):
             return _use(key, _Loaded(image, module))
 
@@ -182,7 +180,6 @@ class Loader:
         artifact.end_turn()
         installed = _builds.record_refused(plan)
         result = self._leave_to_torch(self._reason())
-        _native.record_unpackable(self._name, _LEFT_TO_TORCH)
         if all(refusal.is_lasting for refusal in self._refusals.values()):
             _store(artifact, Image("torch", installed, reason=self._reason(), tools=tools), plan)
         return result
@@ -230,7 +227,12 @@ class Loader:
             log = [refusal.log for refusal in self._refusals.values()][-1]
             raise CompileError(f"Error building extension '{self._name}': {reason}\n{log}".rstrip())
         _warn(f"{self._name} is left to torch's own build, which is slow; {reason}")
-        return _label(self._with_torch(), "torch", reason)
+        return self._load_with_torch(reason)
+
+    def _load_with_torch(self, reason: str) -> Any:
+        result = _label(self._with_torch(), "torch", reason)
+        _native.record_unpackable(self._name, _LEFT_TO_TORCH)
+        return result
 
 
 def _changes_since(image: Image, plan: Plan, tools: str) -> str:
