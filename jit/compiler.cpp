@@ -266,7 +266,9 @@ Module compile_module(const Toolchain& toolchain, const Program& program, Arch a
   Module module{compilation.cubin(), compilation.ptx(), {}};
   for (const std::string& name : kernels) {
     const std::string symbol = compilation.lowered(name);
-    module.kernels.push_back({symbol, read_parameter_sizes(module.ptx, symbol)});
+    module.kernels.push_back({symbol, {}});
+    if (!name.starts_with('&'))
+      module.kernels.back().parameter_sizes = read_parameter_sizes(module.ptx, symbol);
   }
   return module;
 }

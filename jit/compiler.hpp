@@ -22,7 +22,7 @@ struct Module {
 };
 
 /// Likewise, for the kernels that these C++ expressions name, in place of the program's entry
-/// point.
+/// point. One that starts with & names a variable.
 Module compile_module(const Toolchain& toolchain, const Program& program, Arch arch,
                       const std::vector<std::string>& kernels);
 

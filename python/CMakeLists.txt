@@ -32,7 +32,8 @@ file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: fusejit\nVersion: 
 file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\nfusejit = fusejit._backend:backend\n")
 
 # Never built here: an extension's runtime is compiled on the user's machine. This is for clang-tidy.
-file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/extension/runtime/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/extension/runtime/*.cpp
+     ${PROJECT_SOURCE_DIR}/extension/launcher.cpp)
 add_library(extension_runtime OBJECT EXCLUDE_FROM_ALL ${sources})
 target_include_directories(extension_runtime PRIVATE ${PROJECT_SOURCE_DIR}/extension/include)
 target_link_libraries(extension_runtime PRIVATE Python::Module fusejit_dep_cuda)

@@ -130,6 +130,27 @@ bool Tensor::is_contiguous(MemoryFormat format) const {
   return dense || count == 0;
 }
 
+namespace {
+
+/// Some of a tensor's queries are in Python only as operators.
+bool ask(const char* query, python::Arguments arguments) {
+  const Object aten = python::attribute(Object::borrow(python::torch_function("ops")), "aten");
+  const Object overload = python::attribute(python::attribute(aten, query), "default");
+  return is_true(python::call(overload.get(), arguments));
+}
+
+}  // namespace
+
+bool Tensor::is_non_overlapping_and_dense() const {
+  return is_contiguous() || ask("is_non_overlapping_and_dense", {*this});
+}
+
+MemoryFormat Tensor::suggest_memory_format() const {
+  const MemoryFormat last = dim() == 4 ? MemoryFormat::ChannelsLast : MemoryFormat::ChannelsLast3d;
+  const bool is_like = (dim() == 4 || dim() == 5) && ask("is_strides_like_format", {*this, last});
+  return is_like ? last : MemoryFormat::Contiguous;
+}
+
 ScalarType Tensor::scalar_type() const {
   TORCH_CHECK(!defined() || read().type != ScalarType::Undefined, "the type ",
               python::to_text(python::attribute(object_, "dtype")),

@@ -208,18 +208,22 @@ void module_::add(const char* name, const python::Overload& overload) const {
   set(name, Object::steal(PyCFunction_NewEx(&function.definition, self.get(), owner.get())));
 }
 
-}  // namespace fusejit::pybind
-
-/// The library's only export. Fills `module`, or else sets Python's exception.
-extern "C" [[gnu::visibility("default")]] void fusejit_bind(PyObject* module,
-                                                            [[maybe_unused]] PyObject* enrol) {
-  try {
-#if FUSEJIT_WITH_CUDA
-    fusejit::python::bind_kernels(enrol);
-#endif
-    fusejit::pybind::module_ wrapped(module);
-    fusejit::pybind::define_module(wrapped);
-  } catch (...) {
-    fusejit::python::translate(false);
-  }
+PyObject* describe_module(const char* name, void (*define)(module_&)) {
+  static const auto definer = define;
+  const auto fill = [](PyObject* module) {
+    try {
+      module_ wrapped(module);
+      definer(wrapped);
+      return 0;
+    } catch (...) {
+      python::translate(false);
+      return -1;
+    }
+  };
+  static PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(+fill)}, {0, nullptr}};
+  static PyModuleDef definition{
+      PyModuleDef_HEAD_INIT, name, nullptr, 0, nullptr, slots, nullptr, nullptr, nullptr};
+  return PyModuleDef_Init(&definition);
 }
+
+}  // namespace fusejit::pybind

@@ -186,6 +186,16 @@ indexing::TensorIndex::TensorIndex(const char* dots) : TensorIndex(Ellipsis) {
   TORCH_CHECK_VALUE(std::string_view(dots) == "...", "the only text that can index is \"...\"");
 }
 
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it is a member in torch.
+bool Context::deterministicAlgorithms() const {
+  return is_true(python::call("_get_deterministic_algorithms", {}));
+}
+
+Context& globalContext() {
+  static Context context;
+  return context;
+}
+
 NoGradGuard::NoGradGuard() : was_enabled_(is_true(python::call("is_grad_enabled", {}))) {
   python::call("_set_grad_enabled", {false});
 }

@@ -27,9 +27,6 @@ PyObject* dtype_object(aten::ScalarType type);
 /// Undefined for a type that the headers lack.
 aten::ScalarType scalar_type_of(PyObject* dtype);
 
-/// Gives `enrol(name, sizes)` each kernel, for a function from a device to the kernel's handle.
-void bind_kernels(PyObject* enrol);
-
 }  // namespace fusejit::python
 
 #endif

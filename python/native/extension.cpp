@@ -75,8 +75,8 @@ nb::tuple describe_nvrtc() {
     fail(ErrorKind::no_compiler, "the CUDA headers are not all there; {}",
          found.how_to_get_headers());
   }
-  return nb::make_tuple(found.id.major, found.id.minor, found.id.build, found.id.headers,
-                        found.include_dirs);
+  return nb::make_tuple(found.library, found.id.major, found.id.minor, found.id.build,
+                        found.id.headers, found.include_dirs);
 }
 
 nb::tuple compile_kernels(const Pairs& files, const std::vector<std::string>& flags,
@@ -96,23 +96,6 @@ nb::tuple compile_kernels(const Pairs& files, const std::vector<std::string>& fl
   nb::list symbols;
   for (const auto& [symbol, sizes] : module.kernels) symbols.append(nb::make_tuple(symbol, sizes));
   return nb::make_tuple(to_bytes(module.cubin), to_bytes(module.ptx), symbols);
-}
-
-/// `code` is a cubin, or PTX, which the null at the end of every bytes object ends.
-std::uintptr_t load_library(const nb::bytes& code) {
-  const Driver& driver = Driver::get();
-  CUlibrary library = nullptr;
-  driver.check(driver.load_library(&library, code.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-               "load the extension's kernels");
-  return reinterpret_cast<std::uintptr_t>(library);
-}
-
-std::uintptr_t find_kernel(std::uintptr_t library, const std::string& symbol) {
-  const Driver& driver = Driver::get();
-  CUkernel kernel = nullptr;
-  driver.check(driver.library_kernel(&kernel, reinterpret_cast<CUlibrary>(library), symbol.c_str()),
-               "find the extension's kernel");
-  return reinterpret_cast<std::uintptr_t>(kernel);
 }
 
 std::vector<std::string> device_archs() {
@@ -139,8 +122,6 @@ void bind_extensions(nb::module_& module) {
   module.def("scan_directives", scan);
   module.def("describe_nvrtc", describe_nvrtc);
   module.def("compile_kernels", compile_kernels);
-  module.def("load_library", load_library);
-  module.def("find_kernel", find_kernel);
   module.def("demangle", demangle);
   module.def("device_archs", device_archs);
   module.def("cubin_runs_on", cubin_runs_on);

@@ -100,13 +100,45 @@ torch::Tensor run(torch::Tensor x) {
 """
 
 DEVICE_SYMBOL = r"""
-__constant__ float factor;
-__global__ void scale(float* x) { x[threadIdx.x] *= factor; }
+namespace { __constant__ float factors[2] = {1, 1}; }
+static __device__ int calls;
+template <int n> __global__ void scale(float* x) {
+  x[threadIdx.x] *= factors[1];
+  atomicAdd(&calls, n);
+}
 torch::Tensor run(torch::Tensor x) {
   const float three = 3;
-  cudaMemcpyToSymbol(factor, &three, sizeof three);
-  scale<<<1, x.numel()>>>(x.data_ptr<float>());
+  C10_CUDA_CHECK(cudaMemcpyToSymbol(factors, &three, 4, 4));
+  TORCH_CHECK(cudaMemcpyToSymbol(factors, &three, 4, 8) == cudaErrorInvalidValue);
+  TORCH_CHECK(cudaGetLastError() == cudaErrorInvalidValue);
+  void* address = nullptr;
+  size_t size = 0;
+  C10_CUDA_CHECK(cudaGetSymbolAddress(&address, calls));
+  C10_CUDA_CHECK(cudaGetSymbolSize(&size, calls));
+  C10_CUDA_CHECK(cudaMemset(address, 0, size));
+  C10_CUDA_CHECK(cudaFuncSetCacheConfig(scale<2>, cudaFuncCachePreferL1));
+  scale<2><<<1, x.numel()>>>(x.data_ptr<float>());
+  int count = 0;
+  C10_CUDA_CHECK(cudaMemcpyFromSymbol(&count, calls, size));
+  TORCH_CHECK(count == 2 * x.numel());
   return x;
+}
+"""
+
+# With SORTS, it sorts its input before it sums it up.
+CUB_SORT = r"""
+#include <cub/cub.cuh>
+torch::Tensor run(torch::Tensor x) {
+  auto sorted = x.clone(), sums = torch::empty_like(x);
+  auto scratch = torch::empty({1 << 24}, x.options().dtype(torch::kByte));
+  size_t bytes = scratch.numel();
+  void* room = scratch.data_ptr();
+  int *from = x.data_ptr<int>(), *keys = sorted.data_ptr<int>(), n = x.numel();
+#if SORTS
+  C10_CUDA_CHECK(cub::DeviceRadixSort::SortKeys(room, bytes, from, keys, n));
+#endif
+  C10_CUDA_CHECK(cub::DeviceScan::InclusiveSum(room, bytes, keys, sums.data_ptr<int>(), n));
+  return sums;
 }
 """
 

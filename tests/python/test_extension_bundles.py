@@ -263,13 +263,14 @@ def test_no_source_or_path_of_an_extension_is_recorded_or_packed(tmp_path, monke
 
 def test_what_is_left_to_torch_is_recorded_and_not_packed(tmp_path, monkeypatch):
     monkeypatch.setattr(torchs, "load_inline", lambda **_: ModuleType("declined"))
+    cpp = "namespace at {}\nint x = at::Confidential;"
     for origin in ("fresh", "remembered"):
         with (
             fusejit.record(tmp_path / origin),
-            pytest.warns(RuntimeWarning, match="tests torch's macro TORCH_WARN_ONCE"),
+            pytest.warns(RuntimeWarning, match="Confidential"),
         ):
-            load_inline("declined", "#ifdef TORCH_WARN_ONCE\n#endif")
-        assert "TORCH_WARN_ONCE" not in (tmp_path / origin).read_text()
+            load_inline("declined", cpp, no_implicit_headers=True, routes="nvrtc,torch")
+        assert "Confidential" not in (tmp_path / origin).read_text()
         text = command("pack", tmp_path / origin, "-o", tmp_path / "run.fjb", code=1)
         assert "FAILED extension declined: it was left to torch" in text
 
@@ -348,7 +349,7 @@ def test_every_command_says_that_a_bundle_holds_host_code(packed, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*left to torch")
-@pytest.mark.parametrize("options", [{"routes": "torch"}, {"is_python_module": False}])
+@pytest.mark.parametrize("options", [{"routes": "torch"}, {"with_sycl": True}])
 def test_what_goes_to_torch_without_a_key_is_recorded_too(options, tmp_path, monkeypatch):
     monkeypatch.setattr(torchs, "load_inline", lambda **_: ModuleType("keyless"))
     with fusejit.record(tmp_path / "run.json"):

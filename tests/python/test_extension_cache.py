@@ -10,10 +10,10 @@ import pytest
 import fusejit
 from extension_sources import load_run, write_files
 from fusejit.cpp_extension import _routes, load, load_inline
-from fusejit.cpp_extension._halves import make_halves
 from fusejit.cpp_extension._request import read_source
 from fusejit.cpp_extension._snapshot import Snapshot
-from fusejit.cpp_extension._tools import toolkit_of_nvrtc
+from fusejit.cpp_extension._split.device import device_halves
+from fusejit.cpp_extension._split.host import host_half
 from processes import run_python
 
 KERNEL = """
@@ -99,7 +99,9 @@ def test_a_damaged_extension_is_built_again():
 def test_a_small_cache_holds_no_precompiled_headers(tmp_path):
     with fusejit.configure(cache_dir=tmp_path, cache_size="50M"):
         assert numbered("small", 3).f() == 3
-    assert len(list(tmp_path.glob("*/*/*/*.fjk"))) == 2  # The extension and the runtime.
+    assert (
+        len(list(tmp_path.glob("*/*/*/*.fjk"))) == 3
+    )  # The extension, its object and the runtime.
 
 
 def test_processes_that_start_together_build_once():
@@ -110,7 +112,7 @@ print(tests.numbered("together", 1).f(), fusejit.counters().compiles)"""
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "FUSEJIT_LOCK_TIMEOUT": "2m"}
     command = [sys.executable, "-c", script]
     started = [subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) for _ in range(3)]
-    assert sorted(each.communicate()[0] for each in started) == [b"1 0\n", b"1 0\n", b"1 1\n"]
+    assert sorted(each.communicate()[0] for each in started) == [b"1 0\n", b"1 0\n", b"1 2\n"]
 
 
 def lines_run(work):
@@ -131,7 +133,7 @@ def lines_run(work):
 
 @pytest.mark.parametrize(
     "line",
-    ['#include "{0}/same.h"\nint f{0}();', "#ifdef N{0}\n__device__ void f{0}() {{}}\n#endif"],
+    ['#include "{0}/same.h"\nint f{0}();', '#line {0} "a"\n__device__ void f{0}() {{}}'],
 )
 def test_reading_sources_takes_work_in_proportion_to_their_size(line, tmp_path):
     def work(count):
@@ -141,7 +143,9 @@ def test_reading_sources_takes_work_in_proportion_to_their_size(line, tmp_path):
         def read():
             snapshot = Snapshot(None)
             snapshot.add_unit(read_source(tmp_path / "main.cu"), [])
-            make_halves(0, snapshot, [], toolkit_of_nvrtc(), [])
+            text = snapshot.files["main.cu"].text
+            host_half(text, True)
+            device_halves(text, [f"f{count - 1}"], 1)
 
         return lines_run(read)
 

@@ -3,8 +3,16 @@
 import pytest
 import torch
 
-from extension_sources import ATOMIC_ADD, DEVICE_SYMBOL, THRUST_SORT, load_norm, load_run
-from fusejit.cpp_extension import load_inline
+from extension_sources import (
+    ATOMIC_ADD,
+    CUB_SORT,
+    DEVICE_SYMBOL,
+    THRUST_SORT,
+    load_norm,
+    load_run,
+    write_files,
+)
+from fusejit.cpp_extension import load, load_inline
 
 pytestmark = pytest.mark.gpu
 each_route = pytest.mark.parametrize("route", ["nvrtc", "nvcc"])
@@ -86,10 +94,32 @@ def test_atomic_addition_loses_nothing_and_spares_its_neighbours(route):
         assert torch.equal(module.run(start.to(dtype).cuda()).cpu(), (start + added).to(dtype))
 
 
-def test_thrust_and_device_symbols():
+@each_route
+def test_the_host_reads_and_writes_device_variables(route):
     x = torch.randn(100, device="cuda")
-    assert torch.equal(load_run(THRUST_SORT).run(x), x.sort().values)
-    assert torch.equal(load_run(DEVICE_SYMBOL).run(x.clone()), x * 3)
+    assert torch.equal(load_run(DEVICE_SYMBOL, routes=route).run(x.clone()), x * 3)
+
+
+def test_cubs_device_wide_algorithms():
+    module = load_run(CUB_SORT.replace("SORTS", "1"), routes="nvrtc")
+    for count in 100, 1_000_003:
+        x = torch.randint(-999, 999, [count], dtype=torch.int32, device="cuda")
+        assert torch.equal(module.run(x), x.sort().values.cumsum(0, dtype=torch.int32))
+
+
+def test_sources_of_nvcc_and_of_nvrtc_share_a_library(tmp_path):
+    head = "#include <torch/extension.h>\n#include <c10/cuda/CUDAException.h>\n"
+    binding = """torch::Tensor sort(torch::Tensor), run(torch::Tensor);
+        PYBIND11_MODULE(mixed, m) { m.def("sort", sort).def("scale", run); }"""
+    files = {
+        "sort.cu": head + THRUST_SORT.replace("run(", "sort("),
+        "scale.cu": head + DEVICE_SYMBOL,
+        "main.cpp": head + binding,
+    }
+    write_files(tmp_path, files)
+    module, x = load("mixed", [tmp_path / name for name in files]), torch.randn(100, device="cuda")
+    assert module.__fusejit_route__ == "nvcc"
+    assert torch.equal(module.scale(module.sort(x)), x.sort().values * 3)
 
 
 def test_from_blob_takes_the_gpus_memory_and_not_the_hosts():

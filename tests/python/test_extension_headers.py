@@ -1,10 +1,12 @@
-"""Our headers beside torch's: one source is built against each, and the two must agree."""
+"""Our headers beside torch's: one source is built against each, and all must agree."""
 
 import numpy
+import pytest
 import torch
 
 from compared_source import expressions, source
-from fusejit.cpp_extension import load_inline
+from fusejit.cpp_extension import _attempts, load_inline
+from fusejit.cpp_extension._request import NO_REFUSAL
 from outcomes import described, outcome
 
 
@@ -55,6 +57,7 @@ def outcomes(module):
 
 def test_our_headers_do_what_torchs_do(tmp_path):
     ours = load_inline("compared", source(), routes="nvrtc")
+    assert ours.__fusejit_reason__ == NO_REFUSAL
     theirs = load_inline("compared", source(), routes="torch", build_directory=str(tmp_path))
     assert (ours.__fusejit_route__, theirs.__fusejit_route__) == ("nvrtc", "torch")
 
@@ -62,6 +65,10 @@ def test_our_headers_do_what_torchs_do(tmp_path):
     assert len(expected) > 3000
     differences = [f"{k}: {found[k]}, not {v}"[:400] for k, v in expected.items() if found[k] != v]
     assert not differences, "\n".join(differences)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_attempts, "_THROUGH_NVRTC", _attempts._THROUGH_NVRTC[1:2])
+        assert outcomes(load_inline("lighter", source(), routes="nvrtc")) == expected
 
     # Every tie of each narrow type, and the floats on either side of it.
     ties = torch.arange(-(2**31), 2**31, 2**12)

@@ -8,7 +8,7 @@ import pytest
 
 import fusejit
 from extension_sources import write_files
-from fusejit.cpp_extension import _builds, _host, _installed, load_inline
+from fusejit.cpp_extension import _attempts, _builds, _host, _installed, load_inline
 from fusejit.cpp_extension._probes import Probes, lines_of
 from fusejit.cpp_extension._tools import find_nvcc
 from processes import run_python
@@ -187,10 +187,10 @@ def test_an_installed_header_in_utf_16_is_named(shared):
 def test_a_folder_that_the_compiler_searches_unasked_is_tracked(is_known, tmp_path, monkeypatch):
     if is_known:  # As /usr/local/include is.
         monkeypatch.setattr(_installed, "COMPILERS_FOLDERS", [tmp_path, Path("/usr/include")])
-    compile_unit = _host.Host.make_object
+    compile_unit = _host.Host.output_of
     monkeypatch.setattr(
         _host.Host,
-        "make_object",
+        "output_of",
         lambda host, command, *rest: compile_unit(host, [*command, f"-I{tmp_path}"], *rest),
     )
     for number in (1, 2):
@@ -261,6 +261,8 @@ int f() { return ON_HOST; }
 
 
 def edit_the_toolkit(route, header):
+    del _attempts._THROUGH_NVRTC[1:]  # The last edit would fail with torch's headers too, slowly.
+
     def append(name, line):
         for path in Path(os.environ["CUDA_HOME"]).glob(f"**/include/{name}"):
             assert not path.is_symlink()

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import fusejit
 from extension_sources import load_norm, write_files
 from fusejit import _native
 from fusejit.cpp_extension import _builds, load, load_inline
@@ -194,13 +193,13 @@ def test_the_headers_need_not_have_nvrtcs_minor_version():
         r"""
         #include <cuda/std/type_traits>
         __global__ void k(int n) { static_assert(cuda::std::is_signed_v<int>); }
-        __global__ void version() { static_assert(CUDART_VERSION == EXPECTED); }
+        __global__ void version() { static_assert(__CUDACC_VER_MINOR__ == EXPECTED); }
         int run(int which, torch::Tensor x) {
           k<<<1, 1>>>(which);
           version<<<1, 1>>>();
           return cudaGetLastError();
         }""",
-        extra_cuda_cflags=[f"-DEXPECTED={toolkit.version + 100}"],
+        extra_cuda_cflags=[f"-DEXPECTED={toolkit.version % 1000 // 10 + 10}"],
     )
     assert module.run(0, torch.ones(1)) == 0
     assert last_kernel() == "version()"
@@ -229,7 +228,7 @@ def test_each_device_gets_code_for_its_architecture():
     os.environ["TORCH_CUDA_ARCH_LIST"] = "8.0"
     module = build(cuda)
     assert module.run(2, x) == 0
-    with pytest.raises(fusejit.DriverError, match="built for sm_80, and device 0 is sm_90"):
+    with pytest.raises(RuntimeError, match="built for sm_80, and device 0 is sm_90"):
         module.run(0, x)
 
 
@@ -242,11 +241,10 @@ def test_a_tegras_cubin_is_offered_to_no_other_gpu():
           k<<<1, 1>>>();
           return cudaGetLastError();
         }"""
-    _native.device_archs = lambda: ["sm_89"] * 4  # Device 2 still runs only sm_80 and sm_86.
     os.environ["TORCH_CUDA_ARCH_LIST"] = "8.6;8.7"
     assert build(cuda).run(2, torch.zeros(1)) == 0
     os.environ["TORCH_CUDA_ARCH_LIST"] = "8.7"
-    with pytest.raises(fusejit.DriverError, match="built for sm_87, and device 2 is sm_89"):
+    with pytest.raises(RuntimeError, match="built for sm_87, and device 2 is sm_86"):
         build(cuda).run(2, torch.zeros(1))
 
 

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import aten_calls
 from fusejit.cpp_extension import load_inline
 from fusejit.cpp_extension._plan import EXTENSION
+from fusejit.cpp_extension._request import NO_REFUSAL
 from outcomes import outcome
 
 # Small ones are valid dimensions, and the last tells every argument from every other.
@@ -100,6 +101,7 @@ def test_each_overload_of_atens_does_the_same_or_does_not_compile():
     calls = aten_calls.calls(overloads)
     source = aten_calls.source(overloads, calls)
     module = load_inline("overloads", source, extra_cflags=["-std=c++20"], routes="nvrtc")
+    assert module.__fusejit_reason__ == NO_REFUSAL
 
     compared, differences = set(), []
     for name, listed in calls.items():

@@ -14,9 +14,9 @@ import torch
 from torch.utils import cpp_extension as torchs
 
 import fusejit
-from extension_sources import DEVICE_SYMBOL, THRUST_SORT, load_run, write_files
+from extension_sources import THRUST_SORT, load_run, write_files
 from fusejit import cpp_extension
-from fusejit.cpp_extension import load, load_inline
+from fusejit.cpp_extension import _attempts, load, load_inline
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._tools import find_nvcc
 from processes import in_forked_child, run_python
@@ -48,7 +48,12 @@ def left_to_torch(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("name", cpp_extension.__all__)
+@pytest.fixture
+def only_our_headers(monkeypatch):
+    monkeypatch.setattr(_attempts, "_THROUGH_NVRTC", _attempts._THROUGH_NVRTC[:1])
+
+
+@pytest.mark.parametrize("name", ["load", "load_inline"])
 def test_the_arguments_are_torchs(name):
     def parameters(module):
         found = inspect.signature(getattr(module, name)).parameters.values()
@@ -60,49 +65,52 @@ def test_the_arguments_are_torchs(name):
 
 
 @needs_nvcc
-@pytest.mark.parametrize(
-    ("cuda", "reason"),
-    [(THRUST_SORT, "uses Thrust"), (DEVICE_SYMBOL, "factor")],
-    ids=["thrust", "symbol"],
-)
-def test_what_cannot_be_split_goes_to_nvcc(cuda, reason):
-    module = load_run(cuda)
+def test_what_cannot_be_split_goes_to_nvcc():
+    module = load_run(THRUST_SORT)
     assert module.__fusejit_route__ == "nvcc"
-    assert reason in module.__fusejit_reason__
+    assert module.__fusejit_reason__ == "not nvrtc: cuda_sources:6 uses Thrust"
 
 
 @pytest.mark.parametrize(
     ("cuda", "flags", "reason"),
     [
-        ("__managed__ int n;", [], "__managed__"),
+        ("__managed__ int n; int f() { return n; }", [], "__managed__"),
         ("void f() { auto g = [] __device__ () {}; }", [], "device code inside a host function"),
         ("__global__ void a() {} __global__ void b() { a<<<1, 1>>>(); }", [], "from device code"),
-        ("#define K(name) __global__ void name() {}\nK(a)", [], "inside a macro"),
-        ("#ifdef __GNUC__\nconst int n = 1;\n#endif", [], "tests __GNUC__"),
+        ("__global__ void k(std::tuple<int, char>) {}", [], "may be given a std::tuple"),
         (
-            "__global__ void k() {} void f() { cudaFuncSetCacheConfig((void*)k, {}); }",
+            "template <class F> __global__ void k(F) {} void f() { k<<<1, 1>>>([] {}); }",
+            [],
+            "cannot be written in C++",
+        ),
+        (
+            "__global__ void k() {} void f() { cudaFuncGetName(nullptr, (void*)k); }",
             [],
             "needs kernels that nvcc built",
         ),
         ("__global__ void k(int& n) {} void f(int n) { k<<<1, 1>>>(n); }", [], "cuda_sources:1"),
         ("", ["--default-stream", "per-thread"], "--default-stream"),
         ("template <int N, bool B = N < 8> __global__ void k() {}", [], "angle brackets"),
-        ("#ifdef __CUDACC_RELAXED_CONSTEXPR__\n#endif", [], "tests __CUDACC_RELAXED"),
-        ("#define NDEBUG\n__global__ void k(int n) { assert(n); }", [], "sets NDEBUG"),
+        (
+            "#define NDEBUG\n#include <cassert>\n__global__ void k(int n) { assert(n); }",
+            [],
+            "sets NDEBUG",
+        ),
         ("torch::Tensor f() { return torch::tensor(uint8_t(5)); }", [], "Numbers"),
         ("", ["-rdc=true"], "-rdc"),
         ("", ["-DX=$(echo 1)"], "need a shell"),
         ("#include <thread>", [], "other threads"),
-        (
-            "#ifdef C10_API\n#endif",
-            [],
-            "torch's macro",
-        ),
     ],
 )
-def test_what_the_first_route_cannot_honour_is_refused(cuda, flags, reason):
+def test_what_the_first_attempt_cannot_honour_is_refused(cuda, flags, reason, only_our_headers):
     with pytest.raises(fusejit.CompileError, match=f"not nvrtc: .*{re.escape(reason)}"):
         load_run(f"{cuda}\n{IDENTITY}", extra_cuda_cflags=flags, routes="nvrtc")
+
+
+def test_a_condition_on_a_macro_of_torchs_needs_its_headers(only_our_headers):
+    cpp = "#ifndef TORCH_CHECK\n#error\n#endif\n#ifdef C10_API\n#endif"
+    with pytest.raises(fusejit.CompileError, match="tests torch's macro C10_API"):
+        load_inline("tested", cpp, functions=[], routes="nvrtc")
 
 
 @pytest.mark.parametrize(
@@ -110,17 +118,18 @@ def test_what_the_first_route_cannot_honour_is_refused(cuda, flags, reason):
     [
         "torch::Tensor run(torch::Tensor x) { return at::special_zeta(x, x); }",
         "struct F : torch::autograd::Function<F> {};" + IDENTITY,
-        'TORCH_LIBRARY(mine, m) { m.def("f() -> ()"); }' + IDENTITY,
         "using namespace at; Tensor run(Tensor x) { return hardshrink(x); }",
         "torch::Tensor run(torch::Tensor x) { return x.renorm(2, 0, 1); }",
         "void run(\nat::Generator generator,\nint n) {}",
         "void run(int n) { CUDA_KERNEL_LOOP(i, n) {} }",
     ],
 )
-def test_what_our_headers_lack_goes_to_torch_with_one_warning(cpp, left_to_torch):
+def test_what_our_headers_lack_is_not_blamed_on_the_source(cpp, left_to_torch, only_our_headers):
     for _ in range(2):
         with pytest.warns(RuntimeWarning, match="left to torch's own build.*error") as caught:
-            module = load_inline("lacking", cpp, functions=["run"], use_pch=True)
+            module = load_inline(
+                "lacking", cpp, functions=["run"], use_pch=True, routes="nvrtc,torch"
+            )
         assert [each.filename for each in caught] == [__file__]
         assert module.__fusejit_route__ == "torch"
         assert "error" in module.__fusejit_reason__
@@ -128,9 +137,9 @@ def test_what_our_headers_lack_goes_to_torch_with_one_warning(cpp, left_to_torch
     assert left_to_torch == [given, given]
 
 
-def test_a_library_that_is_no_module_goes_to_torch(left_to_torch):
-    with pytest.warns(RuntimeWarning, match="is_python_module is False"):
-        load_inline("library", "", is_python_module=False)
+def test_a_program_goes_to_torch(left_to_torch):
+    with pytest.warns(RuntimeWarning, match="is_standalone is given"):
+        load("program", [], is_python_module=False, is_standalone=True)
     assert len(left_to_torch) == 1
 
 
@@ -189,7 +198,7 @@ def test_flags_and_macros_reach_both_halves():
     assert load_run(cuda, extra_cuda_cflags=flags, routes="nvrtc").run
 
 
-def test_kernels_see_what_they_would_with_nvcc():
+def test_kernels_see_what_they_would_with_nvcc(only_our_headers):
     cuda = """
         template <int N> struct Trait { static constexpr int n = 1; };
         template <> struct Trait<1 << 4> { static constexpr int n = 2; };
@@ -254,10 +263,15 @@ from torch.utils.cpp_extension import load_inline
 source = "torch::Tensor run(torch::Tensor x) { return x + 1; }"
 module = load_inline("script", source, functions="run")
 print(__name__, sys.argv[1:], module.__fusejit_route__, module.run(torch.ones(())).item())
+path = sys.path[0] + "/main.cpp"
+inner = torch.utils.cpp_extension._jit_compile(
+    "inner", [path], [], [], None, [], [], sys.path[0], False, None, None, True, False)
+print(inner.__fusejit_route__)
 """
-    write_files(tmp_path, {"script.py": script, "sibling.py": ""})
+    main = "#include <torch/extension.h>\nPYBIND11_MODULE(inner, m) {}"
+    write_files(tmp_path, {"script.py": script, "sibling.py": "", "main.cpp": main})
     printed = run_python("-m", "fusejit.cpp_extension", tmp_path / "script.py", "--flag")
-    assert printed == "__main__ ['--flag'] nvrtc 2.0\n"
+    assert printed == "__main__ ['--flag'] nvrtc 2.0\nnvrtc\n"
 
 
 def test_threads_take_turns_in_an_extension():

@@ -33,6 +33,20 @@ cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  cuInit(0);
+  return noted(cuDeviceGetAttribute(value, static_cast<CUdevice_attribute>(attribute), device));
+}
+
+cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* code, cudaJitOption*, void**,
+                                unsigned, cudaLibraryOption*, void**, unsigned) {
+  return noted(cuLibraryLoadData(library, code, nullptr, nullptr, 0, nullptr, nullptr, 0));
+}
+
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
+  return noted(cuLibraryGetKernel(kernel, library, name));
+}
+
 /// The addresses 1 to 4 are on the devices 0 to 3, and all others are the host's.
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
   const auto device = reinterpret_cast<std::uintptr_t>(pointer) - 1;

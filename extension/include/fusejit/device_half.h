@@ -8,12 +8,39 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <limits>
 #include <utility>
 
-#include <fusejit/aten/accessor.h>
-#include <fusejit/aten/narrow.h>
-
 using ulong = unsigned long;
+
+/// The parameter of what is left of a constructor that only the host may call.
+template <int>
+struct fusejit_host_only;
+
+namespace std {
+template <class T>
+__device__ constexpr T min(initializer_list<T> values) {
+  T least = *values.begin();
+  for (const T& value : values) least = value < least ? value : least;
+  return least;
+}
+
+template <class T>
+__device__ constexpr T max(initializer_list<T> values) {
+  T most = *values.begin();
+  for (const T& value : values) most = most < value ? value : most;
+  return most;
+}
+
+template <size_t bytes, size_t alignment = 16>
+struct aligned_storage {
+  struct type {
+    alignas(alignment) unsigned char data[bytes];
+  };
+};
+template <size_t bytes, size_t alignment = 16>
+using aligned_storage_t = typename aligned_storage<bytes, alignment>::type;
+}  // namespace std
 
 // NVRTC's pow has overloads for an int exponent, which round differently and can give a float.
 __device__ inline float fusejit_pow(float x, float y) { return pow(x, y); }

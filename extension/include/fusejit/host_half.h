@@ -2,9 +2,18 @@
 #ifndef FUSEJIT_HOST_HALF_H
 #define FUSEJIT_HOST_HALF_H
 
+#include <algorithm>
+#include <cassert>
+#include <climits>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <memory>
 #include <typeinfo>
 
-#include <fusejit/torch.h>
+#include <cuda_runtime.h>
+#include <math.h>
+#include <stdlib.h>
 
 // The toolkit's headers define the other annotations as nothing.
 #undef __cluster_dims__
@@ -17,9 +26,10 @@
 #define __noinline__
 
 /// Its mangled name, found in the object file, says which kernel the device half must provide.
-template <int unit, class Signature, Signature kernel>
+template <int unit, class Signature, Signature kernel, std::size_t... parameter_sizes>
 struct fusejit_kernel {};
 
+#pragma GCC visibility push(hidden)  // Two extensions never share these.
 namespace fusejit::kernels {
 
 /// k<<<a, b>>>(x) becomes configure(a, b) ? void() : k(x). It always gives false.
@@ -28,12 +38,18 @@ bool configure(dim3 grid, dim3 block, std::size_t shared_bytes = 0, cudaStream_t
 /// Launches the kernel that `stub` stands for, as last configured.
 void launch_stub(const void* stub, const void* const* arguments);
 
-bool enrol(const void* stub, const char* name, std::initializer_list<std::size_t> sizes);
+bool enrol(const void* stub, const char* name);
+/// `copy` is the host's, which stands for a variable on the device as a stub does for a kernel.
+bool enrol_variable(const volatile void* copy, int unit, const char* name);
 
 template <int unit, auto stub, class... Parameters>
-inline const bool enrolled =
-    enrol(reinterpret_cast<const void*>(stub),
-          typeid(fusejit_kernel<unit, decltype(stub), stub>).name(), {sizeof(Parameters)...});
+bool enrol_stub() {
+  return enrol(reinterpret_cast<const void*>(stub),
+               typeid(fusejit_kernel<unit, decltype(stub), stub, sizeof(Parameters)...>).name());
+}
+
+template <int unit, auto stub, class... Parameters>
+inline bool enrolled = enrol_stub<unit, stub, Parameters...>();
 
 /// The type of a kernel with these parameters. It tells the kernel from its overloads.
 template <class... Parameters>
@@ -42,12 +58,14 @@ auto signature(Parameters...) -> void (*)(Parameters...);
 /// The whole body of a kernel's stub, which takes the kernel's place in the host half.
 template <int unit, auto stub, class... Parameters>
 void launch(Parameters... arguments) {
-  static_cast<void>(enrolled<unit, stub, Parameters...>);
+  // A static initializer may launch it before `enrolled` is set.
+  if (!enrolled<unit, stub, Parameters...>) enrol_stub<unit, stub, Parameters...>();
   const void* const addresses[] = {std::addressof(arguments)..., nullptr};
   launch_stub(reinterpret_cast<const void*>(stub), addresses);
 }
 
 }  // namespace fusejit::kernels
+#pragma GCC visibility pop
 
 // Only named here, for the sake of using-directives.
 namespace cooperative_groups {}
@@ -82,6 +100,49 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute attribute, in
 template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel* kernel) {
   return cudaFuncGetAttributes(attributes, reinterpret_cast<const void*>(kernel));
+}
+
+template <class Kernel>
+cudaError_t cudaFuncSetCacheConfig(Kernel* kernel, cudaFuncCache preference) {
+  return cudaFuncSetCacheConfig(reinterpret_cast<const void*>(kernel), preference);
+}
+
+template <class T>
+cudaError_t cudaMemcpyToSymbol(const T& variable, const void* from, size_t bytes, size_t offset = 0,
+                               cudaMemcpyKind kind = cudaMemcpyHostToDevice) {
+  return cudaMemcpyToSymbol(static_cast<const void*>(&variable), from, bytes, offset, kind);
+}
+
+template <class T>
+cudaError_t cudaMemcpyToSymbolAsync(const T& variable, const void* from, size_t bytes,
+                                    size_t offset = 0, cudaMemcpyKind kind = cudaMemcpyHostToDevice,
+                                    cudaStream_t stream = nullptr) {
+  return cudaMemcpyToSymbolAsync(static_cast<const void*>(&variable), from, bytes, offset, kind,
+                                 stream);
+}
+
+template <class T>
+cudaError_t cudaMemcpyFromSymbol(void* to, const T& variable, size_t bytes, size_t offset = 0,
+                                 cudaMemcpyKind kind = cudaMemcpyDeviceToHost) {
+  return cudaMemcpyFromSymbol(to, static_cast<const void*>(&variable), bytes, offset, kind);
+}
+
+template <class T>
+cudaError_t cudaMemcpyFromSymbolAsync(void* to, const T& variable, size_t bytes, size_t offset = 0,
+                                      cudaMemcpyKind kind = cudaMemcpyDeviceToHost,
+                                      cudaStream_t stream = nullptr) {
+  return cudaMemcpyFromSymbolAsync(to, static_cast<const void*>(&variable), bytes, offset, kind,
+                                   stream);
+}
+
+template <class T>
+cudaError_t cudaGetSymbolAddress(void** address, const T& variable) {
+  return cudaGetSymbolAddress(address, static_cast<const void*>(&variable));
+}
+
+template <class T>
+cudaError_t cudaGetSymbolSize(size_t* bytes, const T& variable) {
+  return cudaGetSymbolSize(bytes, static_cast<const void*>(&variable));
 }
 
 #endif

@@ -1,10 +1,11 @@
-"""torch.utils.cpp_extension's load and load_inline, without the wait.
+"""torch.utils.cpp_extension's load, load_inline and classes for setup.py, without the wait.
 
 The arguments are torch's. The module's `__fusejit_route__` says which route built it, and its
 `__fusejit_reason__` why. `routes`, or else FUSEJIT_EXTENSION_ROUTES, names those that may:
 
-    nvrtc   kernels through NVRTC, and host code against small headers that stand in for torch's
-    nvcc    nvcc, against the same headers
+    nvrtc   kernels through NVRTC, and host code against small headers: ours, or a few of torch's
+    hybrid  kernels through NVRTC, and host code against all the headers that it includes
+    nvcc    nvcc, for the sources that NVRTC cannot compile
     torch   torch's own build, with a warning
 """
 
@@ -12,25 +13,40 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fusejit._errors import FileError, InvalidArgumentError
+from fusejit._errors import InvalidArgumentError
 from fusejit._runtime.settings import StrPath
+from fusejit.cpp_extension._flags import split_words
 from fusejit.cpp_extension._request import (
     RefusalError,
     Request,
     Source,
     binding_code,
     inline_source,
-    read_source,
+    read_sources,
 )
 from fusejit.cpp_extension._routes import Loader, choose_routes
 
-__all__ = ["load", "load_inline"]
+if TYPE_CHECKING:
+    from fusejit.cpp_extension._setuptools import BuildExtension, CppExtension, CUDAExtension
+
+__all__ = ["BuildExtension", "CUDAExtension", "CppExtension", "load", "load_inline"]
 
 _originals: dict[str, Callable[..., Any]] = {}
-"""torch's two functions, once ours have taken their place."""
+"""torch's functions, once ours have taken their place."""
+_is_torchs_turn = ContextVar("_is_torchs_turn", default=False)
+
+
+def __getattr__(name: str) -> object:
+    """What a setup.py uses is slow to import."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fusejit.cpp_extension import _setuptools
+
+    return getattr(_setuptools, name)
 
 
 def load(
@@ -54,14 +70,8 @@ def load(
     """Builds an extension from files, or finds it in the cache, and gives its module."""
     arguments = dict(locals())
 
-    def read_sources() -> list[Source]:
-        paths = [sources] if isinstance(sources, str | os.PathLike) else sources
-        try:
-            return [read_source(path) for path in paths]
-        except OSError as error:
-            raise FileError(f"cannot read {error.filename}: {error.strerror}") from None
-
-    return _load(load, arguments, read_sources)
+    paths = [sources] if isinstance(sources, str | os.PathLike) else sources
+    return _load(load, arguments, lambda: read_sources(paths))
 
 
 def load_inline(
@@ -112,6 +122,16 @@ def load_inline(
     return _load(load_inline, arguments, join_sources)
 
 
+def _jit_compile(*arguments: Any, **options: Any) -> Any:
+    """torch's function of this name takes what load does, and its own load calls it."""
+    import inspect
+
+    original = _originals["_jit_compile"]
+    if _is_torchs_turn.get():
+        return original(*arguments, **options)
+    return load(**inspect.signature(original).bind(*arguments, **options).arguments)
+
+
 def _strings(label: str, given: object) -> list[str]:
     values = [given] if isinstance(given, str) else given
     if not isinstance(values, Sequence) or not all(isinstance(each, str) for each in values):
@@ -128,12 +148,12 @@ def _load(
         for option in ("sycl_sources", "with_sycl", "is_standalone"):
             if given.get(option):
                 raise RefusalError(f"{option} is given")
-        if not given["is_python_module"]:
-            raise RefusalError("is_python_module is False")
         sources = make_sources()
         folder, with_cuda = given["build_directory"], given["with_cuda"]
         flags = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
-        cflags, cuda_cflags, ldflags = (_strings(each, given[each] or []) for each in flags)
+        cflags, cuda_cflags, ldflags = (
+            split_words(_strings(each, given[each] or [])) for each in flags
+        )
         paths = [os.fspath(path).strip() for path in given["extra_include_paths"] or []]
         return Request(
             name=given["name"],
@@ -147,6 +167,7 @@ def _load(
             if with_cuda is None
             else bool(with_cuda),
             verbose=bool(given["verbose"]),
+            is_python_module=bool(given["is_python_module"]),
         )
 
     return Loader(given["name"], routes, lambda: _call_torch(function, given)).load(make_request)
@@ -162,4 +183,8 @@ def _call_torch(ours: Callable[..., Any], given: dict[str, Any]) -> Any:
     changed = {
         name: value for name, value in given.items() if value is not parameters[name].default
     }
-    return _originals.get(ours.__name__, getattr(cpp_extension, ours.__name__))(**changed)
+    before = _is_torchs_turn.set(True)
+    try:
+        return _originals.get(ours.__name__, getattr(cpp_extension, ours.__name__))(**changed)
+    finally:
+        _is_torchs_turn.reset(before)

@@ -1,4 +1,4 @@
-"""Runs a script, unedited, with torch's load and load_inline replaced by ours."""
+"""Runs a script, unedited, with torch's ways to build an extension replaced by ours."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ _USAGE = """usage: python -m fusejit.cpp_extension SCRIPT [ARGUMENT]...
 def _replace_torchs_functions() -> None:
     from torch.utils import cpp_extension as theirs
 
-    for name in cpp_extension.__all__:
+    ours = {name: getattr(cpp_extension, name) for name in [*cpp_extension.__all__, "_jit_compile"]}
+    for name, replacement in ours.items():
         cpp_extension._originals.setdefault(name, getattr(theirs, name))
-        setattr(theirs, name, getattr(cpp_extension, name))
+        setattr(theirs, name, replacement)
 
 
 def _main(arguments: list[str]) -> int:

@@ -3,19 +3,18 @@ headers. Where it cannot tell, the mistake is taken to be ours."""
 
 from __future__ import annotations
 
-import functools
 import os
 import re
-import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
 from fusejit._errors import CompileError
-from fusejit.cpp_extension._plan import EXTENSION, Plan
+from fusejit.cpp_extension._headers import own_words, python_headers
+from fusejit.cpp_extension._plan import Plan
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._snapshot import is_torchs
 from fusejit.cpp_extension._tools import ERROR_LINE, find_nvcc, toolkit_of_nvcc, toolkit_of_nvrtc
-from fusejit.cpp_extension._torch import torch_folder
+from fusejit.cpp_extension._torch import MACRO, torch_folder
 
 _PLACE = re.compile(r"(?P<file>[^\s:(]+)(?:\((?P<edg>\d+)\)|:(?P<gcc>\d+)(?::\d+)?): ")
 _MISSING_HEADER = re.compile(r"error: '?([^\s:']+)'?(?:: No such file| file not found)")
@@ -28,15 +27,6 @@ _UNDECLARED = re.compile(
     r"|undeclared identifier '(\w+)'"
 )
 _OF_LIBRARIES = re.compile(r"fusejit|\b(at|torch|c10|caffe2|py|pybind11|std|thrust|cub|fmt) *::")
-_MACRO_OF_TORCH = re.compile(
-    r"(TORCH|AT|ATEN|C10|CAFFE2?|PYBIND11|PY|THC?|CUDA_KERNEL|HAVE|SIZEOF)_\w+|Py\w+"
-    r"|D?CHECK(_[A-Z]{2})?|[DV]?LOG"
-)
-_ALWAYS_GIVEN = re.compile(r"TORCH_(EXTENSION_NAME|VERSION_(MAJOR|MINOR|PATCH))")
-
-
-def _python_headers() -> Path:
-    return Path(sysconfig.get_path("include"))
 
 
 def _toolkit_headers() -> tuple[Path, ...]:
@@ -60,22 +50,8 @@ def _search(folders: Iterable[Path], word: str, pattern: str) -> bool:
     return False
 
 
-@functools.cache
-def torch_defines(macro: str) -> bool:
-    if not _MACRO_OF_TORCH.fullmatch(macro) or _ALWAYS_GIVEN.fullmatch(macro):
-        return False
-    return _search([torch_folder() / "include", _python_headers()], macro, rf"define\s+{macro}\b")
-
-
 def _comes_with_torch(header: str) -> bool:
-    return is_torchs(header) or (_python_headers() / header).is_file()
-
-
-@functools.cache
-def _our_words() -> set[str]:
-    return {
-        w for path in EXTENSION.glob("include/**/*.h") for w in re.findall(r"\w+", path.read_text())
-    }
+    return is_torchs(header) or (python_headers() / header).is_file()
 
 
 def _could_come_with_torch(name: str, line: str, plan: Plan) -> bool:
@@ -91,7 +67,7 @@ def _could_come_with_torch(name: str, line: str, plan: Plan) -> bool:
     if (torch_folder() / f"include/ATen/ops/{name.rstrip('_')}.h").exists():
         return True
     system = [Path("/usr/include/c++"), *Path("/usr/include").glob("*/sys")]
-    if _search([torch_folder() / "include", _python_headers(), *system], name, rf"\b{name}\b"):
+    if _search([torch_folder() / "include", python_headers(), *system], name, rf"\b{name}\b"):
         return True
     exact = re.compile(rf"\b{name}\b".encode())
     tops = [Path("/usr/include"), *(_toolkit_headers() if plan.request.with_cuda else ())]
@@ -99,7 +75,7 @@ def _could_come_with_torch(name: str, line: str, plan: Plan) -> bool:
     return any(name.encode() in text and exact.search(text) for text in texts)
 
 
-def _is_users(log: str, plan: Plan) -> bool:
+def is_users(log: str, plan: Plan) -> bool:
     first = ERROR_LINE.search(log)
     place = _PLACE.match(first[0]) if first else None
     if first is None or place is None:
@@ -108,7 +84,7 @@ def _is_users(log: str, plan: Plan) -> bool:
         return not _comes_with_torch(missing[1]) and not os.environ.get("CUDNN_HOME")
     number = int(place["edg"] or place["gcc"])
     line = plan.snapshot.quote(place["file"], number)
-    if not set(filter(_MACRO_OF_TORCH.fullmatch, re.findall(r"\w+", line))) <= _our_words():
+    if not set(filter(MACRO.fullmatch, re.findall(r"\w+", line))) <= own_words():
         return False
     if undeclared := _UNDECLARED.search(first[0]):
         name = next(filter(None, undeclared.groups()))
@@ -119,26 +95,33 @@ def _is_users(log: str, plan: Plan) -> bool:
         # A type or macro that we lack can look like bad syntax.
         foreign = re.findall(r"\b(?:at|torch|c10|py|pybind11|std)(?:\s*::\s*\w+)+", around)
         names = {word for each in foreign for word in re.findall(r"\w+", each)}
-        names |= set(filter(_MACRO_OF_TORCH.fullmatch, re.findall(r"\w+", around)))
-        return bool(around) and names <= _our_words()
+        names |= set(filter(MACRO.fullmatch, re.findall(r"\w+", around)))
+        return bool(around) and names <= own_words()
     following = ERROR_LINE.search(log, first.end())
     report = log[: following.start() if following else len(log)]
     report = re.sub(r"^.*: In (function|lambda).*$", "", report, flags=re.MULTILINE)
-    is_foreign = any(map(_MACRO_OF_TORCH.fullmatch, re.findall(r"\w+", line)))
+    is_foreign = any(map(MACRO.fullmatch, re.findall(r"\w+", line)))
     is_unknown = re.search(
         r"not name a|not been declared|incomplete|declared void|not a (type|template)", first[0]
     )
     return bool(line) and not (is_foreign or is_unknown or _OF_LIBRARIES.search(report + line))
 
 
-def raise_if_users_mistake(refusal: RefusalError, plan: Plan) -> None:
-    """`refusal` is from compiling or loading sources that were not split."""
+def is_users_symbol(refusal: RefusalError, plan: Plan) -> bool:
+    undefined = re.fullmatch(r"undefined symbol: (?:\S+ )?([\w:]+)[(<].*", refusal.log)
+    if undefined is None or plan.ldflags:
+        return False
+    return not re.match(r"(at|c10|torch|caffe2|fusejit|std)::", undefined[1])
+
+
+def raise_if_users_mistake(refusal: RefusalError, plan: Plan, is_certain: bool = False) -> None:
+    """`refusal` is from compiling or loading sources that were not split. It `is_certain` if they
+    had all of torch's headers."""
     name = plan.request.name
-    if undefined := re.fullmatch(r"undefined symbol: (?:\S+ )?([\w:]+)[(<].*", refusal.log):
-        is_theirs = re.match(r"(at|c10|torch|caffe2|fusejit|std)::", undefined[1])
-        if not is_theirs and not plan.ldflags:
-            raise ImportError(f"{name}: {refusal.log} is declared, but defined nowhere", name=name)
-    elif _is_users(refusal.log, plan):
+    if is_users_symbol(refusal, plan):
+        raise ImportError(f"{name}: {refusal.log} is declared, but defined nowhere", name=name)
+    is_certain &= bool(refusal.log) and not _MISSING_HEADER.search(refusal.log)
+    if is_certain or is_users(refusal.log, plan):
         raise CompileError(
             f"Error building extension '{name}':\n{_with_origins(refusal.log, plan)}"
         )

@@ -1,67 +1,66 @@
-"""Our two routes: with the sources split between NVRTC and the host's compiler, and with nvcc."""
+"""One attempt to build an extension: by one route, against one set of headers."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from fusejit.cpp_extension import _kernels, _torch
-from fusejit.cpp_extension._blame import torch_defines
-from fusejit.cpp_extension._halves import Halves, make_halves
+from fusejit.cpp_extension import _torch
+from fusejit.cpp_extension._headers import Headers, own_words
 from fusejit.cpp_extension._host import Host
-from fusejit.cpp_extension._image import DeviceBinary, Image
+from fusejit.cpp_extension._image import Image
 from fusejit.cpp_extension._installed import Record
+from fusejit.cpp_extension._jobs import Jobs, results
+from fusejit.cpp_extension._library import Library
+from fusejit.cpp_extension._link import link
 from fusejit.cpp_extension._plan import Plan, search_path
 from fusejit.cpp_extension._probes import Probes
 from fusejit.cpp_extension._request import RefusalError, check_encoding
-from fusejit.cpp_extension._split import device_spelling
-from fusejit.cpp_extension._survey import Survey, installed_includes
-from fusejit.cpp_extension._tools import (
-    Toolkit,
-    find_cxx,
-    find_nvcc,
-    standard_folders,
-    toolkit_of_nvcc,
-    toolkit_of_nvrtc,
-)
+from fusejit.cpp_extension._snapshot import File, is_torchs
+from fusejit.cpp_extension._survey import Survey
+from fusejit.cpp_extension._tools import Toolkit, find_nvcc, toolkit_of_nvcc, toolkit_of_nvrtc
+from fusejit.cpp_extension._units import Built, SplitUnit, compile_cpp, compile_whole_cuda
 
 _OLDEST_FOR_NVRTC = 12080
-"""The first CUDA runtime that is documented to take a driver's handle in place of a kernel."""
+"""The first CUDA runtime that loads a cubin itself, and takes its kernels in place of nvcc's."""
 
 
-def build(plan: Plan, route: str) -> tuple[Image, str]:
+class Attempt(NamedTuple):
+    route: str
+    headers: Headers
+    may_split: bool = True
+    """On the route through nvcc, whether the sources that NVRTC can compile go to that."""
+
+
+def build(plan: Plan, attempt: Attempt) -> tuple[Image, str]:
     """Also gives what was read that the key does not cover, if anything."""
     try:
         with tempfile.TemporaryDirectory(prefix="fusejit-") as folder:
-            jobs = os.environ.get("MAX_JOBS", "")
-            count = int(jobs) if jobs.isdigit() and int(jobs) else len(os.sched_getaffinity(0)) + 2
-            pool = ThreadPoolExecutor(count)
+            jobs = Jobs(plan.request.verbose)
             try:
-                return _Build(plan, route, Path(folder), pool).run()
+                return _Build(plan, attempt, Path(folder), jobs).run()
             finally:
-                pool.shutdown(cancel_futures=True)
+                jobs.stop()
     except OSError as error:
         raise RefusalError(f"cannot use a scratch folder: {error}", is_lasting=False) from None
 
 
 def record_refused(plan: Plan) -> Record:
     """A change to one of these may let a route of ours build what none could."""
-    survey = _survey_sources(plan, "torch")
+    survey = Survey(plan.search_path("torch"))
+    survey.follow(_includes_of(plan, plan.snapshot.units))
     _follow_probes(survey, plan)
     return survey.record
 
 
-def _survey_sources(plan: Plan, route: str) -> Survey:
-    survey = Survey(plan.search_path(route))
-    survey.follow(_includes_of(file.text for file in plan.snapshot.files.values()))
-    return survey
+def _includes_of(plan: Plan, units: Iterable[str]) -> list[str]:
+    """torch's headers go with its version."""
+    names = {name for unit in units for name in plan.snapshot.includes_of(unit)}
+    return sorted(name for name in names if not is_torchs(name))
 
 
 def _follow_probes(survey: Survey, plan: Plan) -> Probes:
@@ -91,208 +90,183 @@ def _check_read_once(plan: Plan, installed: Iterable[str]) -> None:
         raise RefusalError(f"both the sources and an installed header include {min(twice)}")
 
 
-def _includes_of(texts: Iterable[str]) -> list[str]:
-    return [name for text in texts for name in installed_includes(text.encode("latin-1"))]
-
-
-def _check_sources(plan: Plan, words: set[str]) -> None:
+def _check_own_headers_suffice(plan: Plan) -> None:
     """Refuses what would build against our headers, and then not do what it does with torch's."""
-    files = plan.snapshot.files.values()
     options = [*plan.cflags.options, *plan.cuda_flags.host.options]
+    if not plan.request.is_python_module or not plan.request.links_python:
+        raise RefusalError("the extension is no module of this Python", about="headers")
     # Our tensors call Python, which other threads may not.
-    if "-fopenmp" in options and "omp" in words:
-        raise RefusalError("the extension runs threads, through OpenMP")
+    if "-fopenmp" in options and "omp" in plan.snapshot.words:
+        raise RefusalError("the extension runs threads, through OpenMP", about="headers")
     threads = (
         r"std *:: *(j?thread|async|execution)\b|pthread_create|cuda(LaunchHostFunc|StreamAddCall)"
     )
-    for file in files:
+    for file in plan.snapshot.files.values():
         if {"thread", "future"} & set(file.system_includes) or re.search(threads, file.text):
-            raise RefusalError(f"{file.source.name} runs code on other threads")
-        for name in file.tested:
-            if torch_defines(name):
-                raise RefusalError(f"{file.source.name} tests torch's macro {name}")
+            raise RefusalError(f"{file.source.name} runs code on other threads", about="headers")
+    for unit in plan.snapshot.units:
+        if name := _first_unknown(plan.snapshot.files[unit]):
+            raise RefusalError(
+                f"{plan.snapshot.files[unit].source.name} uses {name}", about="headers"
+            )
 
 
-def _respelled(macro: str) -> str:
-    return re.sub(r"\w+", lambda word: device_spelling(word[0]), macro)
+def _first_unknown(file: File) -> str | None:
+    """Of the names that a compiler would soon miss. Code after a condition may be dead."""
+    for header in file.system_includes:
+        if header == "Python.h" or header.startswith("torch/csrc/stable/"):
+            return header
+    code = re.sub(r"(?m)^[ \t]*#(?![ \t]*if)(.*\\\n)*.*", "", file.code)
+    names = re.findall(r"(?m)^(?:STABLE_)?TORCH_LIBRARY\w*|\bpy::\w+", code.partition("#")[0])
+    return next((name for name in names if name.removeprefix("py::") not in own_words()), None)
 
 
 class _Build:
-    def __init__(self, plan: Plan, route: str, folder: Path, pool: ThreadPoolExecutor) -> None:
-        self._plan, self._route, self._folder, self._pool = plan, route, folder, pool
+    def __init__(self, plan: Plan, attempt: Attempt, folder: Path, jobs: Jobs) -> None:
+        self._plan, self._attempt, self._jobs = plan, attempt, jobs
         self._snapshot = plan.snapshot
-        texts = [file.text for file in plan.snapshot.files.values()]
-        # An include alone is no use of a library.
-        words = set(re.findall(r"\w+", re.sub(r"#\s*include\s*<.*>", "", "\n".join(texts))))
-        _check_sources(plan, words)
+        if not attempt.headers.are_torchs:
+            _check_own_headers_suffice(plan)
         self._toolkit = self._find_toolkit() if plan.request.with_cuda else None
         if self._toolkit:
             _check_system_folders(plan, self._toolkit)
+        if plan.targets and attempt.may_split:
+            jobs.start_worker()
         self._survey = Survey(search_path(self._toolkit, plan.folders))
-        self._texts_for_nvrtc: set[str] = set()
-        self._other_texts: set[str] = set()
-        self._host = Host(plan, folder, self._toolkit, words)
+        self._host = Host(plan, attempt.headers, self._toolkit, folder, jobs)
 
     def _find_toolkit(self) -> Toolkit:
-        if self._route == "nvcc":
+        if self._attempt.route == "nvcc":
             return toolkit_of_nvcc(find_nvcc())
-        toolkit = toolkit_of_nvrtc()
-        if (
-            self._plan.targets
-            and min(toolkit.version, _torch.torch_cuda_version()) < _OLDEST_FOR_NVRTC
-        ):
-            raise RefusalError("CUDA is older than 12.8")
+        try:
+            toolkit = toolkit_of_nvrtc()
+            if self._plan.targets:
+                _check_version(toolkit)
+        except RefusalError as refusal:
+            refusal.about = "split"
+            raise
         return toolkit
 
-    def _write(self, subfolder: str, texts: dict[str, str]) -> Path:
-        folder = self._folder / subfolder
-        folder.mkdir()
-        for name, text in texts.items():
-            (folder / name).write_bytes(text.encode("latin-1"))
-        return folder
-
     def run(self) -> tuple[Image, str]:
+        survey = self._survey
+        survey.follow([*self._host.own_includes, *_includes_of(self._plan, self._snapshot.units)])
+        _follow_probes(survey, self._plan)
+        self._host.installed = survey.digest()
         try:
             return self._compile_and_link()
         except RefusalError as refusal:
             if refusal.log:
                 self._look_for_cause(refusal.log)
             raise
+        finally:
+            self._jobs.stop()
+            if survey.still_holds():
+                self._host.parts.store()
 
     def _look_for_cause(self, log: str) -> None:
         """Raises for the faults in installed headers that a compiler's log would not explain."""
-        survey = _survey_sources(self._plan, self._route)
-        for path, file in survey.files.items():
+        for path, file in self._survey.files.items():
             if path in log:
                 check_encoding(path, file.text)
-        _check_read_once(self._plan, survey.files)
+        _check_read_once(self._plan, self._survey.files)
 
     def _compile_and_link(self) -> tuple[Image, str]:
-        files, is_split = self._snapshot.files, self._route == "nvrtc"
-        self._nvrtc_flags = self._flags_for_nvrtc() if is_split else []
-        runtime = self._pool.submit(self._host.runtime)
-        plain = self._write("plain", {name: file.text for name, file in files.items()})
-        objects: list[Future[Path]] = []
-        binaries: list[Future[list[DeviceBinary]]] = []
-        for index, unit in enumerate(self._snapshot.units):
-            if not (is_split and files[unit].source.is_cuda):
-                self._other_texts.update(f.text for f in self._snapshot.files_of(unit).values())
-            if not files[unit].source.is_cuda:
-                objects.append(self._pool.submit(self._compile_cpp, plain, unit))
-            elif is_split:
-                objects.append(self._start_halves(index, binaries))
-            else:
-                objects.append(self._pool.submit(self._compile_with_nvcc, plain, unit))
+        host, jobs, files = self._host, self._jobs, self._snapshot.files
+        # Plain C++ goes first, since it is the soonest to show that the headers do not suffice.
+        units = sorted(self._snapshot.units, key=lambda unit: files[unit].source.is_cuda)
+        started = {unit: jobs.start(self._compile, unit) for unit in units}
+        shared = (
+            [jobs.start(host.launcher)] if self._plan.targets and self._attempt.may_split else []
+        )
+        if not host.headers.are_torchs:
+            shared.append(jobs.start(host.runtime))
+        results(list(started.values()))
+        built = [started[unit].result() for unit in self._snapshot.units]
 
-        standard = self._pool.submit(standard_folders, find_cxx())
-        library = self._host.link([each.result() for each in (*objects, runtime)], is_split)
-        found = [binary for each in binaries for binary in each.result()]
-        found.sort(key=lambda binary: self._plan.targets.index(binary.target))
-        untracked = [*sorted(self._host.untracked), *self._survey_headers(standard.result())]
+        binaries = None
+        if shared and self._plan.targets and self._attempt.may_split:
+            binaries = [binary for each in built for binary in each.binaries or ()]
+            binaries.sort(key=lambda binary: self._plan.targets.index(binary.target))
+        linking = jobs.start(link, host, [each.code for each in built], results(shared), binaries)
+        unrecorded = self._survey_headers()
+        library, unkeyed = linking.result()
+        untracked = [*sorted(unkeyed), *unrecorded]
         if not self._survey.still_holds():
             untracked.append("a header that changed during the build")
-        return Image(self._route, self._survey.record, library, found), ", ".join(untracked)
+        is_module = self._plan.request.is_python_module
+        return Image(self._attempt.route, self._survey.record, library, is_module), ", ".join(
+            untracked
+        )
 
-    def _survey_headers(self, standard: list[str]) -> list[str]:
+    def _compile(self, unit: str) -> Built:
+        if not self._snapshot.files[unit].source.is_cuda:
+            self._check_conditions(unit)
+            return compile_cpp(self._host, unit)
+        if self._attempt.route != "nvcc":
+            return self._split(unit)
+        if self._attempt.may_split:
+            try:
+                return self._split(unit)
+            except RefusalError as refusal:
+                if not refusal.is_lasting:
+                    raise
+        self._check_conditions(unit)
+        return compile_whole_cuda(self._host, unit)
+
+    def _split(self, unit: str) -> Built:
+        return SplitUnit(self._host, unit, self._check_nvrtc_reads_the_same).compile()
+
+    def _check_conditions(self, unit: str) -> None:
+        """Our headers lack most of torch's macros, so a condition might go the other way."""
+        files = self._snapshot.files_of(unit).values()
+        tested = {name for file in files for name in file.tested} - own_words()
+        tested = {
+            name for name in tested if not name.startswith(("TORCH_VERSION_", "TORCH_EXTENSION"))
+        }
+        tested = set(filter(_torch.MACRO.fullmatch, tested))
+        if self._host.headers.are_torchs or not tested:
+            return
+        library = Library(self._host, self._snapshot.files[unit].source.is_cuda)
+        for header in filter(is_torchs, self._snapshot.includes_of(unit)):
+            for name in sorted(tested & library.macros_of(header).keys()):
+                raise RefusalError(f"{unit} tests torch's macro {name}", about="headers")
+
+    def _survey_headers(self) -> list[str]:
         """Gives what cannot be recorded."""
-        survey = self._survey
-        survey.follow(_includes_of(self._texts_for_nvrtc))
-        if survey.opaque:
-            raise RefusalError(f"{survey.opaque[0]} reads a file without spelling out its name")
-        if self._texts_for_nvrtc and self._plan.folders:
-            _follow_probes(survey, self._plan)
-            self._check_toolkit_suffices()
-        survey.follow([*self._host.own_includes, *_includes_of(self._other_texts)])
-        survey.add(self._host.read, standard)
-        for path in self._host.read & survey.files.keys():
+        survey, read = self._survey, self._host.read
+        survey.add(read, self._host.standard_folders)
+        for path in read & survey.files.keys():
             check_encoding(path, survey.files[path].text)
-        _check_read_once(self._plan, self._host.read)
+        _check_read_once(self._plan, read)
         probes = _follow_probes(survey, self._plan)
         if askers := (probes.indirect | probes.unknown) & self._snapshot.files.keys():
             raise RefusalError(f"{min(askers)} reads a file without spelling out its name")
         return [f"the header that {path} asks for" for path in sorted(probes.unknown)]
 
-    def _check_toolkit_suffices(self) -> None:
-        """NVRTC searches no other folder, so none may have a header of its own for the kernels."""
+    def _check_nvrtc_reads_the_same(self, includes: Collection[str]) -> None:
+        """NVRTC searches only its toolkit, so no other folder may have a header for the kernels."""
         assert self._toolkit is not None
-        files, toolkit = self._survey.files, self._toolkit.include_dirs
-        given = {f"{each}/" for folders in self._plan.folders_for[True] for each in folders}
+        given = tuple(f"{each}/" for folders in self._plan.folders_for[True] for each in folders)
+        if not self._survey.opaque and not any(
+            path.startswith(given) for path in self._survey.files
+        ):
+            return
+        survey = Survey(search_path(self._toolkit, self._plan.folders))
+        survey.follow(name for name in includes if not name.startswith("fusejit/"))
+        if survey.opaque:
+            problem = f"{survey.opaque[0]} reads a file without spelling out its name"
+            raise RefusalError(problem, about="split")
+        if self._plan.folders:
+            _follow_probes(survey, self._plan)
+        files, toolkit = survey.files, self._toolkit.include_dirs
         for path, file in files.items():
             if path.removesuffix(file.name) in given:
                 seen = (files.get(f"{folder}/{file.name}") for folder in toolkit)
                 if next(filter(None, seen), None) != file:
-                    raise RefusalError(f"the kernels may include {path}, where NVRTC does not look")
+                    problem = f"the kernels may include {path}, where NVRTC does not look"
+                    raise RefusalError(problem, about="split")
 
-    def _compile_cpp(self, folder: Path, unit: str) -> Path:
-        files = self._snapshot.files_of(unit).values()
-        needs_torch = any(name.startswith("fusejit/") for f in files for name in f.system_includes)
-        try:
-            return self._host.compile(folder, unit, self._plan.cflags, needs_torch)
-        except RefusalError as refusal:
-            refusal.is_about_plain_cpp = True
-            raise
 
-    def _cuda_macros(self) -> list[str]:
-        return [*_torch.CUDA_MACROS, *self._plan.cuda_flags.host.macros]
-
-    def _compile_with_nvcc(self, folder: Path, unit: str) -> Path:
-        flags, host = self._plan.cuda_flags, self._host
-        command = [find_nvcc(), *host.own_macros, *host.module_macros, *self._cuda_macros()]
-        command += [*host.folders(unit), "--expt-relaxed-constexpr", "-Xcompiler", "-fPIC"]
-        if not flags.values("-arch", "--gpu-architecture", "-gencode", "--generate-code"):
-            command += [f"-gencode=arch=compute_{t.arch},code={t}" for t in self._plan.targets]
-        if not flags.values("-std", "--std"):
-            command.append(_torch.standard_flag())
-        if os.environ.get("CC") and not flags.values("-ccbin", "--compiler-bindir"):
-            command += ["-ccbin", os.environ["CC"]]
-        return host.make_object([*command, *flags.for_nvcc()], folder, unit)
-
-    def _flags_for_nvrtc(self) -> list[str]:
-        """Called before any compiler starts, since it may refuse."""
-        flags = self._plan.cuda_flags.for_nvrtc()
-        if not any(flag.startswith("--std=") for flag in flags):
-            flags.append(_torch.standard_flag())
-        macros: dict[str, str] = {}
-        for macro in [*self._host.own_macros, *self._host.module_macros, *self._cuda_macros()]:
-            macros[macro[2:].partition("=")[0]] = _respelled(macro)
-        return [*flags, *(macro for macro in macros.values() if macro.startswith("-D"))]
-
-    def _start_halves(self, index: int, binaries: list[Future[list[DeviceBinary]]]) -> Future[Path]:
-        assert self._toolkit is not None
-        flags = replace(self._plan.cuda_flags.host, macros=self._cuda_macros())
-        split = functools.partial(make_halves, index, self._snapshot, flags.macros, self._toolkit)
-        halves = split(())
-        self._other_texts.update(halves.host.values())
-        folder, unit = self._write(f"host{index}", halves.host), self._snapshot.units[index]
-        host_object = self._pool.submit(self._host.compile, folder, unit, flags, True)
-        for arch in dict.fromkeys(target.arch for target in self._plan.targets):
-            binaries.append(
-                self._pool.submit(self._compile_device, halves, split, arch, host_object)
-            )
-        return host_object
-
-    def _compile_device(
-        self,
-        halves: Halves,
-        split: Callable[[Iterable[str]], Halves],
-        arch: str,
-        host: Future[Path],
-    ) -> list[DeviceBinary]:
-        """Only the host's compiler knows which instances of a template are launched. Where their
-        names say so, NVRTC need not wait for it."""
-        compiled, device = None, halves.device
-        if halves.certain_kernels:
-            with contextlib.suppress(RefusalError):  # One is overloaded, or in a dead branch.
-                compiled = _kernels.compile_kernels(
-                    device, self._nvrtc_flags, arch, halves.certain_kernels
-                )
-        kernels = _kernels.needed_kernels(host.result())
-        if not kernels:
-            return []
-        if compiled is None or not _kernels.covers(compiled, kernels):
-            expressions = [kernel.expression for kernel in kernels]
-            device = split(re.findall(r"\w+", " ".join(expressions))).device
-            compiled = _kernels.compile_kernels(device, self._nvrtc_flags, arch, expressions)
-        self._texts_for_nvrtc.update(device.values())
-        targets = [target for target in self._plan.targets if target.arch == arch]
-        return [_kernels.binary_of(compiled, kernels, target) for target in targets]
+def _check_version(toolkit: Toolkit) -> None:
+    if min(toolkit.version, _torch.torch_cuda_version()) < _OLDEST_FOR_NVRTC:
+        raise RefusalError("CUDA is older than 12.8")

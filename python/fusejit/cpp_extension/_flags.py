@@ -22,7 +22,10 @@ _HOST_REFUSED = (
     r"|sanitize|openacc|syntax-only|no-(pic|PIC))|-m(32|x32)|-D_GLIBCXX_DEBUG"
 )
 
+OWN_INSTANCES = ("-static-global-template-stub", "--static-global-template-stub")
+
 _NVCC_TAKES_A_VALUE = {
+    *OWN_INSTANCES,
     *_FOLDERS,
     *_MACROS,
     *"-l -L -O -std --std --optimize -Xcompiler --compiler-options -Xptxas --ptxas-options".split(),
@@ -31,6 +34,7 @@ _NVCC_TAKES_A_VALUE = {
     *"-maxrregcount --maxrregcount -ccbin --compiler-bindir -diag-suppress --diag-suppress".split(),
     *"-default-stream --default-stream -rdc --relocatable-device-code -Werror --Werror".split(),
 }
+_ONLY_THE_HOSTS = r"-(f(?!orward|atbin|device|random)|m(arch|tune|avx|sse)|W(?!no-deprecated-gpu))"
 _NVCC_REFUSED = (
     r"--?(include|pre-include|optf|options-file|rdc|relocatable-device-code|dc|device-c|dlto|dlink"
     r"|apply-controls|cudart|x)"
@@ -90,7 +94,8 @@ class HostFlags:
             elif not re.fullmatch(_FOR_THE_LINKER, name):
                 if not re.fullmatch(_HOST_ALLOWED, flag):
                     raise RefusalError(f"the flag {flag} is not supported")
-                self.options.append(flag)
+                if not flag.startswith("-fdiagnostics-"):  # Messages are read.
+                    self.options.append(flag)
 
 
 @dataclass
@@ -103,7 +108,10 @@ class CudaFlags:
     """All but the macros and folders, as they were given."""
 
     def read(self, words: Sequence[str]) -> None:
+        forwards = any(word.lstrip("-").startswith("forward-unknown") for word in words)
         for name, value in _options(words, _NVCC_TAKES_A_VALUE):
+            if forwards and value is None and re.match(_ONLY_THE_HOSTS, name):
+                name, value = "-Xcompiler", name
             if re.fullmatch(_NVCC_REFUSED, name.partition("=")[0]) or not name.startswith("-"):
                 raise RefusalError(f"the nvcc flag {name} is not supported")
             if name in _FOLDERS:
@@ -129,6 +137,12 @@ class CudaFlags:
 
     def values(self, *names: str) -> list[str]:
         return [value or "" for name, value in self.options if name in names]
+
+    def implied_macros(self) -> list[str]:
+        """Those that nvcc defines for these options."""
+        names = {name.lstrip("-").removeprefix("expt-") for name, _ in self.options}
+        implied = {"extended-lambda": "EXTENDED_LAMBDA", "G": "DEBUG", "device-debug": "DEBUG"}
+        return [f"-D__CUDACC_{implied[name]}__" for name in sorted(names & implied.keys())]
 
     def for_nvcc(self) -> list[str]:
         return [word for option in self.options for word in option if word is not None]
@@ -161,6 +175,7 @@ _NVRTC_SPELLINGS = {
 _LEAVES_KERNELS_ALONE = (
     r"(O|optimize|arch|gpu-architecture|gencode|generate-code|t|threads|diag-suppress|Xfatbin)=.*"
     r"|(Xcompiler|compiler-options)=(?!.*-[DU]|.*-f(un)?signed-char).*|Xcudafe=--diag_suppress.*"
+    r"|static-global-template-stub=.*"
     r"|default-stream=(legacy|null)|(expt-)?(relaxed-constexpr|extended-lambda)|g|debug|m64|w"
-    r"|disable-warnings|Wno-[\w-]+|allow-unsupported-compiler|res-usage|resource-usage"
+    r"|disable-warnings|Wno-[\w-]+|allow-unsupported-compiler|forward-unknown-(opts|to-host-compiler)|res-usage|resource-usage"
 )

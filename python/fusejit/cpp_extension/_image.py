@@ -2,41 +2,33 @@
 
 It is a zip archive:
 
-    about.json    the route, the reason, the installed headers, and each binary's target and kernels
-    module.so     the host code; absent if the extension is left to torch
-    N.bin         the Nth device binary, a cubin or PTX; only on the route through NVRTC
+    about.json    the route, the reason, the installed headers, and whether it is a module
+    module.so     the library, with its kernels; empty if the extension is left to torch
 """
 
 from __future__ import annotations
 
 import ctypes
-import functools
+import hashlib
+import importlib.util
 import io
 import itertools
 import json
 import os
+import sys
 import zipfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
 
 from fusejit import _native
-from fusejit._errors import DriverError
 from fusejit.cpp_extension._installed import Record
 from fusejit.cpp_extension._request import RefusalError
-from fusejit.cpp_extension._targets import Target, visible_devices
 
-
-@dataclass
-class DeviceBinary:
-    target: Target
-    code: bytes
-    kernels: dict[str, tuple[str, list[int]]]
-    """By the name that the host code knows it by, each kernel's symbol and parameter sizes."""
-
-    @functools.cached_property
-    def library(self) -> int:
-        return _native.load_library(self.code)
+_opened = itertools.count()
+_with_operators: dict[bytes, ModuleType | str] = {}
+_names: set[str] = set()
+"""Those that modules have been made under."""
 
 
 @dataclass
@@ -44,90 +36,80 @@ class Image:
     route: str
     installed: Record
     library: bytes = b""
-    binaries: list[DeviceBinary] = field(default_factory=list)
-    """For each unit, the best target comes first."""
+    is_python_module: bool = True
     reason: str = ""
     tools: str = ""
     """Those that built it, or refused to."""
 
     def encode(self) -> bytes:
-        binaries = [{"target": str(each.target), "kernels": each.kernels} for each in self.binaries]
-        about = {"route": self.route, "reason": self.reason, "tools": self.tools}
-        lists = {"installed": self.installed, "binaries": binaries}
-        members = {
-            "about.json": json.dumps(about | lists).encode(),
-            "module.so": self.library,
-            **{f"{index}.bin": each.code for index, each in enumerate(self.binaries)},
-        }
+        about = {name: value for name, value in vars(self).items() if name != "library"}
         data = io.BytesIO()
         with zipfile.ZipFile(data, "w") as archive:
-            for name, content in members.items():
-                archive.writestr(zipfile.ZipInfo(name), content)
+            archive.writestr(zipfile.ZipInfo("about.json"), json.dumps(about))
+            archive.writestr(zipfile.ZipInfo("module.so"), self.library)
         return data.getvalue()
 
     @staticmethod
     def decode(data: bytes) -> Image:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            about = json.loads(archive.read("about.json"))
-            binaries = [
-                DeviceBinary(
-                    Target.parse(each["target"]), archive.read(f"{n}.bin"), each["kernels"]
-                )
-                for n, each in enumerate(about["binaries"])
-            ]
-            library = archive.read("module.so")
-        return Image(
-            about["route"], about["installed"], library, binaries, about["reason"], about["tools"]
-        )
-
-    def open(self, name: str) -> ModuleType:
-        bind = _open_library(name, self.library).fusejit_bind
-        bind.argtypes, bind.restype = [ctypes.py_object, ctypes.py_object], None
-        module = ModuleType(name)
-        try:
-            bind(module, self._enrol)
-        except Exception as error:
-            raise RefusalError(f"the module did not start: {error}", is_lasting=False) from error
-        return module
-
-    def _enrol(self, kernel: str, sizes: Sequence[int]) -> Callable[[int], int]:
-        choices = [binary for binary in self.binaries if kernel in binary.kernels]
-        if not choices or any(list(sizes) != each.kernels[kernel][1] for each in choices):
-            raise RefusalError(f"host and device disagree about {_native.demangle(kernel)}")
-
-        def find_handle(device: int) -> int:
-            arch = visible_devices()[device]
-            for binary in choices:
-                if binary.target.runs_on(arch):
-                    return _native.find_kernel(binary.library, binary.kernels[kernel][0])
-            built = " and ".join(str(binary.target) for binary in choices)
-            raise DriverError(
-                f"the extension was built for {built}, and device {device} is {arch};"
-                " add it to TORCH_CUDA_ARCH_LIST, or unset that"
+            return Image(
+                library=archive.read("module.so"), **json.loads(archive.read("about.json"))
             )
 
-        return find_handle
+    def open(self, name: str) -> ModuleType | str:
+        """From memory, so that it is the bytes that were checked, and needs no folder that can run.
+        As in torch, a library that is no module gives its path."""
+        if b"\0libtorch_cpu.so\0" not in self.library:
+            return self._open(name)
+        # It may register operators, and torch ends the process if that happens twice.
+        identity = hashlib.sha256(self.library).digest()
+        if identity not in _with_operators:
+            _with_operators[identity] = self._open(name)
+        return _with_operators[identity]
+
+    def _open(self, name: str) -> ModuleType | str:
+        with open(_native.memory_file(name[:200]), "wb") as file:
+            file.write(self.library)
+            file.flush()
+            descriptor = file.fileno() if self.is_python_module else os.dup(file.fileno())
+            # dlopen answers a path that it has seen with the same library, and descriptors are
+            # reused. So each path also spells a number, in parts that lead nowhere.
+            detour = f"{next(_opened):b}".replace("0", "/").replace("1", "./")
+            path = f"{os.path.realpath('/proc/self')}/fd/{detour}{descriptor}"
+            _open_library(path)
+            return _make_module(name, path) if self.is_python_module else path
 
 
-_opened = itertools.count()
+def _open_library(path: str) -> None:
+    try:
+        ctypes.PyDLL(path)
+    except OSError as error:
+        raise refusal_to_load(str(error).removeprefix(f"{path}: ")) from None
 
 
-def _open_library(name: str, code: bytes) -> ctypes.PyDLL:
-    """From memory, so that it is the bytes that were checked, and needs no folder that can run."""
-    with open(_native.memory_file(name[:200]), "wb") as file:
-        file.write(code)
-        file.flush()
-        # dlopen answers a path that it has seen with the same library, and descriptors are reused.
-        # So each path also spells a number, in parts that lead nowhere.
-        detour = f"{next(_opened):b}".replace("0", "/").replace("1", "./")
-        path = f"{os.path.realpath('/proc/self')}/fd/{detour}{file.fileno()}"
-        try:
-            return ctypes.PyDLL(path)
-        except OSError as error:
-            problem = str(error).removeprefix(f"{path}: ")
+def refusal_to_load(problem: str) -> RefusalError:
     start, mark, symbol = problem.partition("undefined symbol: ")
-    if symbol.startswith("__wrap_"):
-        raise RefusalError(f"{symbol.removeprefix('__wrap_')} needs kernels that nvcc built")
     if symbol.startswith("_Z"):
         problem = start + mark + (_native.demangle(symbol) or symbol)
-    raise RefusalError(problem, log=problem, is_lasting=bool(mark))
+    return RefusalError(problem, log=problem, is_lasting=bool(mark))
+
+
+def _make_module(name: str, path: str) -> ModuleType:
+    # pybind11 answers a name that it has seen with the same module.
+    unique = f"fusejit_{next(_opened)}.{name}" if name in _names else name
+    _names.add(name)
+    loader, earlier = ExtensionFileLoader(unique, path), sys.modules.get(name)
+    spec = importlib.util.spec_from_loader(unique, loader)
+    assert spec is not None
+    spec.has_location = False  # The file is gone once it is loaded.
+    try:
+        module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    except Exception as error:
+        raise RefusalError(f"the module did not start: {error}", is_lasting=False) from error
+    module.__name__ = name
+    vars(module).pop("__file__", None)
+    # Scripts import an extension by its name. That must not hide another module.
+    is_free = earlier is None or hasattr(earlier, "__fusejit_route__")
+    sys.modules[name] = earlier if earlier and not is_free else module
+    return module

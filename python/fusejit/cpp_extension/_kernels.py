@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from fusejit import _native
 from fusejit._errors import CompileError, InvalidArgumentError, NoCompilerError
-from fusejit.cpp_extension._image import DeviceBinary
+from fusejit._runtime.settings import configure, settings
 from fusejit.cpp_extension._plan import EXTENSION
 from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._targets import Target
 from fusejit.cpp_extension._tools import refusal_from
 
-_DEVICE_HEADERS = ("device_half.h", "atomic.h", "aten/accessor.h", "aten/narrow.h", "aten/macros.h")
+_DEVICE_HEADERS = """device_half.h torch_on_device.h atomic.h aten/accessor.h aten/narrow.h
+    aten/macros.h""".split()
+_NEED_NVCCS_KERNELS = re.compile(
+    rb"\0(cuda(?:FuncSetSharedMemConfig|FuncGetName|FuncGetParamInfo|GetKernel|GetFuncBySymbol"
+    rb"|OccupancyAvailableDynamicSMemPerBlock|OccupancyMaxPotentialClusterSize|GraphAddNode"
+    rb"|GraphAddKernelNode|Graph\w*KernelNode[GS]etParams|Graph\w+Symbol|Launch\w*_ptsz))\0"
+)
 
 
 class Kernel(NamedTuple):
@@ -24,32 +31,54 @@ class Kernel(NamedTuple):
     """The mangled name of its fusejit_kernel type."""
     name: str
     signature: str
+    sizes: list[int]
+    """Of its parameters, on the host."""
 
-    @property
-    def expression(self) -> str:
-        return f"static_cast<{self.signature}>({self.name})"
+    def expression(self, overloaded: Collection[str]) -> str:
+        if self.name.partition("<")[0].rpartition("::")[2] in overloaded:
+            return f"static_cast<{self.signature}>({self.name})"
+        return self.name
 
 
 class Compiled(NamedTuple):
     cubin: bytes
     ptx: bytes
-    kernels: dict[str, tuple[str, list[int]]]
-    """By the expression that named it."""
+    symbols: list[tuple[str, list[int]]]
+    """For each expression, with the sizes of its parameters."""
+
+    def encode(self) -> bytes:
+        return json.dumps([len(self.cubin), self.symbols]).encode() + b"\n" + self.cubin + self.ptx
+
+    @staticmethod
+    def decode(data: bytes) -> Compiled:
+        head, _, code = data.partition(b"\n")
+        size, symbols = json.loads(head)
+        return Compiled(code[:size], code[size:], symbols)
 
 
-def needed_kernels(host_object: Path) -> list[Kernel]:
-    markers = set(re.findall(rb"_ZTS(14fusejit_kernelI[^\0]+)", host_object.read_bytes()))
-    return [_read_marker(marker.decode()) for marker in sorted(markers)]
+class DeviceBinary(NamedTuple):
+    target: Target
+    code: bytes
+    symbols: dict[str, str]
+    """By the name that the host code knows each by."""
+
+
+def needed_kernels(host_object: bytes) -> list[Kernel]:
+    if used := _NEED_NVCCS_KERNELS.search(host_object):
+        raise RefusalError(f"{used[1].decode()} needs kernels that nvcc built", about="split")
+    markers = set(re.findall(rb"_ZTS(14fusejit_kernelI[^\0]+)", host_object))
+    return sorted((_read_marker(marker.decode()) for marker in markers), key=lambda k: k.name)
 
 
 def _read_marker(marker: str) -> Kernel:
-    """It reads `fusejit_kernel<0, void (*)(float*), &(void ns::k<float>(float*))>`."""
+    """It reads `fusejit_kernel<0, void (*)(float*), &(void ns::k<float>(float*)), 8ul>`."""
     text = (_native.demangle(marker) or "").replace("(anonymous namespace)::", "")
     found = re.fullmatch(r"fusejit_kernel<\d+, (.*?) ?>", text)
-    if found is None:
-        raise RefusalError(f"the kernel {marker} has a name that cannot be read")
-    signature, address = _split_outside_brackets(found[1], ",")
-    return Kernel(marker, _function_in(address), signature)
+    if found is None or re.search(r"\{(lambda|unnamed)", text):
+        problem = f"a kernel's name cannot be written in C++: {text or marker}"
+        raise RefusalError(problem[:300], about="split")
+    signature, address, *sizes = _split_outside_brackets(found[1], ",")
+    return Kernel(marker, _function_in(address), signature, [int(n.rstrip("ul")) for n in sizes])
 
 
 def _split_outside_brackets(text: str, separator: str) -> list[str]:
@@ -82,26 +111,13 @@ def _own_headers() -> list[tuple[str, bytes]]:
 
 
 def compile_kernels(
-    files: dict[str, str], flags: list[str], arch: str, expressions: list[str]
+    nvrtc: Path, name: str, text: str, flags: list[str], arch: str, expressions: list[str]
 ) -> Compiled:
-    if arch.endswith("f"):
-        raise RefusalError(f"sm_{arch} is for a family of GPUs")
-    texts = [(name, text.encode("latin-1")) for name, text in files.items()]
+    """For a worker."""
+    if settings()["nvrtc"] != nvrtc:
+        configure(nvrtc=nvrtc)
+    files = [(name, text.encode("latin-1")), *_own_headers()]
     try:
-        cubin, ptx, kernels = _native.compile_kernels(
-            texts + _own_headers(), flags, f"sm_{arch}", expressions
-        )
+        return Compiled(*_native.compile_kernels(files, flags, f"sm_{arch}", expressions))
     except (CompileError, InvalidArgumentError, NoCompilerError) as error:
         raise refusal_from(str(error), str(error).splitlines()[0]) from None
-    return Compiled(cubin, ptx, dict(zip(expressions, kernels, strict=True)))
-
-
-def covers(compiled: Compiled, kernels: Sequence[Kernel]) -> bool:
-    """A bare name compiles only if it is not overloaded, so then it names the same kernel."""
-    return all(kernel.name.replace(" ", "") in compiled.kernels for kernel in kernels)
-
-
-def binary_of(compiled: Compiled, kernels: Sequence[Kernel], target: Target) -> DeviceBinary:
-    found = compiled.kernels
-    symbols = {k.marker: found.get(k.expression) or found[k.name.replace(" ", "")] for k in kernels}
-    return DeviceBinary(target, compiled.ptx if target.is_ptx else compiled.cubin, symbols)

@@ -89,14 +89,16 @@ class Plan:
 
         self.request = request
         self.cflags = HostFlags()
-        self.cflags.read(split_words(request.cflags))
-        self.ldflags = split_words(request.ldflags)
+        self.cflags.read(request.cflags)
+        self.ldflags = list(request.ldflags)
         self.cuda_flags = CudaFlags()
         if has_cuda_source:
             before, after = (
                 os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND")
             )
-            self.cuda_flags.read(split_words([before, *request.cuda_cflags, after]))
+            self.cuda_flags.read(
+                [*split_words([before]), *request.cuda_cflags, *split_words([after])]
+            )
         self.targets = choose_targets(self.cuda_flags) if has_cuda_source else []
 
         self.snapshot = Snapshot(request.build_directory)
@@ -171,6 +173,8 @@ class Plan:
             "python": python_tag(),
             "fusejit": own_digest(),
         }
+        if not self.request.is_python_module:
+            fields["module"] = "none"
         if any("=native" in word for word in [*self.cflags.options, *cuda.host.options]):
             fields["processor"] = _processor()
         given = [(each.folders, each.system_folders) for each in (self.cflags, cuda.host)]

@@ -4,24 +4,46 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from fusejit._errors import CompileError
+from fusejit._errors import CompileError, FileError
+
+About = Literal["split", "device half", "host half", "unsplit source", "headers", "all"]
+"""What failed, which tells the other ways to build that are worth trying."""
+
+
+NO_REFUSAL = "it is the fastest route allowed"
 
 
 class RefusalError(Exception):
     """A route cannot build the extension. The message is one line that says why."""
 
-    def __init__(self, reason: str, *, log: str = "", is_lasting: bool = True) -> None:
+    def __init__(
+        self, reason: str, *, log: str = "", is_lasting: bool = True, about: About = "all"
+    ) -> None:
         super().__init__(reason)
         self.log = log
         """All that a compiler said."""
         self.is_lasting = is_lasting
         """Whether the same tools would always refuse, which a full disk does not mean."""
-        self.is_about_plain_cpp = False
-        """Whether a C++ source failed, which both of our routes compile alike."""
+        self.about = about
+
+
+class Refusals(dict[str, RefusalError]):
+    """The last of each route."""
+
+    def explain(self, chosen: str = "") -> str:
+        routes_by_reason: dict[str, list[str]] = {}
+        for route, refusal in self.items():
+            if route != chosen:
+                routes_by_reason.setdefault(str(refusal), []).append(route)
+        reasons = [f"not {' or '.join(r)}: {why}" for why, r in routes_by_reason.items()]
+        if chosen in self:
+            reasons.append(f"with torch's headers, and not ours: {self[chosen]}")
+        return "; ".join(reasons) or NO_REFUSAL
 
 
 @dataclass(frozen=True)
@@ -41,12 +63,16 @@ class Request:
     name: str
     sources: list[Source]
     cflags: Sequence[str]
+    """Here and below, the words that a compiler gets."""
     cuda_cflags: Sequence[str]
     ldflags: Sequence[str]
     include_paths: list[Path]
     build_directory: Path | None
     with_cuda: bool
     verbose: bool
+    is_python_module: bool = True
+    links_python: bool = True
+    """False if it keeps to Python's limited API, and so uses none of torch's bindings."""
 
 
 def _as_source_text(data: bytes) -> str:
@@ -70,6 +96,13 @@ def read_source(path: str | os.PathLike[str]) -> Source:
     data = whole.read_bytes()
     check_encoding(whole, data)
     return Source(whole.name, _as_source_text(data), whole)
+
+
+def read_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
+    try:
+        return [read_source(path) for path in paths]
+    except OSError as error:
+        raise FileError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def inline_source(name: str, head: str, label: str, parts: Sequence[str], tail: str = "") -> Source:

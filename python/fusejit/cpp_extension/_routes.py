@@ -18,16 +18,16 @@ from fusejit._runtime.settings import settings
 from fusejit.cpp_extension._image import Image
 from fusejit.cpp_extension._installed import changes_since
 from fusejit.cpp_extension._plan import Key, Plan
-from fusejit.cpp_extension._request import RefusalError, Request
+from fusejit.cpp_extension._request import NO_REFUSAL, RefusalError, Refusals, Request
 from fusejit.cpp_extension._tools import describe_cxx, find_cxx, identify_tools
 
-ROUTES = ("nvrtc", "nvcc", "torch")
+ROUTES = ("nvrtc", "hybrid", "nvcc", "torch")
 _LEFT_TO_TORCH = "it was left to torch's own build, which fusejit does not keep"
 
 
 class _Loaded(NamedTuple):
     image: Image
-    module: ModuleType
+    module: ModuleType | str
 
 
 _modules: dict[tuple[tuple[str, bytes], ...], _Loaded] = {}
@@ -63,7 +63,9 @@ def choose_routes(given: str | Sequence[str] | None) -> list[str]:
     given = os.environ.get(origin) or ROUTES if given is None else given
     names = given.replace(",", " ").split() if isinstance(given, str) else list(given)
     if not names or not set(names) <= set(ROUTES):
-        raise InvalidArgumentError(f"{origin} is {given!r}; name some of nvrtc, nvcc and torch")
+        raise InvalidArgumentError(
+            f"{origin} is {given!r}; name some of nvrtc, hybrid, nvcc and torch"
+        )
     return [route for route in ROUTES if route in names]
 
 
@@ -81,6 +83,15 @@ def _warn(message: str) -> None:
     warnings.warn(f"fusejit: {message}", RuntimeWarning, stacklevel=ours + 1)
 
 
+def warn_left_to_torch(name: str, reason: str) -> None:
+    _warn(f"{name} is left to torch's own build, which is slow; {reason}")
+
+
+def refused_error(name: str, refusals: Refusals) -> CompileError:
+    log = [refusal.log for refusal in refusals.values()][-1]
+    return CompileError(f"Error building extension '{name}': {refusals.explain()}\n{log}".rstrip())
+
+
 class Loader:
     """One call of load or load_inline."""
 
@@ -88,7 +99,7 @@ class Loader:
         self._name = name
         self._routes = routes
         self._with_torch = with_torch
-        self._refusals: dict[str, RefusalError] = {}
+        self._refusals = Refusals()
 
     def load(self, make_request: Callable[[], Request]) -> Any:
         if self._routes == ["torch"]:
@@ -96,7 +107,7 @@ class Loader:
         try:
             plan = Plan(make_request())
         except RefusalError as refusal:
-            self._refusals = {route: refusal for route in self._routes if route != "torch"}
+            self._refusals.update({route: refusal for route in self._routes if route != "torch"})
         else:
             return self._find_or_build(plan)
         return self._leave_to_torch(self._reason())
@@ -196,37 +207,23 @@ class Loader:
 
     def _build(self, plan: Plan) -> tuple[_Loaded, str] | None:
         """None if no route of ours builds it. Also gives what it read that cannot be tracked."""
-        from fusejit.cpp_extension import _blame, _builds  # A warm load needs neither.
+        from fusejit.cpp_extension._attempts import build_first  # A warm load does not need it.
 
-        for route in self._routes:
-            if route == "torch":
-                break
-            try:
-                image, untracked = _builds.build(plan, route)
-                image.reason = self._reason() or "it is the fastest route allowed"
-                module = image.open(self._name)
-            except RefusalError as refusal:
-                self._refusals[route] = refusal
-                is_last = refusal.is_about_plain_cpp or not plan.targets
-                if is_last or route == "nvcc":
-                    _blame.raise_if_users_mistake(refusal, plan)
-                if is_last:
-                    break
-                continue
-            return _Loaded(image, _label(module, route, image.reason)), untracked
-        return None
+        built = build_first(
+            plan, self._routes, self._refusals, lambda image: image.open(self._name)
+        )
+        if built is None:
+            return None
+        image, module, untracked = built
+        return _Loaded(image, _label(module, image.route, image.reason)), untracked
 
     def _reason(self) -> str:
-        routes_by_reason: dict[str, list[str]] = {}
-        for route, refusal in self._refusals.items():
-            routes_by_reason.setdefault(str(refusal), []).append(route)
-        return "; ".join(f"not {' or '.join(r)}: {why}" for why, r in routes_by_reason.items())
+        return self._refusals.explain()
 
     def _leave_to_torch(self, reason: str) -> Any:
         if "torch" not in self._routes:
-            log = [refusal.log for refusal in self._refusals.values()][-1]
-            raise CompileError(f"Error building extension '{self._name}': {reason}\n{log}".rstrip())
-        _warn(f"{self._name} is left to torch's own build, which is slow; {reason}")
+            raise refused_error(self._name, self._refusals)
+        warn_left_to_torch(self._name, reason)
         return self._load_with_torch(reason)
 
     def _load_with_torch(self, reason: str) -> Any:
@@ -239,7 +236,7 @@ def _changes_since(image: Image, plan: Plan, tools: str) -> str:
     return changes_since(image.installed, plan.search_path(image.route), image.tools == tools)
 
 
-def _use(key: Key, loaded: _Loaded) -> ModuleType:
+def _use(key: Key, loaded: _Loaded) -> ModuleType | str:
     _native.record_extension(key)
     return _modules.setdefault(tuple(key), loaded).module
 
@@ -255,7 +252,7 @@ def _stored_image(artifact: _native.Artifact) -> Image | None:
 def _store(artifact: _native.Artifact, image: Image, plan: Plan) -> None:
     sources = [(name, file.text.encode("latin-1")) for name, file in plan.snapshot.files.items()]
     log = b""
-    if image.route != ROUTES[0]:  # Its reason may quote the source, so it stays on this machine.
+    if image.reason != NO_REFUSAL:  # It may quote the source, so it stays on this machine.
         log = image.reason.encode(errors="replace")
         image = replace(image, reason="the machine that built it chose this route")
     artifact.store(image.encode(), *describe_cxx(find_cxx()), sources, log, image.route == "torch")

@@ -7,6 +7,7 @@ are installed stay there, and a survey records them instead.
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections import Counter
@@ -16,18 +17,6 @@ from pathlib import Path
 from fusejit import _native
 from fusejit.cpp_extension._request import RefusalError, Source, read_source, readable
 from fusejit.cpp_extension._torch import torch_folder
-
-_TORCH = re.compile(r"(torch|ATen|c10|THC|pybind11)/.*")
-# These overload std::exp and its kin for Half, so without them a call would mean something else.
-_TORCH_REFUSED = re.compile(
-    r".*BFloat16-math\.h|ATen/cpu/.*|ATen/native/(?!cuda/).*|.*/inductor/.*"
-)
-_STAND_INS = {
-    "ATen/cuda/Atomic.cuh": "fusejit/atomic.h",
-    "THC/THCAtomics.cuh": "fusejit/atomic.h",
-    "ATen/cuda/CUDAContext.h": "fusejit/context.h",
-    "ATen/cuda/CUDAContextLight.h": "fusejit/context.h",
-}
 
 C_HEADERS = """assert complex ctype dlfcn endian errno fcntl features fenv float inttypes limits
     locale malloc math memory omp pthread sched semaphore signal stdalign stdarg stdatomic stdbool
@@ -48,6 +37,17 @@ class File:
     macros: list[str] = field(default_factory=list)
     tested: list[str] = field(default_factory=list)
     """The names in its conditions."""
+
+    @functools.cached_property
+    def code(self) -> str:
+        """Without comments and installed includes, neither of which is a use of anything."""
+        return re.sub(
+            r'("(?:\\.|[^"\\\n])*")|#\s*include\s*<.*>|//.*|(?s:/\*.*?\*/)', r"\1 ", self.text
+        )
+
+    @functools.cached_property
+    def words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.code))
 
 
 def is_c_header(name: str) -> bool:
@@ -95,6 +95,17 @@ class Snapshot:
                 pending += found[name].includes
         return found
 
+    def includes_of(self, unit: str) -> set[str]:
+        """The installed headers that it may include."""
+        return {name for file in self.files_of(unit).values() for name in file.system_includes}
+
+    def words_of(self, unit: str) -> set[str]:
+        return set().union(*(file.words for file in self.files_of(unit).values()))
+
+    @functools.cached_property
+    def words(self) -> set[str]:
+        return set().union(*(file.words for file in self.files.values()))
+
     def _add(self, source: Source, folders: tuple[Path, ...]) -> str:
         identity = (os.path.realpath(source.path) if source.path else source.name, folders)
         name = plain = re.sub(r"^[^A-Za-z0-9_]|[^A-Za-z0-9_.+-]", "_", source.name)
@@ -129,8 +140,6 @@ class Snapshot:
                 file.includes.append(known or self._add(_read_header(folder / name), folders))
                 return f'"{file.includes[-1]}"'
 
-        if _TORCH.fullmatch(name) and not _TORCH_REFUSED.fullmatch(name) and is_torchs(name):
-            name = _STAND_INS.get(name, "fusejit/torch.h")
         file.system_includes.append(name)
         return "<" + os.fsencode(name).decode("latin-1") + ">"
 
@@ -148,6 +157,9 @@ def _read_header(path: Path) -> Source:
     return read_source(Path(os.path.realpath(path.parent), path.name))
 
 
+@functools.cache
 def is_torchs(header: str) -> bool:
     include = torch_folder() / "include"
+    if not re.match(r"(torch|ATen|c10|THC|pybind11)/", header):
+        return False
     return (include / header).is_file() or (include / "torch/csrc/api/include" / header).is_file()

@@ -23,6 +23,8 @@ class Target(NamedTuple):
     arch: str
     """As in "90" or "90a"."""
     is_ptx: bool = False
+    written_for: str = ""
+    """The older architecture whose `__CUDA_ARCH__` the source sees, if -gencode names one."""
 
     def __str__(self) -> str:
         return ("compute_" if self.is_ptx else "sm_") + self.arch
@@ -37,6 +39,10 @@ class Target(NamedTuple):
     @property
     def number(self) -> int:
         return int(self.arch.rstrip("af"))
+
+    @property
+    def virtual(self) -> Target:
+        return Target(self.written_for or self.arch, is_ptx=True)
 
     def runs_on(self, device: Target) -> bool:
         if self.arch.endswith("a"):
@@ -75,9 +81,10 @@ def _of_flags(flags: CudaFlags) -> list[Target]:
             targets += [Target.parse(name), Target(Target.parse(name).arch, is_ptx=True)]
     for value in flags.values("-gencode", "--generate-code"):
         virtual, *codes = map(Target.parse, re.findall(r"[a-z]+_\w+", value) or [value])
-        if not codes or any(code.arch != virtual.arch for code in codes):
-            raise RefusalError(f"-gencode {value} mixes architectures")
-        targets += codes
+        older = [code for code in codes if code.arch != virtual.arch]
+        if not codes or any(code.is_ptx or not virtual.runs_on(code) for code in older):
+            raise RefusalError(f"-gencode {value} asks for code that its source cannot give")
+        targets += [c._replace(written_for=virtual.arch) if c in older else c for c in codes]
     return targets
 
 
@@ -102,5 +109,5 @@ def choose_targets(flags: CudaFlags) -> list[Target]:
     if not targets:
         targets = _of_visible_devices() if listed in ("", "native") else _of_list(listed)
     return sorted(
-        set(targets), key=lambda target: (target.is_ptx, -target.number, -len(target.arch))
+        set(targets), key=lambda target: (target.is_ptx, -target.number, -len(target.arch), target)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
@@ -18,6 +19,9 @@ from fusejit.cpp_extension._request import RefusalError
 from fusejit.cpp_extension._torch import torch_cuda_version
 
 ERROR_LINE = re.compile(r"^.*\b(error|fatal)\b *:.*$", re.MULTILINE)
+_LINKERS_ERROR = re.compile(
+    r"(multiple definition of `.*?'|cannot find -l.*|undefined reference to .*)"
+)
 
 
 @dataclass(frozen=True)
@@ -97,46 +101,45 @@ def identify_tools(with_cuda: bool) -> str:
 
 
 def refusal_from(log: str, otherwise: str) -> RefusalError:
-    first = ERROR_LINE.search(log)
+    first = _LINKERS_ERROR.search(log) or ERROR_LINE.search(log)
     is_about_source = first is not None and re.search(r"\(\d+\): |:\d+: ", first[0]) is not None
     is_lasting = is_about_source and "No space left" not in log
     return RefusalError(first[0].strip() if first else otherwise, log=log, is_lasting=is_lasting)
 
 
-def run(command: Sequence[str | Path], folder: Path, verbose: bool = False) -> str:
-    """Gives all that the program wrote."""
-    words = [os.fspath(word) for word in command]
-    if verbose:
-        print(shlex.join(words), flush=True)
+@functools.cache
+def _answer(command: tuple[str, ...], identity: str) -> str:
+    """What a compiler says about itself. `identity` tells it from one that replaces it."""
     try:
         done = subprocess.run(
-            words,
-            cwd=folder,
-            env=os.environ | {"LC_ALL": "C"},  # Its messages are read.
+            command,
+            cwd="/",
+            env=os.environ | {"LC_ALL": "C"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
     except OSError as error:
-        raise RefusalError(f"cannot start {words[0]}: {error}", is_lasting=False) from None
+        raise RefusalError(f"cannot start {command[0]}: {error}", is_lasting=False) from None
     log = done.stdout.decode(errors="replace")
-    if verbose:
-        print(log, end="", flush=True)
     if done.returncode != 0:
-        raise refusal_from(log, f"{words[0]} ended with status {done.returncode}")
+        raise refusal_from(log, f"{command[0]} ended with status {done.returncode}")
     return log
 
 
 def standard_folders(command: Sequence[str]) -> list[str]:
     """Where the compiler looks for headers unasked."""
-    text = run([*command, "-E", "-v", "-x", "c++", os.devnull], Path("/"))
+    inherited = ascii([os.environ.get(name) for name in ("CPATH", "CPLUS_INCLUDE_PATH")])
+    text = _answer(
+        (*command, "-E", "-v", "-x", "c++", os.devnull), identify(command[0]) + inherited
+    )
     listed = text.partition("<...> search starts here:")[2].partition("End of search list")[0]
     return re.findall(r"^ (/.*)", listed, re.MULTILINE)
 
 
 def describe_cxx(command: Sequence[str]) -> tuple[str, int, int]:
     """Its maker's name for it, and its version."""
-    text = run([*command, "--version"], Path("/"))
+    text = _answer((*command, "--version"), identify(command[0]))
     major, minor = (re.findall(r" (\d+)\.(\d+)\.\d+", text.partition("\n")[0]) or [(1, 0)])[-1]
     name = "Clang" if "clang" in text else "GCC" if "Free Software" in text else "C++"
     return name, int(major), int(minor)

@@ -7,8 +7,6 @@ import os
 import re
 from pathlib import Path
 
-import torch
-
 from fusejit.cpp_extension._request import RefusalError
 
 CUDA_MACROS = [
@@ -18,18 +16,30 @@ CUDA_MACROS = [
     "-D__CUDA_NO_HALF2_OPERATORS__",
 ]
 
+MACRO = re.compile(
+    r"(TORCH|AT|ATEN|C10|CAFFE2?|PYBIND11|PY|THC?|CUDA_KERNEL|HAVE|SIZEOF)_\w+|Py\w+"
+    r"|D?CHECK(_[A-Z]{2})?|[DV]?LOG"
+)
+"""The names that its headers' macros have."""
+
 
 @functools.cache
 def torch_folder() -> Path:
+    import torch  # Here and below: the processes that run NVRTC do without it.
+
     return Path(torch.__file__).parent
 
 
 def torch_version() -> str:
+    import torch
+
     return f"{torch.__version__}, CUDA {torch.version.cuda}, {abi_macro()}"
 
 
 def torch_cuda_version() -> int:
     """As in CUDART_VERSION: 13000 for 13.0. It is 0 for a torch without CUDA."""
+    import torch
+
     major, minor, *_ = (torch.version.cuda or "0.0").split(".")
     return 1000 * int(major) + 10 * int(minor)
 
@@ -46,17 +56,21 @@ def standard_flag() -> str:
 
 
 def abi_macro() -> str:
+    import torch
+
     return f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}"
 
 
 def version_macros() -> list[str]:
-    numbers = re.findall(r"\d+", torch.__version__)
+    numbers = re.findall(r"\d+", torch_version())
     parts = ("MAJOR", "MINOR", "PATCH")
     return [f"-DTORCH_VERSION_{part}={n}" for part, n in zip(parts, numbers, strict=False)]
 
 
 def e4m3_saturates() -> bool:
     """Whether a number too large for float8_e4m3fn becomes the largest one, or else NaN."""
+    import torch
+
     large = torch.tensor(1e4, dtype=torch.float32, device="cpu")
     return not large.to(torch.float8_e4m3fn).float().isnan().item()
 

@@ -75,6 +75,7 @@ class ArrayRef {
 };
 
 using IntArrayRef = ArrayRef<std::int64_t>;
+using IntList = IntArrayRef;
 using TensorList = ArrayRef<Tensor>;
 
 }  // namespace fusejit::aten

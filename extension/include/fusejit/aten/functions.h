@@ -258,6 +258,12 @@ FUSEJIT_OPERATOR(>=, ge, b.le(a))
 
 inline Tensor operator-(const Tensor& a) { return a.neg(); }
 
+struct Context {
+  bool deterministicAlgorithms() const;
+};
+
+Context& globalContext();
+
 /// Turns gradients off while it lives.
 class NoGradGuard {
  public:
@@ -279,6 +285,23 @@ inline Tensor tensor(const ::fusejit::python::Numbers& numbers, TensorOptions op
   return ::fusejit::python::make("tensor", {numbers.object}, numbers.complete(options));
 }
 
+namespace nn::functional {
+
+/// For constant padding alone.
+class PadFuncOptions {
+ public:
+  PadFuncOptions(std::vector<std::int64_t> pad) : pad_(std::move(pad)) {}
+  const std::vector<std::int64_t>& pad() const { return pad_; }
+
+ private:
+  std::vector<std::int64_t> pad_;
+};
+
+inline Tensor pad(const Tensor& input, const PadFuncOptions& options) {
+  return Tensor(::fusejit::python::call("pad", {input, IntArrayRef(options.pad())}));
+}
+
+}  // namespace nn::functional
 }  // namespace torch
 
 #endif

@@ -131,8 +131,8 @@ class module_ {
 
 using module = module_;
 
-/// What PYBIND11_MODULE defines.
-void define_module(module_& module);
+/// What the library's only export gives Python.
+_object* describe_module(const char* name, void (*define)(module_&));
 
 }  // namespace fusejit::pybind
 
@@ -142,8 +142,13 @@ using namespace fusejit::pybind;
 namespace py = pybind11;
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define PYBIND11_MODULE(name, variable) \
-  void fusejit::pybind::define_module(::fusejit::pybind::module_& variable)
+#define PYBIND11_MODULE(name, variable)                                                     \
+  static void fusejit_define(::fusejit::pybind::module_&);                                  \
+  extern "C" [[gnu::visibility("default")]] _object* FUSEJIT_JOIN(PyInit_,                  \
+                                                                  TORCH_EXTENSION_NAME)() { \
+    return ::fusejit::pybind::describe_module(#name, fusejit_define);                       \
+  }                                                                                         \
+  void fusejit_define(::fusejit::pybind::module_& variable)
 // NOLINTEND(bugprone-macro-parentheses)
 
 #endif

@@ -59,6 +59,8 @@ class Tensor {
   int64_t numel() const;
   int64_t storage_offset() const;
   bool is_contiguous(MemoryFormat format = MemoryFormat::Contiguous) const;
+  bool is_non_overlapping_and_dense() const;
+  MemoryFormat suggest_memory_format() const;
   bool is_same_size(const Tensor& other) const;
   bool requires_grad() const;
 

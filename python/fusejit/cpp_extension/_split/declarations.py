@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fusejit.cpp_extension._macros import Macros
-from fusejit.cpp_extension._request import RefusalError
-from fusejit.cpp_extension._tokens import Tokens, is_word
+from fusejit.cpp_extension._split.tokens import Tokens, is_word
 
 _CLASS_KEYS = {"struct", "class", "union", "enum"}
 # The parentheses after these are no function's parameters.
@@ -17,6 +18,8 @@ _ATTRIBUTES = {
     *"__launch_bounds__ __maxnreg__ __cluster_dims__ decltype __typeof__ noexcept throw".split(),
     *"requires explicit asm __asm__ sizeof".split(),
 }
+_INSTALLED_MACRO = re.compile(r"(C10|TORCH|AT|STABLE_TORCH|PYBIND11|CUB|THRUST)_[A-Z0-9_]+")
+"""Those of installed headers are not expanded, and may stand for whole declarations."""
 
 
 @dataclass(eq=False)
@@ -36,18 +39,52 @@ class Declaration:
     body: int | None = None
     """Where a function's body or its initializers start, or a class's members."""
     members: list[Declaration] = field(default_factory=list)
-    is_specialization: bool = False
+    specialized: range | None = None
+    """The arguments after its name, if it is a specialization of a class or a variable."""
+    is_class: bool = False
 
     def head(self) -> list[str]:
         return self.tokens.between(self.start, self.stop if self.body is None else self.body)
 
+    @functools.cached_property
+    def marks(self) -> set[str]:
+        """The words that say what it is. Those of a class's members do not count."""
+        if self.kind == "function" or self.body is None:
+            return set(self.head())
+        return {*self.head(), *self.tokens.between(self.tokens.after(self.body), self.stop)}
+
+    @functools.cached_property
+    def unevaluated(self) -> set[str]:
+        """The words inside its uses of decltype."""
+        uses = (at for at, text in enumerate(self.whole(), self.start) if text == "decltype")
+        return {word for at in uses for word in self.tokens.between(at, self.tokens.after(at + 1))}
+
+    @property
+    def is_instantiation(self) -> bool:
+        return self.template is None and "template" in self.head()[:2]
+
     def whole(self) -> list[str]:
         return self.tokens.between(self.start, self.stop)
+
+    def spellings(self) -> set[str]:
+        """Its names as another declaration writes them."""
+        if self.kind == "function" and "operator" in self.names:
+            name = self.name_range()
+            return {"".join(self.tokens.between(name.start, name.stop))}
+        return self.names
 
     def name_range(self) -> range:
         """A function's name, with its qualifiers and template arguments."""
         assert self.parameters is not None
-        return range(start_of_name(self.tokens, self.parameters), self.parameters)
+        before = self.tokens.between(self.start, self.parameters)
+        stop = (
+            self.start + before.index("operator") + 1 if "operator" in before else self.parameters
+        )
+        return range(start_of_name(self.tokens, stop), self.parameters)
+
+
+def _is_literal(text: str) -> bool:
+    return text[:1].isdigit() or text[:1] in ("'", '"', "-") or text in ("true", "false", "nullptr")
 
 
 def start_of_name(tokens: Tokens, stop: int) -> int:
@@ -60,7 +97,7 @@ def start_of_name(tokens: Tokens, stop: int) -> int:
             depth += (tokens[at] == ">") - (tokens[at] == "<" and not is_shift)
             at = min(tokens.partner.get(at, at), at) - 1
         at -= tokens[at - 1] in ("template", "~")
-        if tokens[at - 1] not in ("::", "##"):
+        if tokens[at - 1] != "::":
             return at
         before = tokens[at - 2]
         if before != ">" and (not is_word(before) or before in ("return", "else", "do", "void")):
@@ -69,9 +106,10 @@ def start_of_name(tokens: Tokens, stop: int) -> int:
 
 
 class Parser:
-    def __init__(self, tokens: Tokens, macros: Macros) -> None:
+    def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
-        self._macros = macros
+        self.namespaces: set[str] = set()
+        """The names of those that it has passed through."""
 
     def declarations(
         self, at: int, stop: int, scope: tuple[str, ...] = ()
@@ -83,8 +121,13 @@ class Parser:
             elif tokens[at] in ("public", "protected", "private") and tokens[at + 1] == ":":
                 at += 2
             elif (brace := self._opening_of_scope(at)) is not None:
-                words = tokens.between(at, brace)
-                inner = [word for word in words[1:] if is_word(word) and word != "namespace"]
+                words = itertools.takewhile(
+                    lambda w: w not in _ATTRIBUTES, tokens.between(at, brace)
+                )
+                inner = [
+                    w for w in words if is_word(w) and w not in ("extern", "inline", "namespace")
+                ]
+                self.namespaces.update(inner)
                 yield from self.declarations(brace + 1, tokens.partner[brace], (*scope, *inner))
                 at = tokens.after(brace)
             else:
@@ -99,19 +142,17 @@ class Parser:
         at += tokens[at] == "inline"
         if tokens[at] != "namespace":
             return None
-        while is_word(tokens[at]) or tokens[at] == "::":
-            at += 1
+        while is_word(tokens[at]) or tokens[at] in ("::", "("):
+            at = tokens.after(at)
         return at if tokens[at] == "{" else None
 
     def _read(self, found: Declaration, stop: int) -> int:
         """Fills in a declaration, and gives its end."""
         tokens, at = self._tokens, found.start
-        if tokens[at] in self._macros or tokens[at] == "_Pragma":
-            end = tokens.after(at + 1) if tokens[at + 1] == "(" else at + 1
-            is_whole = tokens[at] == "_Pragma" or self._macros.is_whole_declaration(tokens[at])
-            if is_whole or tokens[end] == ";":
-                found.kind = "macro"
-                return end
+        if _INSTALLED_MACRO.fullmatch(tokens[at]) and tokens[at + 1] == "(":
+            end = tokens.after(at + 1)
+            found.kind = "macro"
+            return tokens.after(end) if tokens[end] == "{" else end
 
         while tokens[at] == "template" and tokens[at + 1] == "<":
             found.template = range(at + 2, self._after_arguments(at + 1) - 1)
@@ -132,6 +173,9 @@ class Parser:
                 is_typedef = True
             elif text in _CLASS_KEYS and class_key is None and found.parameters is None:
                 class_key = at
+            elif text == ":" and class_key is not None and found.parameters is None:
+                while following < stop and tokens[following] not in ("{", ";"):  # Its bases.
+                    following = tokens.after(following)
             elif text == "=":
                 is_initialized = True
                 while following < stop and tokens[following] not in (",", ";"):
@@ -140,11 +184,21 @@ class Parser:
                 following = self._after_arguments(at)
                 if found.template is not None and tokens[following] in ("=", "{", ":", ";"):
                     found.names.add(tokens[at - 1])
-                    found.is_specialization = found.parameters is None
+                    if found.parameters is None:
+                        found.specialized = range(at, following)
             elif text == "(" and tokens[at + 1] in ("*", "&") and tokens[following] in ("(", "["):
                 found.names |= set(filter(is_word, tokens.between(at, following)))
                 following, has_variable = tokens.after(following), True
-            elif text == "(" and not is_initialized and not self._is_attribute(at, class_key):
+            elif (
+                text == "("
+                and _is_literal(tokens[at + 1])
+                and tokens[following] in (",", ";")
+                and found.parameters is None
+                and tokens[at - 1] not in _ATTRIBUTES
+            ):
+                found.names.add(tokens[at - 1])  # As in `int n(3);`.
+                has_variable = True
+            elif text == "(" and not is_initialized and tokens[at - 1] not in _ATTRIBUTES:
                 found.parameters = at
             elif text in ("{", ":", "try") and found.parameters is not None and not is_initialized:
                 return self._read_function(found, at)
@@ -160,20 +214,15 @@ class Parser:
             self._name_function(found)
         if is_typedef or (class_key is not None and found.kind != "function" and not has_variable):
             found.kind = "type"
+        found.is_class = found.kind == "type" and class_key is not None and not is_typedef
         return min(at + 1, stop)
 
     def _after_arguments(self, at: int) -> int:
         """Only types could tell a comparison, as in `X<N < 8>`, from a template's brackets."""
         following = self._tokens.after_angles(at)
         if self._tokens[following - 1] != ">":
-            where = f"{self._tokens[at - 1]} in {self._tokens.name}"
-            raise RefusalError(f"the angle brackets after {where} cannot be matched")
+            raise self._tokens.refusal(at, "has angle brackets that cannot be matched")
         return following
-
-    def _is_attribute(self, at: int, class_key: int | None) -> bool:
-        before, after = self._tokens[at - 1], self._tokens[self._tokens.after(at)]
-        is_macro = before in self._macros and class_key is not None and is_word(after)
-        return before in _ATTRIBUTES or is_macro
 
     def _read_simple(self, found: Declaration, at: int, stop: int) -> int:
         tokens, end = self._tokens, at
@@ -181,11 +230,13 @@ class Parser:
             end = tokens.after(end)
         if tokens[at] == "static_assert":
             found.kind = "assertion"
-        elif tokens[at + 2] == "=":
+        elif tokens[at + 2] == "=" or (tokens[at + 2] in ("[", "__attribute__")):
             found.kind, found.names = "type", {tokens[at + 1]}
         else:
             found.kind = "using"
-            if tokens[at + 1] != "namespace":
+            if "operator" in tokens.between(at, end):
+                found.names = {"operator"}
+            elif tokens[at + 1] != "namespace":
                 found.names = {tokens[i - 1] for i in range(at, end + 1) if tokens[i] in (",", ";")}
         return min(end + 1, stop)
 

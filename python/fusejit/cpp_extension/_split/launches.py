@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
-from fusejit.cpp_extension._declarations import Declaration, start_of_name
-from fusejit.cpp_extension._request import RefusalError
-from fusejit.cpp_extension._tokens import Edits, Tokens, is_word
+from fusejit.cpp_extension._split.declarations import Declaration, start_of_name
+from fusejit.cpp_extension._split.tokens import Edits, Tokens, is_word
 
 _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__", "struct"}
 _TYPE_WORDS = {*"void bool char short int long signed unsigned float double auto".split()}
 
 
-def opens_launch(tokens: Tokens, at: int) -> bool:
-    return tokens[at] == tokens[at + 1] == tokens[at + 2] == "<" and tokens[at - 1] != "operator"
+def launches_in(tokens: Tokens, start: int, stop: int) -> list[int]:
+    """Where each `<<<` is."""
+    angles = [at for at, text in enumerate(tokens.between(start, stop), start) if text == "<"]
+    return [
+        at
+        for at in angles
+        if tokens[at + 1] == tokens[at + 2] == "<" != tokens[at - 1] != "operator"
+    ]
 
 
-def rewrite_launches(tokens: Tokens, within: range, edits: Edits) -> list[str]:
+def rewrite_launches(tokens: Tokens, start: int, stop: int, edits: Edits) -> list[str]:
     """Turns `k<<<a, b>>>(x)` into `configure(a, b) ? void() : k(x)`, and gives each `k`."""
     callees = []
-    for at in within:
-        if not opens_launch(tokens, at):
-            continue
+    for at in launches_in(tokens, start, stop):
         close = at + 3
         while tokens.between(close, close + 4) != [">", ">", ">", "("]:
             if tokens[close] in ("", ";", ")", "]", "}"):
-                raise RefusalError(f"a <<< in {tokens.name} has no >>>(")
+                raise tokens.refusal(at, "has a <<< with no >>>(")
             close = tokens.after(close)
-        start = _start_of_callee(tokens, at)
-        edits.erase(tokens.tokens[at : at + 3] + tokens.tokens[close : close + 3])
-        configuration = edits.cut(tokens.tokens[at + 3].start, tokens.tokens[close - 1].end)
-        edits.insert(
-            tokens.tokens[start].start,
-            f" ::fusejit::kernels::configure({configuration}) ? void() : ",
-        )
-        callees.append("".join(tokens.between(start, at)))
+        callee = _start_of_callee(tokens, at)
+        edits.erase(at, at + 3)
+        edits.erase(close, close + 3)
+        configuration = edits.cut(at + 3, close)
+        edits.insert_before(callee, f"::fusejit::kernels::configure({configuration}) ? void() :")
+        callees.append("".join(tokens.between(callee, at)))
     return callees
 
 
@@ -52,7 +53,7 @@ def qualified_name(kernel: Declaration) -> str:
     return "::".join([*kernel.scope, " ".join(kernel.tokens.between(name.start, name.stop))])
 
 
-def write_stub(kernel: Declaration, unit: int, edits: Edits) -> None:
+def write_stub(kernel: Declaration, name: str, edits: Edits) -> None:
     """Gives a kernel a body that launches it. Its own address says which kernel it is."""
     tokens = kernel.tokens
     assert kernel.parameters is not None
@@ -60,14 +61,12 @@ def write_stub(kernel: Declaration, unit: int, edits: Edits) -> None:
     inside = range(kernel.parameters + 1, tokens.partner[kernel.parameters])
     is_void = tokens.between(inside.start, inside.stop) == ["void"]
     arguments = "" if is_void else ", ".join(_name_parameters(tokens, inside, edits))
-    name = "::" + qualified_name(kernel)
     if kernel.template is not None and not name.endswith(">"):
         name += f"<{', '.join(_name_parameters(tokens, kernel.template, edits))}>"
     address = f"static_cast<decltype(::fusejit::kernels::signature({arguments}))>({name})"
-    edits.erase(tokens.tokens[kernel.body + 1 : kernel.stop - 1])
-    edits.insert(
-        tokens.tokens[kernel.body].end,
-        f" ::fusejit::kernels::launch<{unit}, {address}>({arguments}); ",
+    edits.erase(kernel.body + 1, kernel.stop - 1)
+    edits.insert_after(
+        kernel.body, f"::fusejit::kernels::launch<FUSEJIT_UNIT, {address}>({arguments});"
     )
 
 
@@ -78,6 +77,9 @@ def _name_parameters(tokens: Tokens, inside: range, edits: Edits) -> list[str]:
         outer: list[int] = []
         at = item.start
         while at < item.stop and tokens[at] not in ("=", "["):
+            if tokens[at] == "__attribute__":
+                at = tokens.after(at + 1)
+                continue
             if tokens[at] == "(" and tokens[at + 1] == "*":  # As in `float (*f)(float)`.
                 outer += range(at, tokens.partner[at])
                 break
@@ -89,6 +91,6 @@ def _name_parameters(tokens: Tokens, inside: range, edits: Edits) -> list[str]:
             name = words[-1]
         else:
             name = f"fusejit_{item.start}"
-            edits.insert(tokens.tokens[at].start, f" {name} ")
+            edits.insert_before(at, name)
         names.append(name + ("..." if "..." in words else ""))
     return names
