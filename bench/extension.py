@@ -7,6 +7,7 @@ GPU, set TORCH_CUDA_ARCH_LIST; then no kernel is launched.
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -101,12 +102,24 @@ def time_load(route: str, arguments: dict[str, Any], folder: Path) -> float:
     return seconds
 
 
+def edited(arguments: dict[str, Any], number: int) -> dict[str, Any]:
+    """With a line more in each kernel, which compiles to nothing."""
+    cuda = re.sub(r"__global__[^;{]*\{", rf"\g<0>\n(void){number};", arguments["cuda_sources"])
+    return arguments | {"cuda_sources": cuda}
+
+
 def time_loads(route: str, arguments: dict[str, Any], rounds: int, folder: Path) -> list[float]:
+    def typical(variants: list[dict[str, Any]]) -> float:
+        return median(time_load(route, each, folder) for each in variants)
+
     first = time_load(route, arguments, folder)
-    # Another name makes another extension, but finds the precompiled headers.
-    others = [arguments | {"name": f"{arguments['name']}{n}"} for n in range(rounds)]
-    cold = [first] if route == "torch" else [time_load(route, each, folder) for each in others]
-    return [first, median(cold), median(time_load(route, arguments, folder) for _ in range(rounds))]
+    cached = typical([arguments] * rounds)
+    if route == "torch":  # It keeps nothing for another extension.
+        return [first, first, typical([edited(arguments, 0)]), cached]
+    # Under another name the host code is compiled again, but the precompiled headers are found.
+    others = [edited(arguments, n) | {"name": f"{arguments['name']}{n}"} for n in range(rounds)]
+    edits = [edited(arguments, rounds + n) for n in range(rounds)]
+    return [first, typical(others), typical(edits), cached]
 
 
 def time_calls(routes: list[str], name: str, device: str) -> list[float]:
@@ -150,7 +163,7 @@ def main() -> None:
         loads = [
             time_loads(each, arguments, options.rounds, Path(folder)) for each in options.routes
         ]
-        for row, title in enumerate(("first ever", "new source", "cached")):
+        for row, title in enumerate(("first ever", "new source", "kernel edit", "cached")):
             report(f"load, {title} (s)", [times[row] for times in loads])
         if options.arguments:
             return
