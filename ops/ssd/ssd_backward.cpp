@@ -18,7 +18,9 @@ const StagedKernel reverse_kernel =
 
 const StagedKernel gradients_kernel("ssd/gradients", "ssd_gradients", [](const Spec& spec) {
   const Tiling tiling = tiling_of(spec);
-  return Stages{tiling, 2 * tiling.part_panels, 2 + 2 * tiling.part_panels};
+  Stages stages{tiling, 2 * tiling.part_panels, 2 + 2 * tiling.part_panels};
+  stages.more_bytes = stages.most * 2 * static_cast<int>(sizeof(CheckpointUnits));
+  return stages;
 });
 
 const OpKernel steps_kernel{[](const Spec& spec, int /*variant*/, Arch /*arch*/) {
@@ -74,6 +76,7 @@ class Backward {
     partial_spacing_ = tokens * sizes_.groups * sizes_.panels * tile_size;
     for (int side = 0; side < 2; ++side) {
       checkpoints_[side] = layout_.take(slots * slices * sizes_.panels * sizes_.tile_bytes);
+      units_[side] = layout_.take<CheckpointUnits>(slots * slices * sizes_.parts);
       partials_[side] =
           layout_.take<float>(splits_.of_group > 1 ? splits_.partial_sums() * partial_spacing_ : 0);
     }
@@ -112,6 +115,7 @@ class Backward {
     ChunkScanArgs forward = scan_.arguments(first_head, heads), reverse = forward;
     forward.out = rows_of(call_["dz"]);
     forward.checkpoints = checkpoints_[0];
+    forward.units = units_[0];
     scan_.launch(launcher, call_.flag("z") ? ungated_kernel : states_kernel, forward);
 
     reverse.x = call_.flag("z") ? take_out_gate(launcher, first_head, heads) : rows_of(call_["dy"]);
@@ -120,6 +124,7 @@ class Backward {
     reverse.first_state = view_of(call_["dlast_state"]);
     reverse.last_state = view_of(call_["dinitial_state"]);
     reverse.checkpoints = checkpoints_[1];
+    reverse.units = units_[1];
     reverse.reverse = true;
     scan_.launch(launcher, reverse_kernel, reverse);
 
@@ -130,6 +135,7 @@ class Backward {
                                             forward.sequences,
                                             forward.steps,
                                             {checkpoints_[0], checkpoints_[1]},
+                                            {units_[0], units_[1]},
                                             {partials_[0], partials_[1]},
                                             partial_spacing_,
                                             terms_,
@@ -189,6 +195,7 @@ class Backward {
   WorkspaceLayout layout_;
   Scan scan_;
   std::array<void*, 2> checkpoints_{};
+  std::array<CheckpointUnits*, 2> units_{};
   std::array<float*, 2> partials_{};
   std::int64_t partial_spacing_;
   void *gated_dy_, *terms_;

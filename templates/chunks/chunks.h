@@ -21,6 +21,11 @@ struct alignas(16) Steps {
   float decay;                        // Over the whole chunk.
 };
 
+// What the elements of one part's checkpoints are multiples of. See ssd/checkpoints.cuh.
+struct alignas(16) CheckpointUnits {
+  float by_warp[4];
+};
+
 // A reverse scan gives x's gradient. It has dy for x, C for B and B for C, and the last state's
 // gradient for the first state.
 struct ChunkScanArgs {
@@ -36,6 +41,7 @@ struct ChunkScanArgs {
   int first_head, slices;  // Of this launch.
   int span;                // A segment's steps.
   bool reverse;
+  CheckpointUnits* units = nullptr;  // [chunk slots, slices, parts]
 };
 
 }  // namespace fusejit

@@ -88,17 +88,26 @@ class ScanState {
   }
 
   // Decays a part over the chunk, and gives it as it was before. The backward pass keeps that.
+  template <bool saves = Spec::checkpoints>
   FUSEJIT_DEVICE void decay(int turn, int part, Fragments<T> (&before)[Spec::part_panels]) {
     const float factor = its_.shared.steps(turn).decay;
-    const int64 place = (first_slot_ + its_.chunk_at(turn)) * its_.args.slices + its_.slice;
-    T* const saved = static_cast<T*>(its_.args.checkpoints) +
-                     (place * Spec::panels + part * Spec::part_panels) * Tile<T>::elements;
+    T* const saved = checkpoint<T>(turn, part);
 #pragma unroll
     for (int p = 0; p < Spec::part_panels; ++p) {
       before[p] = panel(part, p).template rounded<T>();
       for_elements([&](int i) { panel(part, p)[i] *= factor; });
-      if (Spec::checkpoints) before[p].save(saved + p * Tile<T>::elements);
+      if (saves) before[p].save(saved + p * Tile<T>::elements);
     }
+  }
+
+  // Of a turn's chunk and this slice, among all that have checkpoints.
+  FUSEJIT_DEVICE int64 place_of(int turn) const {
+    return (first_slot_ + its_.chunk_at(turn)) * its_.args.slices + its_.slice;
+  }
+  template <class Saved>
+  FUSEJIT_DEVICE Saved* checkpoint(int turn, int part) const {
+    return static_cast<Saved*>(its_.args.checkpoints) +
+           (place_of(turn) * Spec::panels + part * Spec::part_panels) * Tile<Saved>::elements;
   }
 
   // Starts to add x^T tiles to a part.

@@ -7,6 +7,7 @@
 // registers while the heads go by. The two formulas mirror each other, so each has a warpgroup that
 // runs the same code, with a step to a row. No sum then crosses a warp.
 #include "templates/chunks/decays.cuh"
+#include "templates/ssd/checkpoints.cuh"
 #include "templates/ssd/ssd_args.h"
 
 namespace fusejit {
@@ -15,8 +16,9 @@ template <class Spec, class T = typename Spec::dtype>
 struct alignas(1024) GradientsShared {
   Tile<T> bc[2][Spec::part_panels];
   Tile<T> in[Spec::stages][2];
-  SavedTile<T> states[Spec::stages][2][Spec::part_panels];
+  SavedTile<typename Checkpoints<T>::Type> states[Spec::stages][2][Spec::part_panels];
   StepsOf<Spec> steps[Spec::stages];
+  CheckpointUnits units[Spec::stages][2];
 };
 
 template <class Spec, class T = typename Spec::dtype>
@@ -79,6 +81,7 @@ class ChunkGradients {
  private:
   FUSEJIT_CONSTANT int panels = Spec::part_panels;
   using Log = LogOf<Spec>;
+  using Saved = typename Checkpoints<T>::Type;
 
   static FUSEJIT_DEVICE int part() { return blockIdx.x % Spec::parts; }
   static FUSEJIT_DEVICE int first_state(int p) { return (part() * panels + p) * tile_size; }
@@ -87,11 +90,8 @@ class ChunkGradients {
     return int64{split} * args_.heads / (args_.groups * args_.group_splits);
   }
 
-  FUSEJIT_DEVICE const T* first_checkpoint() const {
-    const int64 slice =
-        int64{slot_} * args_.slices + (first_head_ - args_.first_head) * Spec::head_slices;
-    return static_cast<const T*>(args_.checkpoints[side_]) +
-           (slice * Spec::panels + part() * panels) * Tile<T>::elements;
+  FUSEJIT_DEVICE int64 first_slice() const {
+    return int64{slot_} * args_.slices + (first_head_ - args_.first_head) * Spec::head_slices;
   }
 
   // C B^T, or its transpose. Its diagonal is kept apart, since no decay lies on it.
@@ -120,7 +120,12 @@ class ChunkGradients {
     wait_for_products<0>(products);
     const RowSums<> passing = products.diagonal();
     start_product(products, in, transposed(shared_.in[stage][1 - side_]));
-    const float trace = warp_sum<warp_size>(passing.halves[0] + passing.halves[1]);
+    float trace = warp_sum<warp_size>(passing.halves[0] + passing.halves[1]);
+    if constexpr (Checkpoints<T>::have_units) {
+#pragma unroll
+      for (const CheckpointUnits& units : shared_.units[stage])
+        trace *= units.by_warp[thread_in_warpgroup() / warp_size];
+    }
     if (threadIdx.x % warp_size == 0)
       terms.passing[threadIdx.x / warp_size] = side_ < panels ? trace : 0.0f;
     wait_for_products<0>(products);
@@ -137,20 +142,22 @@ class ChunkGradients {
       dscores_[i] += term * fmaf(column_dt, is_c, row_dt[half_of(i)]);
       return Log{term * scores_[i]} * fmaf(column_dt, is_c, is_b);
     });
-    start_product(products, in, shared_.states[stage][side_][0]);
+    const typename Checkpoints<T>::Factor factor(in, shared_.units[stage][side_]);
+    start_product(products, factor.values, shared_.states[stage][side_][0]);
     within.store(terms.within[side_]);
 
     RowSums<> dots;
-    const float weights[2] = {steps.weights[side_][own_row(0)], steps.weights[side_][own_row(1)]};
+    const float weights[2] = {steps.weights[side_][own_row(0)] * factor.units[0],
+                              steps.weights[side_][own_row(1)] * factor.units[1]};
 #pragma unroll
     for (int p = 0; p < panels; ++p) {
-      if (p > 0) start_product(products, in, shared_.states[stage][side_][p]);
+      if (p > 0) start_product(products, factor.values, shared_.states[stage][side_][p]);
       const auto bc = Fragments<T>::of(own_bc(p));
       wait_for_products<0>(products);
       dots.add([&](int i) { return products[i] * bc[i]; });
       for_elements([&](int i) { sums_[p][i] += weights[half_of(i)] * products[i]; });
     }
-    dots.store(terms.through[side_]);
+    dots.store(terms.through[side_], threadIdx.x % 2 == 0 ? factor.units[0] : factor.units[1]);
   }
 
   // The terms that no other step has a part in, from each step's dy . x.
@@ -170,10 +177,13 @@ class ChunkGradients {
       in_.moved(head, turn % Spec::head_slices * tile_size)
           .fetch(&shared_.in[stage][side_], 0, chunk_.steps_to_read());
       fetch_steps(shared_.steps[stage], steps_ + head);
+      const int64 place = first_part_ + turn * Spec::parts;
 #pragma unroll
       for (int p = 0; p < panels; ++p)
-        shared_.states[stage][side_][p].fetch(saved_ +
-                                              (int64{turn} * Spec::panels + p) * Tile<T>::elements);
+        shared_.states[stage][side_][p].fetch(static_cast<const Saved*>(args_.checkpoints[side_]) +
+                                              (place * panels + p) * Tile<T>::elements);
+      if (Checkpoints<T>::have_units && thread_in_warpgroup() == 0)
+        copy_to_shared(&shared_.units[stage][side_], args_.units[side_] + place);
     }
     end_batch();
   }
@@ -221,7 +231,7 @@ class ChunkGradients {
                       Spec::head_size};
   const StepsOf<Spec>* steps_ =
       static_cast<const StepsOf<Spec>*>(args_.steps) + int64{slot_} * args_.heads + first_head_;
-  const T* saved_ = first_checkpoint();
+  const int64 first_part_ = first_slice() * Spec::parts + part();
   Sums scores_, dscores_ = {}, sums_[panels] = {};
   float diagonal_;
   unsigned reach_;

@@ -6,6 +6,7 @@
 // The state is linear in what enters a segment. So when there are few heads, a first launch sums up
 // each segment from a state of zero, join_summaries carries those along, and all start at once.
 #include "templates/chunks/feeder.cuh"
+#include "templates/ssd/checkpoints.cuh"
 
 namespace fusejit {
 
@@ -39,6 +40,7 @@ class Scanner {
   // What rounding takes from weights x goes in as a second term. Otherwise a step would be rounded
   // twice on its way through the state, against once within a chunk.
   FUSEJIT_CONSTANT int terms = sizeof(T) == 2 ? 2 : 1;
+  FUSEJIT_CONSTANT bool saves_with_units = Spec::checkpoints && Checkpoints<T>::have_units;
 
   FUSEJIT_DEVICE void scan(int first_turn, const float (&skip_weights)[2]) {
     Fragments<T> weighted[terms];
@@ -46,10 +48,15 @@ class Scanner {
 #pragma unroll
     for (int part = 0; part < Spec::parts; ++part) {
       const int turn = first_turn + part;
+      if constexpr (saves_with_units) {
+        Checkpoints<T>::template save<Spec::part_panels>(
+            &state_.panel(part, 0), state_.template checkpoint<fp16>(turn, part),
+            args_.units[state_.place_of(turn) * Spec::parts + part]);
+      }
       state_.begin_turn();
       const StepsOf<Spec>& steps = shared_.steps(turn);
       Fragments<T> before[Spec::part_panels];
-      state_.decay(turn, part, before);
+      state_.template decay<Spec::checkpoints && !saves_with_units>(turn, part, before);
       if constexpr (Spec::outputs) {
         read_part(y, part, before, shared_.c(turn));
         end_products();

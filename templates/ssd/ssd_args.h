@@ -39,6 +39,7 @@ struct SsdProductsArgs {
   Sequences sequences;
   const void* steps;
   const void* checkpoints[2];  // The states, and their gradients.
+  const CheckpointUnits* units[2];
   // [partial_count, batch, length, groups, panels * 64]. A group's splits take those in turn, and
   // add to what an earlier launch left there.
   float* partials[2];

@@ -61,6 +61,16 @@ def test_very_strong_and_very_weak_decay(device):
             check(inputs | {"A": inputs["A"].new_full([4], -rate)})
 
 
+@on_host_and_gpu
+def test_bf16_keeps_its_range_and_gives_the_gradient_of_A_more_bits(device):
+    inputs = example(device, torch.bfloat16, 1, 200, 6)
+    inputs["A"].fill_(-1e-3)
+    uneven = 2.0 ** (torch.arange(64, device=device).roll(16) // 8 * 2)
+    for size in 2.0**-70, 2.0**60:
+        scaled = inputs | {"x": inputs["x"] * (size * uneven).bfloat16()}
+        assert errors(check(scaled), results(by_steps, scaled, wide=True))["A"] < 8e-4
+
+
 @pytest.mark.parametrize("packing", [{}, {"cu_seqlens": [2, 2, 90, 140]}])
 def test_the_definition_is_the_recurrence(packing):
     starts = (torch.rand(1, 150) < 0.03).cumsum(1)

@@ -71,6 +71,14 @@ inline unsigned __ballot_sync(unsigned mask, bool holds) {
     bits |= __shfl_xor_sync(mask, bits, distance);
   return static_cast<unsigned>(bits);
 }
+inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
+  long long most = value;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const long long other = __shfl_xor_sync(mask, most, distance);
+    most = other > most ? other : most;
+  }
+  return static_cast<unsigned>(most);
+}
 inline bool __any_sync(unsigned mask, bool holds) { return __ballot_sync(mask, holds) != 0; }
 
 alignas(1024) static thread_local char dynamic_shared[227 << 10];
