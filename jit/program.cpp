@@ -9,19 +9,9 @@
 #include "support/hash.hpp"
 #include "support/text.hpp"
 #include "support/value.hpp"
-#include "templates/embedded.hpp"
 
 namespace fusejit {
 namespace {
-
-void add_template(std::string_view name, std::vector<SourceFile>& files) {
-  if (std::ranges::count(files, name, &SourceFile::name) > 0) return;
-  const auto templates = embedded_templates();
-  const auto file = std::ranges::find(templates, name, &EmbeddedFile::name);
-  if (file == templates.end()) reject("there is no built-in template '{}'", name);
-  files.push_back({std::string(name), std::string(file->text), std::string(file->digest)});
-  for (const std::string& header : split(file->includes, " ")) add_template(header, files);
-}
 
 void check_entry(std::string_view entry) {
   const auto allowed = [](char c) { return is_word_char(c) || contains(":<>, *+-/()", {&c, 1}); };

@@ -13,6 +13,10 @@
 namespace fusejit {
 namespace {
 
+/// The header that users' kernels may include, and the template that it is.
+constexpr std::string_view device_header = "fusejit/device.cuh";
+constexpr std::string_view device_template = "templates/public/device.cuh";
+
 std::string read_source(const fs::path& path) {
   std::string bytes = read_file(path, max_source_bytes);
   return within(path.string(), [&] { return decode_text(std::move(bytes)); });
@@ -35,6 +39,13 @@ bool is_toolkit_header(std::string_view name) {
       "surface_types.h texture_types.h vector_functions vector_types.h";
   const auto begins_it = [&](const std::string& beginning) { return name.starts_with(beginning); };
   return !contains(name, "../") && std::ranges::any_of(split(beginnings, " "), begins_it);
+}
+
+const EmbeddedFile& find_template(std::string_view name) {
+  const auto templates = embedded_templates();
+  const auto file = std::ranges::find(templates, name, &EmbeddedFile::name);
+  if (file == templates.end()) reject("there is no built-in template '{}'", name);
+  return *file;
 }
 
 SourceFile with_digest(SourceFile file) {
@@ -74,6 +85,7 @@ class TreeReader {
     std::string text;
     fs::path disk_folder;    ///< Where its siblings are, if it is a file.
     fs::path memory_folder;  ///< Likewise among the in-memory headers.
+    bool is_template = false;
     std::string name = {};
   };
 
@@ -114,9 +126,18 @@ class TreeReader {
                {path.lexically_normal(), read_source(path), fs::absolute(path).parent_path(), {}});
   }
 
+  /// It joins the tree as a user's header does, so only the kernels that include it depend on it.
+  std::string from_templates(std::string_view name) {
+    const std::string identity = formatted("template {}", name);
+    if (names_.contains(identity)) return names_[identity];
+    const std::string origin(name == device_template ? device_header : name);
+    return add(identity, {origin, std::string(find_template(name).text), {}, {}, true});
+  }
+
   /// The header's name in the tree, or nothing if it is left to NVRTC: a standard header, or one of
   /// the toolkit's.
   std::optional<std::string> find(const Directives::Include& include, const Node& from) {
+    if (from.is_template) return from_templates(include.name);
     const fs::path spelled = include.name;
     if (include.name.starts_with(virtual_folder)) {
       return from_memory(spelled).value_or(include.name.substr(virtual_folder.size()));
@@ -132,6 +153,7 @@ class TreeReader {
     for (const fs::path& folder : options_.include_dirs) {
       if (auto found = from_disk(folder / spelled)) return found;
     }
+    if (include.name == device_header) return from_templates(device_template);
     // The toolkit's folder may be one where other libraries are installed too, like conda's. Those
     // belong in the id and in manifests, so NVRTC is left only the names that the toolkit uses.
     if (is_toolkit_header(include.name)) return std::nullopt;
@@ -223,6 +245,10 @@ class TreeReader {
       if (options_.headers.contains(name)) continue;
       tree_.files.push_back(with_digest({name, formatted("#include <{}>", header.name), {}}));
     }
+    if (const std::string name(device_header); !options_.headers.contains(name)) {
+      tree_.files.push_back(with_digest({name, formatted("#include <{}>", device_template), {}}));
+      add_template(device_template, tree_.files);
+    }
     if (!source_.folder().empty()) tree_.untracked_dirs.push_back(source_.folder());
     for (const fs::path& folder : options_.include_dirs) {
       tree_.untracked_dirs.push_back(resolved(folder));
@@ -250,6 +276,13 @@ Source Source::from_file(const fs::path& path) {
 
 bool is_standard_header(std::string_view name) {
   return std::ranges::count(embedded_standard_headers(), name, &EmbeddedFile::name) > 0;
+}
+
+void add_template(std::string_view name, std::vector<SourceFile>& files) {
+  if (std::ranges::count(files, name, &SourceFile::name) > 0) return;
+  const EmbeddedFile& file = find_template(name);
+  files.push_back({std::string(name), std::string(file.text), std::string(file.digest)});
+  for (const std::string& header : split(file.includes, " ")) add_template(header, files);
 }
 
 SourceTree read_source_tree(const Source& source, const KernelOptions& options) {

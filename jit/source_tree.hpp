@@ -32,6 +32,9 @@ struct SourceTree {
 
 SourceTree read_source_tree(const Source& source, const KernelOptions& options);
 
+/// Appends a file of templates/ and those that it includes, unless `files` has them.
+void add_template(std::string_view name, std::vector<SourceFile>& files);
+
 /// Whether NVRTC is handed a header of this name from memory.
 bool is_standard_header(std::string_view name);
 

@@ -35,6 +35,8 @@ Argument::Kind kind_of(std::string_view type) {
 }
 
 std::optional<DType> dtype_spelled(std::string type) {
+  if (type == "fusejit::fp16") return DType::fp16;
+  if (type == "fusejit::bf16") return DType::bf16;
   if (type == "unsigned int") type = "unsigned";
   if (type == "long" || type == "unsigned long") type += " long";
   for (int i = 0; i <= static_cast<int>(DType::boolean); ++i) {

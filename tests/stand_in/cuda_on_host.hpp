@@ -11,6 +11,7 @@
 #define __launch_bounds__(...)
 #define __builtin_assume(condition) ((condition) ? void() : fail_assertion())
 #define __assertfail(...) fail_assertion()
+#define __trap() fail_assertion()
 #define __syncthreads wait_for_block
 #define threadIdx (thread_place()->thread)
 #define blockIdx (thread_place()->block)
