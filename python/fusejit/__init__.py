@@ -49,6 +49,7 @@ if TYPE_CHECKING:  # A program that only calls ops never needs these, so __getat
         record,
         settings,
     )
+    from fusejit.library._kernel_op import KernelOp as KernelOp
 
 __version__: str = _native.version
 
@@ -106,7 +107,7 @@ __all__ = [
 
 
 _OF_BACKEND = "CompileReport", "compile_report"
-_WITH_TORCH = "Fused", "Plan", "fuse", *_OF_BACKEND
+_WITH_TORCH = "Fused", "KernelOp", "Plan", "fuse", *_OF_BACKEND
 """Left out of `__all__`, so that `import *` needs no torch."""
 
 
@@ -128,6 +129,10 @@ if not TYPE_CHECKING:
             import fusejit._backend as compiling
 
             _adopt(vars(compiling))
+        elif name == "KernelOp":
+            import fusejit.library._kernel_op as wrapping
+
+            _adopt(vars(wrapping))
         elif name in _WITH_TORCH:
             import fusejit._fuse as fusing
 

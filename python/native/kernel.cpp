@@ -26,6 +26,15 @@ Params to_params(const nb::tuple& triples) {
   return params;
 }
 
+std::vector<std::string> parameter_types(BoundKernel& self, int device) {
+  return without_gil([device, kernel = self.current()] {
+    std::vector<std::string> types;
+    for (const auto& parameter : kernel->function(DeviceScope(nullptr, device)).parameters())
+      types.push_back(parameter.type);
+    return types;
+  });
+}
+
 }  // namespace
 
 nb::dict to_python(const KernelInfo& info) {
@@ -61,6 +70,7 @@ void bind_kernels(nb::module_& module) {
   nb::class_<BoundKernel>(module, "Kernel")
       .def("describe", [](const BoundKernel& self) { return self.program().describe(); })
       .def("launch", launch)
+      .def("parameters", parameter_types)
       .def("preload",
            [](BoundKernel& self, int device) {
              return to_python(without_gil(

@@ -24,7 +24,8 @@ def check_launch(name: str, arguments: Sequence[object]) -> None:
     pre_dispatch = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     if proxy_mode is not None or pre_dispatch or getattr(torch._C, "_is_tracing", bool)():
         raise InvalidArgumentError(
-            f"{name}: a trace would leave this launch out; wrap it in torch.library.custom_op"
+            f"{name}: a trace would leave this launch out; wrap it in a fusejit.KernelOp or in "
+            "torch.library.custom_op"
         )
 
 
