@@ -21,8 +21,13 @@ struct Geometry {
 class Launcher {
  public:
   Launcher(const Spec& spec, const Engine& engine, Stream stream, int device)
-      : spec_(spec), state_(state_of(engine)), stream_(stream), scope_(stream, device) {}
+      : spec_(spec),
+        engine_(engine),
+        state_(state_of(engine)),
+        stream_(stream),
+        scope_(stream, device) {}
 
+  const Engine& engine() const { return engine_; }
   const Device& device() const { return scope_.device(); }
   const DeviceScope& scope() const { return scope_; }
   const Config& config() const { return state_.config; }
@@ -73,6 +78,7 @@ class Launcher {
                                                     std::span<const Argument> arguments) const;
 
   const Spec& spec_;
+  const Engine& engine_;
   EngineState& state_;
   Stream stream_;
   DeviceScope scope_;

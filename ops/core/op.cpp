@@ -58,6 +58,8 @@ std::vector<const Op*> all_ops() {
   return ops;
 }
 
+bool has_op(std::string_view name) { return find_among(newest, name) != nullptr; }
+
 const Op& find_op(std::string_view name) {
   if (const Op* found = find_among(newest, name)) return *found;
   std::vector<std::string> names;

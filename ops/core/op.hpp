@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "fusejit/tensor.hpp"
 #include "jit/program.hpp"
 #include "ops/core/signature.hpp"
 
@@ -51,6 +52,11 @@ struct Op {
   std::function<std::size_t(const Call&)> workspace = {};
   bool may_lack_workspace = false;  ///< Whether it only makes the op faster.
 
+  /// For an output that is `like` no input, by its place: sets what the signature leaves open,
+  /// which is a type that it does not give, or a shape with `*`. The inputs' shapes have been
+  /// checked.
+  std::function<void(const Call&, std::size_t, Tensor&)> complete_output = {};
+
   /// Whether a caller that can allocate should first copy an input to its natural layout.
   std::function<bool(const Call&, const Operand&)> wants_copy = {};
 
@@ -74,8 +80,8 @@ struct Op {
   /// For a fused function: its graph's text, by which manifests know it.
   std::string graph = {};
 
-  /// For an op that is made of fused functions, and so has no kernels and no `run` of its own: the
-  /// graphs that its calls can need.
+  /// For an op that is made of fused functions, and so has no kernels of its own: the graphs that
+  /// its calls can need. Without a `run` it is only a name for those.
   std::function<std::vector<std::string>(const Spec&)> graphs = {};
 
   /// Throws for an unknown name, with the likely intended one.
@@ -90,6 +96,8 @@ std::vector<const Op*> named_ops();
 
 /// Those of them that have kernels of their own.
 std::vector<const Op*> all_ops();
+
+bool has_op(std::string_view name);
 
 /// Throws for an unknown name, with the likely intended one.
 const Op& find_op(std::string_view name);

@@ -51,6 +51,27 @@ std::string signature_of(const ScheduledGraph& its) {
   return text;
 }
 
+/// The inputs' leading dimensions, broadcast, and then its width. A sum is over all of those.
+Dims output_shape(const ScheduledGraph& its, const Call& call, std::size_t place) {
+  using enum fusion::Output::Role;
+  const fusion::Output& output = its.graph.outputs[place - its.graph.inputs.size()];
+  if (output.role == put) reject("it is a table, which may have any number of rows");
+  Dims inner_first{output.width()};
+  for (fusion::Slot slot = 0; output.role != sum && slot < std::ssize(its.graph.inputs); ++slot) {
+    const Dims& shape = call.tensor(slot).shape();
+    for (std::size_t dim = 1; dim + its.row_rank(slot) <= shape.size(); ++dim) {
+      const std::int64_t size = shape[shape.size() - its.row_rank(slot) - dim];
+      if (dim == inner_first.size()) inner_first.push_back(1);
+      if (inner_first[dim] == 1) inner_first[dim] = size;
+      if (size != 1 && size != inner_first[dim])
+        reject("input{} has shape {}, which does not fit the others'", slot, to_text(shape));
+    }
+  }
+  Dims shape;
+  for (std::size_t dim = inner_first.size(); dim-- > 0;) shape.push_back(inner_first[dim]);
+  return shape;
+}
+
 }  // namespace
 
 const FusedOp& FusedOp::of(const fusion::Graph& graph) {
@@ -76,6 +97,9 @@ FusedOp::FusedOp(const fusion::Graph& graph, std::string text, std::string name)
                       const Launcher& launcher) { kernels_.launch(call, launcher); },
         .samples = {},
         .graph = std::move(text)};
+  op.complete_output = [this](const Call& call, std::size_t place, Tensor& output) {
+    output.shape = output_shape(scheduled, call, place);
+  };
   for (const fusion::Schedule& schedule : scheduled.schedules) {
     for (const auto& [body, tiling, prologue] : schedule.kernels) {
       if (body.tensors.size() + (prologue ? prologue->body.tensors.size() : 0) >

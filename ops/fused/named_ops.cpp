@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "ops/fused/definitions.hpp"
+#include "ops/fused/named_calls.hpp"
 
 namespace fusejit::named {
 namespace {
@@ -155,49 +156,54 @@ void settle_quantize_fp8(Spec& spec) {
 
 [[maybe_unused]] const std::array added{
     add("layer_norm", "out = (s - mean(s)) / sqrt(var(s) + eps) * weight + bias; s = x + residual",
-        layer_norm_inputs + "\n-> out: like x\n-> sum: [..., hidden]; if residual",
-        layer_norm_params, layer_norm_graphs),
+        layer_norm_inputs + R"(
+        -> out: like x; over x, residual
+        -> sum: [..., hidden]; if residual; over x, residual)",
+        layer_norm_params, layer_norm_graphs, layer_norm_calls),
     add("layer_norm_backward", "the gradients of layer_norm's tensors",
         "dy: like x\ndsum?: [..., hidden]" + layer_norm_inputs + R"(
-        -> dx: like x; if x_grad
-        -> dweight: like weight; if weight_grad
-        -> dbias: like bias; if bias_grad
-        -> dresidual: like residual; if residual_grad)",
+        -> dx?: like x; if x_grad; over dy, dsum, x, residual
+        -> dweight?: like weight; if weight_grad
+        -> dbias?: like bias; if bias_grad
+        -> dresidual?: like residual; if residual_grad; over dy, dsum, x, residual)",
         layer_norm_params +
             std::vector<Variable>{{"x_grad", "true", "whether dx is wanted"},
                                   {"weight_grad", "weight", "whether dweight is wanted"},
                                   {"bias_grad", "weight_grad", "whether dbias is wanted"},
                                   {"residual_grad", "x_grad", "whether dresidual is wanted"}},
-        layer_norm_backward_graphs),
+        layer_norm_backward_graphs, layer_norm_backward_calls),
     add(
-        "rope", "rotate the pairs at the start of each row", rope_inputs + "\n-> out: like x",
-        rope_params, [](const Spec& spec) { return rope_graphs(spec, false); }, settle_rope),
+        "rope", "rotate the pairs at the start of each row",
+        rope_inputs + "\n-> out: like x; over x", rope_params,
+        [](const Spec& spec) { return rope_graphs(spec, false); }, rope_calls, settle_rope),
     add(
         "rope_backward", "the gradient of rope's x, which in C++ is the inverse rotation",
-        "dy: like x" + rope_inputs + "\n-> dx: like x", rope_params,
+        "dy: like x" + rope_inputs + "\n-> dx: like x; over dy, x", rope_params,
         [](const Spec& spec) {
           return for_training(rope_graphs(spec, false), {true, false, false}) +
                  rope_graphs(spec, true);
         },
-        settle_rope),
-    add("softmax", "out = exp(x) / sum(exp(x))", "x: dtype[..., hidden]\n-> out: like x",
-        row_params, softmax_graphs),
-    add("softmax_backward", "the gradient of softmax's x",
-        "dy: like x\nx: dtype[..., hidden]\n-> dx: like x", row_params,
-        [](const Spec& spec) { return for_training(softmax_graphs(spec), {true}); }),
+        rope_backward_calls, settle_rope),
+    add("softmax", "out = exp(x) / sum(exp(x))", "x: dtype[..., hidden]\n-> out: like x; over x",
+        row_params, softmax_graphs, softmax_calls),
+    add(
+        "softmax_backward", "the gradient of softmax's x",
+        "dy: like x\nx: dtype[..., hidden]\n-> dx: like x; over dy, x", row_params,
+        [](const Spec& spec) { return for_training(softmax_graphs(spec), {true}); },
+        softmax_backward_calls),
     add("cross_entropy", "each row's loss, for any reduction",
         cross_entropy_inputs + "\n-> losses: fp32[..., 1]", cross_entropy_params,
-        cross_entropy_graphs, settle_cross_entropy),
+        cross_entropy_graphs, cross_entropy_calls, settle_cross_entropy),
     add(
         "cross_entropy_backward", "the gradient of cross_entropy's logits",
-        "dlosses: fp32[..., 1]" + cross_entropy_inputs + "\n-> dlogits: like logits",
+        "dlosses: fp32[..., 1]" + cross_entropy_inputs + "\n-> dlogits: like logits; over logits",
         cross_entropy_params,
         [](const Spec& spec) { return for_training(cross_entropy_graphs(spec), {true, false}); },
-        settle_cross_entropy),
+        cross_entropy_backward_calls, settle_cross_entropy),
     add("quantize_fp8", "x as e4m3 values, and a scale for each group of columns",
         "x: dtype[..., hidden]\ngroup_size: int\n-> out: fp8_e4m3[..., hidden]\n-> scales: fp32[*]",
         row_params + std::vector<Variable>{{"group_size", "hidden", "the columns in a group", 1}},
-        quantize_fp8_graphs, settle_quantize_fp8)};
+        quantize_fp8_graphs, quantize_fp8_calls, settle_quantize_fp8)};
 
 }  // namespace
 }  // namespace fusejit::named

@@ -1,4 +1,4 @@
-/// Ops that are only names for graphs, which warming and packing build.
+/// Ops that are names for graphs, which warming and packing build.
 #pragma once
 
 #include "fusion/graph.hpp"
@@ -8,15 +8,24 @@ namespace fusejit::named {
 
 using Graphs = std::vector<std::string>;
 
+/// How a Call of one becomes a call of its C++ function.
+struct Calls {
+  void (*run)(const Call&, const Launcher&) = nullptr;
+  std::size_t (*workspace)(const Call&) = nullptr;
+  void (*complete_output)(const Call&, std::size_t, Tensor&) = nullptr;
+};
+
 inline bool add(std::string name, std::string summary, std::string signature,
-                std::vector<Variable> params, Graphs (*graphs)(const Spec&),
+                std::vector<Variable> params, Graphs (*graphs)(const Spec&), Calls calls = {},
                 void (*settle)(Spec&) = nullptr) {
   add_op({.name = std::move(name),
           .summary = std::move(summary),
           .signature = {std::move(signature), std::move(params)},
           .settle = settle,
           .kernels = {},
-          .run = {},
+          .run = calls.run,
+          .workspace = calls.workspace,
+          .complete_output = calls.complete_output,
           .samples = {},
           .graphs = graphs});
   return true;
