@@ -43,6 +43,7 @@ file(CONFIGURE OUTPUT families/families.inc CONTENT "R\"json(@families@)json\"" 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS deploy/families.json)
 target_include_directories(fusejit_deploy PRIVATE ${PROJECT_BINARY_DIR}/families)
 fusejit_layer(engine    USES deploy)
+fusejit_layer(capi      USES engine)
 target_link_libraries(fusejit_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Each op has a private plan() and so on, so a unity build joins only the files that the ops share.
 set_target_properties(fusejit_ops PROPERTIES UNITY_BUILD_MODE GROUP)
@@ -51,7 +52,7 @@ set_source_files_properties(${core_sources} PROPERTIES UNITY_GROUP core)
 # An op adds itself to the registry, so a program needs its object even if nothing there is named.
 target_link_libraries(fusejit_ops INTERFACE $<TARGET_OBJECTS:fusejit_ops>)
 
-set(objects support templates jit cache runtime libraries fusion ops deploy engine)
+set(objects support templates jit cache runtime libraries fusion ops deploy engine capi)
 list(TRANSFORM objects REPLACE ".+" "$<TARGET_OBJECTS:fusejit_\\0>")
 add_library(fusejit SHARED ${objects})
 add_library(fusejit::fusejit ALIAS fusejit)
@@ -81,6 +82,10 @@ install(DIRECTORY include/fusejit TYPE INCLUDE)
 install(EXPORT fusejitTargets NAMESPACE fusejit:: DESTINATION ${package_dir})
 install(FILES cmake/fusejitConfig.cmake cmake/EmbedBundle.cmake
   ${PROJECT_BINARY_DIR}/fusejitConfigVersion.cmake DESTINATION ${package_dir})
+# Its paths start from its own folder, so the installed tree can be moved.
+file(RELATIVE_PATH to_includes ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/fusejit.pc.in fusejit.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/fusejit.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 if(FUSEJIT_BUILD_PYTHON)
   add_subdirectory(python)

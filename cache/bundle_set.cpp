@@ -102,6 +102,12 @@ bool BundleSet::holds(const Digest& id) const {
                              [&](const auto& member) { return !member->bundle.rows(id).empty(); });
 }
 
+std::vector<Bundle> BundleSet::all() const {
+  std::vector<Bundle> bundles;
+  for (const auto& member : members()) bundles.push_back(member->bundle);
+  return bundles;
+}
+
 std::vector<Key> BundleSet::keys() const {
   std::vector<Key> keys;
   for (const auto& member : members()) {

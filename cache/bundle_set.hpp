@@ -36,6 +36,8 @@ class BundleSet final : public Store {
 
   bool holds(const Digest& id) const;
 
+  std::vector<Bundle> all() const;
+
   /// The keys of all that can be read.
   std::vector<Key> keys() const;
 

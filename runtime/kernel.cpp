@@ -15,7 +15,7 @@ const Function& Specialization::load(const DeviceScope& scope) {
 void Specialization::launch(const DeviceScope& scope, const Function& function, LaunchConfig config,
                             std::span<const Argument> arguments) const {
   function.check(arguments);
-  std::array<const void*, 512> addresses;
+  std::array<const void*, max_arguments> addresses;
   if (arguments.size() > addresses.size())
     reject("a kernel takes at most {} arguments; gather them in a struct", addresses.size());
   std::ranges::transform(arguments, addresses.begin(), &Argument::address);

@@ -12,6 +12,8 @@ namespace fusejit {
 /// A user's kernel with its parameters fixed, and what it has been loaded as on each device.
 class Specialization {
  public:
+  static constexpr std::size_t max_arguments = 512;
+
   Specialization(Engine engine, Program program)
       : engine_(std::move(engine)), program_(std::move(program)) {}
 
