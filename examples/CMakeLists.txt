@@ -1,3 +1,4 @@
+enable_language(C)
 add_custom_target(fusejit_examples)
 
 function(fusejit_example name)
@@ -11,6 +12,9 @@ fusejit_example(rms_norm rms_norm.cpp)
 fusejit_example(user_kernel user_kernel.cpp)
 fusejit_example(fuse fuse.cpp)
 fusejit_example(mamba_block mamba_block/main.cpp mamba_block/reference.cpp)
+
+fusejit_example(from_c from_c.c)
+set_target_properties(example_from_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 
 fusejit_example(embedded_bundle bundle/main.cpp)
 fusejit_embed_bundle(example_embedded_bundle NAME kernel_bundle MANIFESTS bundle/kernels.json)

@@ -43,7 +43,7 @@ list(REMOVE_ITEM sources ${gpu_sources})
 add_executable(host_tests main.cpp servers.cpp fuzz/readers.cpp ops/allocations.cpp
   ../cli/workers.cpp ${sources})
 fusejit_expose_folder(host_tests cli)
-target_link_libraries(host_tests PRIVATE test_helpers stand_in_driver)
+target_link_libraries(host_tests PRIVATE test_helpers fusejit_capi stand_in_driver)
 add_dependencies(host_tests probe fusejit_cli)
 doctest_discover_tests(host_tests ADD_LABELS 0
   PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300 LABELS host)
@@ -65,7 +65,7 @@ else()
   set_tests_properties("gpu: all" PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu)
 endif()
 
-foreach(example rms_norm user_kernel fuse embedded_bundle)
+foreach(example rms_norm user_kernel fuse embedded_bundle from_c)
   if(TARGET example_${example})
     add_test(NAME "example: ${example}" COMMAND example_${example})
     set_tests_properties("example: ${example}" PROPERTIES
@@ -87,6 +87,7 @@ foreach(route find_package add_subdirectory)
   add_test(NAME "package: ${route}" COMMAND ${CMAKE_COMMAND} -DROUTE=${route}
     -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DGENERATOR=${CMAKE_GENERATOR}
     -DCOMPILER=${CMAKE_CXX_COMPILER} -DCUDA_ROOT=${FUSEJIT_CUDA_INCLUDE_DIR}/..
+    -DCUDART=${FUSEJIT_CUDART}
     -P ${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake)
 endforeach()
 set_tests_properties("package: add_subdirectory" PROPERTIES COST 1000)  # The longest starts first.

@@ -24,6 +24,17 @@ if(ROUTE STREQUAL find_package)
   if(dynamic MATCHES "lib(LLVM|fmt|spdlog|xxhash|hiredis|ssl|crypto|cuda|nvrtc)|N[0-9](asio|llvm|fmt|spdlog)| redis")
     message(FATAL_ERROR "libfusejit.so needs or exports ${CMAKE_MATCH_0}")
   endif()
+
+  if(CUDART)  # The C example, with nothing but what pkg-config says of fusejit.
+    cmake_path(GET library PARENT_PATH library_folder)
+    set(ENV{PKG_CONFIG_PATH} ${library_folder}/pkgconfig)
+    run(pkg-config --cflags --libs fusejit OUTPUT_VARIABLE flags)
+    separate_arguments(flags UNIX_COMMAND ${flags})
+    run(cc -std=c99 -pedantic -Wall -Wextra -Werror ${SOURCE}/examples/from_c.c -o ${work}/from_c
+      ${flags} -isystem ${CUDA_ROOT}/include ${CUDART} -lpthread -ldl -lrt)
+    run(${CMAKE_COMMAND} -E env LD_LIBRARY_PATH=${library_folder}:$ENV{LD_LIBRARY_PATH}
+      FUSEJIT_CACHE_DIR=${work}/cache ${work}/from_c)
+  endif()
 else()
   set(route -DFUSEJIT_SOURCE=${SOURCE} -DCUDAToolkit_ROOT=${CUDA_ROOT}
     -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0)
