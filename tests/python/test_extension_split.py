@@ -11,6 +11,7 @@ import torch
 import fusejit
 from extension_sources import CUB_SORT, load_run, write_files
 from fusejit.cpp_extension import load, load_inline
+from fusejit.cpp_extension._tools import toolkit_of
 from processes import on_stand_in_runtime
 from test_extension_launch import argument, build, last_kernel
 from test_extension_routes import IDENTITY
@@ -43,6 +44,10 @@ def test_conditions_see_the_macros_of_installed_headers_from_their_include_on():
         constexpr int after = 1;
         #endif""",
     )
+
+
+def test_ndebug_as_a_flag_takes_the_assertions_out_of_both_halves():
+    holds("assert(undeclared);", "#include <cassert>", extra_cuda_cflags=["-DNDEBUG"])
 
 
 def test_a_macro_is_expanded_once():
@@ -111,7 +116,9 @@ def test_the_host_takes_the_size_of_cubs_storage():
 
 
 def test_cubs_device_wide_algorithms_need_no_nvcc():
-    assert load_run(CUB_SORT.replace("SORTS", "false"), routes="nvrtc").run
+    cuda = "#include <cuda/std/functional>\n" + CUB_SORT.replace("SORTS", "false")
+    toolkits = [str(each) for each in toolkit_of("nvrtc").include_dirs]
+    assert load_run(cuda, routes="nvrtc", extra_include_paths=toolkits).run
 
 
 @on_stand_in_runtime

@@ -44,6 +44,10 @@ def device_wide_headers(words: Collection[str], exists: Callable[[str], object])
     return _headers_named("Device", words, exists)
 
 
+def is_of_cccl(header: str) -> bool:
+    return header.startswith(("cub/", "cuda/", "nv/", "thrust/"))
+
+
 def is_device_wide(path: str, text: str) -> bool:
     """Whether a file has host code beside what kernels need."""
     name = "cub/" + path.rpartition("/cub/")[2]

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping
 from fusejit.cpp_extension import _cub, _torch
 from fusejit.cpp_extension._host import Host
 from fusejit.cpp_extension._jobs import results
-from fusejit.cpp_extension._library import Library, Passage, as_directives, in_force, passages
+from fusejit.cpp_extension._library import Library, Passage, as_directives, in_force, passages, shaping_macros
 from fusejit.cpp_extension._probes import lines_of
 from fusejit.cpp_extension._snapshot import File, is_torchs
 from fusejit.cpp_extension._split.includes import INCLUDE, is_optional
@@ -85,11 +85,10 @@ class Preprocessor:
         command += ["-include", "installed/cuda_runtime.h", unit, "-o", "out.ii"]
         self._host.run(command, folder)
         text = _own_text((folder / "out.ii").read_bytes().decode("latin-1"))
-        if (
-            self._is_device
-        ):  # As flags, they would reach the headers that stand in for the library's.
-            given = os.fsencode(as_directives(in_force(self._given))).decode("latin-1")
-            text = given + text
+        if self._is_device:
+            # As flags, they would reach the headers that stand in for the library's.
+            given = [m for m in in_force(self._given) if m not in shaping_macros(self._given)]
+            text = os.fsencode(as_directives(given)).decode("latin-1") + text
         text = _without_needless_macros(text)
         return _HAS_NO_EFFECT.sub("", self._with_inlined_headers(text, kernels))
 

@@ -63,7 +63,8 @@ def is_standard_header(name: str) -> bool:
 def _is_system_folder(folder: Path) -> bool:
     """Whether torch, Python or a toolkit is installed there, whose headers cannot be copied."""
     signs = ("ATen/ATen.h", "torch/all.h", "Python.h", "cuda_runtime.h")
-    return any((folder / sign).exists() for sign in signs)
+    root = folder.parent if folder.name == "cccl" else folder  # CUDA 13 has CUB and its kin there.
+    return any((root / sign).exists() for sign in signs)
 
 
 class Snapshot:

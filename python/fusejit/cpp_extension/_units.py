@@ -136,7 +136,8 @@ class SplitUnit:
         if cub := [name for name in includes if name.startswith("cub/")]:
             flags.options.append("-fpermissive")
             replacements["fusejit/as_nvcc.h"] = as_directives(nvcc_macros(host, None))
-            first = f"#include <{cub[0]}>\n"
+            # CUB and its kin look once at which compiler reads them.
+            first = f"#include <{next(filter(_cub.is_of_cccl, includes))}>\n"
             text = text.replace(first, f"#include <fusejit/cub_on_host.h>\n{first}", 1)
             if any(name.startswith("cub/device/") for name in cub):
                 replacements |= _cub.host_replacements(self._toolkit)
