@@ -10,6 +10,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "runtime/capture.hpp"
 #include "support/file.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
@@ -40,17 +41,6 @@ struct Allocations {
 
   std::mutex mutex;
   std::vector<PeerMemory::Share> shares;
-};
-
-/// CUDA 12's and 13's headers give this version different names.
-using GetCaptureInfo = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
-                                const CUgraphNode**, const void**, std::size_t*);
-
-struct GraphApi {
-  const SharedLibrary& library;
-  FUSEJIT_IMPORT_AS(GetCaptureInfo, capture_info, cuStreamGetCaptureInfo_v3);
-  FUSEJIT_IMPORT(create_object, cuUserObjectCreate);
-  FUSEJIT_IMPORT(give_object, cuGraphRetainUserObject);
 };
 
 }  // namespace
@@ -221,25 +211,8 @@ void PeerMemory::free_unused() noexcept try {
 
 void lend_to_graph(const DeviceScope& scope, Stream stream,
                    const std::vector<PeerMemory::Share>& shares) {
-  using Shares = std::vector<PeerMemory::Share>;
-  const Driver& driver = scope.driver();
-  static const GraphApi api{driver.library};
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  CUgraph graph = nullptr;
-  driver.check(api.capture_info(stream, &status, nullptr, &graph, nullptr, nullptr, nullptr),
-               "query the stream");
-  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) [[likely]]
-    return;
-
-  constexpr const char* action = "tie the communicator's memory to the graph";
-  auto lent = std::make_unique<Shares>(shares);
-  const auto give_back = [](void* held) { delete static_cast<Shares*>(held); };
-  CUuserObject object = nullptr;
-  driver.check(
-      api.create_object(&object, lent.get(), give_back, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
-      action);
-  std::ignore = lent.release();
-  driver.check(api.give_object(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE), action);
+  if (CUgraph graph = capturing_graph(scope, stream)) [[unlikely]]
+    tie_to_graph(scope, graph, std::make_shared<std::vector<PeerMemory::Share>>(shares));
 }
 
 }  // namespace fusejit
