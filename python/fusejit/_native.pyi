@@ -24,12 +24,12 @@ def plan_outputs(
     whether it lies in memory as that input does."""
 
 Dtype: TypeAlias = Any
-"""A torch.dtype."""
+"""A torch.dtype. Expr and Trace also take whatever `usual_dtype_name` knows."""
 
 class Expr:
     def __init__(self, constant: float, /) -> None: ...
     @property
-    def dtype(self) -> Dtype: ...
+    def dtype_name(self) -> str: ...
     def shaped(self, shape: Sequence[int], strength: int, /) -> Expr: ...
 
 max_product_rows: int
@@ -68,6 +68,9 @@ class Graph:
     def run(self, tensors: Sequence[Any], numbers: Sequence[float], /) -> None:
         """`tensors` are its inputs and then its outputs."""
 
+    def call(self, inputs: list[Any], rows: list[int], numbers: list[float], /) -> list[Any]:
+        """On other arrays than torch's. It makes the outputs."""
+
 class Trace:
     """native/trace.cpp describes the arguments."""
 
@@ -78,6 +81,9 @@ class Trace:
 def call_traces(traces: tuple[Trace, ...], roots: tuple[object, ...], /) -> Any: ...
 def is_watched() -> bool: ...
 def dtype_name(text: str, /) -> str: ...
+def usual_dtype_name(dtype: object, /) -> str | None:
+    """Such as "bfloat16", for any library's dtype or scalar type, or for a name."""
+
 def settings() -> dict[str, Any]: ...
 def configure(changes: dict[str, object], going_back: bool, /) -> object: ...
 def counters() -> dict[str, object]: ...

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <dlfcn.h>
@@ -17,7 +18,7 @@ using enum dlpack::TypeCode;
 
 struct TypeNames {
   dlpack::Type dlpack;
-  const char* torch;
+  const char* usual;
 };
 
 /// In the order of DType.
@@ -56,13 +57,23 @@ const dlpack::ExchangeApi* find_exchange_api(nb::handle type) {
   return api != nullptr && api->borrow != nullptr ? api : nullptr;
 }
 
+/// CuPy divides a negative stride by the element's size as unsigned. Its bytes are still right.
+void adopt_export(Array& array, const dlpack::Tensor& view) {
+  array.adopt(view);
+  if (!array.typed) return;
+  const std::size_t size = size_of(array.dtype);
+  for (const std::int64_t stride : std::exchange(array.strides, {})) {
+    const std::uint64_t bytes = static_cast<std::uint64_t>(stride) * size;
+    array.strides.push_back(static_cast<std::int64_t>(bytes) / static_cast<std::int64_t>(size));
+  }
+}
+
 }  // namespace
 
 void Array::adopt(const dlpack::Tensor& view) {
   data = view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;
   device = view.device;
-  on_gpu = view.device_type == dlpack::DeviceType::cuda ||
-           view.device_type == dlpack::DeviceType::cuda_managed;
+  on_gpu = is_gpu(view.device_type);
 
   const auto type = std::ranges::find(types, view.type, &TypeNames::dlpack);
   typed = type != types.end();
@@ -82,6 +93,33 @@ void Array::adopt(const dlpack::Tensor& view) {
   if (shaped && !contiguous) strides = Dims(std::span(view.strides, rank));
 }
 
+const char* Array::why_unwritable() const {
+  if (read_only) return "the array is read-only";
+  if (is_copy) return "its library gave a copy, so that writes would be lost";
+  return is_immutable ? "JAX's arrays are read-only" : nullptr;
+}
+
+const char* usual_name(DType dtype) { return types.at(static_cast<std::size_t>(dtype)).usual; }
+
+std::optional<DType> dtype_named(nb::handle object) {
+  // NumPy's dtypes have the first, its scalar types the second, and torch's only print theirs.
+  const nb::str text(nb::getattr(object, "name", nb::getattr(object, "__name__", object)));
+  std::string_view name = text.c_str();
+  name.remove_prefix(name.rfind('.') + 1);
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (name == usual_name(dtype) || name == name_of(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+nb::object as_tuple(const Dims& sizes) {
+  nb::object tuple = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(sizes.size())));
+  for (Py_ssize_t i = 0; const std::int64_t size : sizes)
+    PyTuple_SetItem(tuple.ptr(), i++, PyLong_FromLongLong(size));
+  return tuple;
+}
+
 Array read_dlpack(nb::handle object, Stream stream) {
   // The protocol numbers the legacy default stream 1, as the driver does.
   const std::uintptr_t number = stream == nullptr ? 1 : reinterpret_cast<std::uintptr_t>(stream);
@@ -98,7 +136,8 @@ Array read_dlpack(nb::handle object, Stream stream) {
   // The capsule is left unconsumed, so it releases the array itself.
   PyObject* capsule = array.owner.ptr();
   if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
-    array.adopt(*static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor")));
+    adopt_export(array,
+                 *static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor")));
     return array;
   }
   const auto* versioned = static_cast<const dlpack::VersionedTensor*>(
@@ -106,7 +145,7 @@ Array read_dlpack(nb::handle object, Stream stream) {
   if (versioned == nullptr) throw nb::python_error();
   if (versioned->major != dlpack::major_version)
     reject("the array is in DLPack {}; fusejit reads DLPack 1", versioned->major);
-  array.adopt(versioned->tensor);
+  adopt_export(array, versioned->tensor);
   array.read_only = (versioned->flags & dlpack::VersionedTensor::read_only) != 0;
   array.is_copy = (versioned->flags & dlpack::VersionedTensor::is_copy) != 0;
   return array;
@@ -123,7 +162,7 @@ const Torch* Torch::get() {
 }
 
 Torch::Torch(nb::handle module) : module_(module), exchange_(find_exchange_api(tensor_type_)) {
-  for (const TypeNames& names : types) dtypes_.push_back(module.attr(names.torch));
+  for (const TypeNames& names : types) dtypes_.push_back(module.attr(names.usual));
 }
 
 std::optional<DType> Torch::dtype_of(nb::handle object) const {
@@ -273,9 +312,7 @@ Array Torch::empty_like(const Array& like, bool same_layout) const {
 
 Array Torch::empty(const Array& like, const Dims& shape, DType dtype) const {
   if (dtype == like.dtype && shape == like.shape) return empty_like(like);
-  const nb::object sizes = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(shape.size())));
-  for (Py_ssize_t i = 0; const std::int64_t size : shape)
-    PyTuple_SetItem(sizes.ptr(), i++, PyLong_FromLongLong(size));
+  const nb::object sizes = as_tuple(shape);
   return read_new(dtype == like.dtype
                       ? new_empty_(like.owner, sizes)
                       : new_empty_(like.owner, sizes, "dtype"_a = this->dtype(dtype)));
@@ -286,6 +323,22 @@ Array Torch::read_new(const nb::object& tensor) const {
   if (!read_memory(tensor, array) || !array.on_gpu)
     reject("torch allocated an output that has no GPU memory");
   return array;
+}
+
+Array TorchArrays::copy(const Array& array, const Array* model) const {
+  Array copy = model != nullptr ? empty_like(*model, true) : empty_like(array);
+  copy.owner.attr("copy_")(array.owner.attr("detach")());
+  return copy;
+}
+
+void TorchArrays::launch(Call& call, const Array& like) const {
+  const std::size_t bytes = workspace_bytes_of(call);
+  // Torch reuses this memory only in stream order.
+  std::optional<Array> room;
+  if (bytes > 0) room = torch.empty(like, {bytes}, DType::uint8);
+  const Engine& engine = current_engine();
+  Stream stream = torch.current_stream(like.device);
+  without_gil([&] { call.run(engine, stream, {room ? room->data : nullptr, bytes}); });
 }
 
 }  // namespace fusejit::python

@@ -18,6 +18,9 @@ struct Array : Tensor {
 
   void adopt(const dlpack::Tensor& view);
 
+  /// Null if a kernel may write it.
+  const char* why_unwritable() const;
+
   nb::object owner;  ///< Keeps the memory alive.
   bool on_gpu = false;
   bool typed = false;   ///< Its elements are of a DType.
@@ -25,8 +28,36 @@ struct Array : Tensor {
   bool contiguous = false;
   bool empty = false;
   bool read_only = false;
-  bool is_copy = false;  ///< Its library exported a copy, in place of the array itself.
+  bool is_copy = false;       ///< Its library exported a copy, in place of the array itself.
+  bool is_immutable = false;  ///< Its library takes its values to stay as they are.
 };
+
+inline bool is_gpu(dlpack::DeviceType type) {
+  return type == dlpack::DeviceType::cuda || type == dlpack::DeviceType::cuda_managed;
+}
+
+/// Whether it could be an array. It saves plain numbers a failed attribute lookup.
+inline bool may_be_array(nb::handle object) {
+  return !object.is_none() && !PyLong_CheckExact(object.ptr()) && !PyFloat_CheckExact(object.ptr());
+}
+
+inline bool has_dlpack(nb::handle object) {
+  return may_be_array(object) && nb::hasattr(object, "__dlpack_device__");
+}
+
+/// As torch, NumPy and JAX all spell it, such as "bfloat16".
+const char* usual_name(DType dtype);
+
+/// Of any library's dtype or scalar type, or of a name.
+std::optional<DType> dtype_named(nb::handle object);
+
+nb::object as_tuple(const Dims& sizes);
+
+/// Of a call that has all of its arguments.
+inline std::size_t workspace_bytes_of(Call& call) {
+  if (call.op().workspace) call.check();
+  return call.workspace_bytes();
+}
 
 /// Reads an object that has `__dlpack__`, whose library then orders its work before `stream`.
 Array read_dlpack(nb::handle object, Stream stream);
@@ -116,7 +147,48 @@ class Torch {
   mutable int questions_ = 0;
 };
 
-/// Runs a call that has all of its arguments, on torch's stream for the device of `like`.
-void launch_on_torch(const Torch& torch, Call& call, const Array& like);
+/// Who makes a call, and so what it declines. library/_dispatch.py has the same numbers.
+enum class Caller : std::uint8_t {
+  user,        ///< Declines whatever torch has to see: gradients, tracing and tensor subclasses.
+  autograd,    ///< The same but for gradients, which it attaches afterwards.
+  dispatcher,  ///< Has seen all of those.
+};
+
+/// The arrays of one call, when they are torch's. Ops and fused functions are written over this and
+/// ForeignArrays alike.
+struct TorchArrays {
+  /// False if the call needs torch, as it does for CPU tensors.
+  bool read(nb::handle object, std::string_view /*name*/, Array& array) const {
+    return (caller == Caller::dispatcher ? torch.is_tensor(object)
+                                         : torch.is_plain_tensor(object)) &&
+           (caller != Caller::user || !torch.needs_gradient(object)) && torch.read(object, array) &&
+           array.on_gpu && array.typed && array.shaped;
+  }
+  void check_writable(const Array& /*array*/, std::string_view /*name*/) const {}
+  std::optional<DType> dtype_of(nb::handle object) const { return torch.dtype_of(object); }
+  static nb::handle as_option(nb::handle object) { return object; }
+
+  /// The result of a call that cannot take an argument.
+  static nb::object decline(nb::handle /*object*/, std::string_view /*name*/) {
+    return nb::not_implemented();
+  }
+
+  Array empty(const Array& like, const Dims& shape, DType dtype) const {
+    return torch.empty(like, shape, dtype);
+  }
+  Array empty_like(const Array& like, bool same_layout = false) const {
+    return torch.empty_like(like, same_layout);
+  }
+
+  /// It lies in memory as the model does, or else is contiguous.
+  Array copy(const Array& array, const Array* model) const;
+
+  /// Runs a call that has all of its arguments, on the current stream of the device of `like`.
+  void launch(Call& call, const Array& like) const;
+  void mark_changed(nb::handle tensor) const { torch.mark_changed(tensor); }
+
+  const Torch& torch;
+  Caller caller;
+};
 
 }  // namespace fusejit::python

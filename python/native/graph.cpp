@@ -17,7 +17,7 @@ using Sizes = std::vector<std::int64_t>;
 using MaybeExpr = std::optional<Expr>;
 
 DType fusable_dtype(nb::handle object) {
-  if (const auto dtype = Torch::get()->dtype_of(object)) return *dtype;
+  if (const auto dtype = traced_dtype(object)) return *dtype;
   reject("fused functions do not take {}", nb::str(object).c_str());
 }
 
@@ -62,7 +62,7 @@ nb::dict expr_functions() {
 
 void run_graph(const BoundGraph& self, const nb::sequence& tensors,
                const std::vector<float>& numbers) {
-  const Torch& torch = *Torch::get();
+  const TorchArrays library{*Torch::get(), Caller::dispatcher};
   Call call(self.fused().op());
   const Signature& signature = call.op().signature;
   std::vector<Array> arrays(nb::len(tensors));
@@ -71,8 +71,7 @@ void run_graph(const BoundGraph& self, const nb::sequence& tensors,
            signature.options.size());
   for (std::size_t i = 0; Array & array : arrays) {
     const nb::object tensor = tensors[i++];
-    if (!torch.is_tensor(tensor) || !torch.read(tensor, array) || !array.on_gpu || !array.typed ||
-        !array.shaped)
+    if (!library.read(tensor, "", array))
       reject(
           "a fused function's tensors and gradients must be in a GPU's memory, not batched by "
           "vmap, with at most {} dimensions",
@@ -80,7 +79,34 @@ void run_graph(const BoundGraph& self, const nb::sequence& tensors,
     call.add(array);
   }
   for (const float number : numbers) call.add(number);
-  launch_on_torch(torch, call, arrays[0]);
+  library.launch(call, arrays[0]);
+}
+
+/// A graph with no inputs is given one all the same, for its library and its device.
+nb::list call_graph(const BoundGraph& self, const nb::list& inputs, const Sizes& rows,
+                    const std::vector<float>& numbers) {
+  ForeignArrays library("a fused function");
+  Call call(self.fused().op());
+  const Signature& signature = call.op().signature;
+  if (inputs.size() != std::max<std::size_t>(signature.inputs, 1) ||
+      numbers.size() != signature.options.size())
+    reject("the graph takes {} arrays and {} numbers", signature.inputs, signature.options.size());
+  std::vector<Array> arrays;
+  arrays.reserve(inputs.size() + self.graph.outputs.size());
+  for (const nb::handle each : inputs) {
+    if (!library.read(each, "an array", arrays.emplace_back())) library.decline(each, "an array");
+    if (signature.inputs > 0) call.add(arrays.back());
+  }
+  nb::list outputs;
+  for (const fusion::Output& each : self.graph.outputs) {
+    Dims shape(rows);
+    shape.push_back(each.width());
+    call.add(arrays.emplace_back(library.empty(arrays[0], shape, each.dtype)));
+    outputs.append(arrays.back().owner);
+  }
+  for (const float number : numbers) call.add(number);
+  library.launch(call, arrays[0]);
+  return outputs;
 }
 
 }  // namespace
@@ -90,8 +116,7 @@ void bind_graphs(nb::module_& module) {
   using fusion::Output;
   nb::class_<Expr>(module, "Expr")
       .def("__init__", [](Expr* self, nb::handle number) { new (self) Expr(constant_of(number)); })
-      .def_prop_ro("dtype",
-                   [](const Expr& self) { return nb::borrow(Torch::get()->dtype(self.dtype())); })
+      .def_prop_ro("dtype_name", [](const Expr& self) { return usual_name(self.dtype()); })
       .def("shaped", [](const Expr& self, const Sizes& shape, std::uint8_t strength) {
         return Expr(self.node(), reshape(self, Dims(shape)).shape(),
                     static_cast<Expr::Strength>(strength));
@@ -160,7 +185,8 @@ void bind_graphs(nb::module_& module) {
              }
              return all;
            })
-      .def("run", run_graph);
+      .def("run", run_graph)
+      .def("call", call_graph);
 }
 
 }  // namespace fusejit::python

@@ -1,9 +1,16 @@
 #pragma once
 
-#include "native/array.hpp"
+#include "native/foreign.hpp"
 #include "ops/fused/fused_op.hpp"
 
 namespace fusejit::python {
+
+/// The dtype of a trace, which is torch's or has a name.
+inline std::optional<DType> traced_dtype(nb::handle object) {
+  const Torch* torch = Torch::get();
+  const std::optional<DType> dtype = torch != nullptr ? torch->dtype_of(object) : std::nullopt;
+  return dtype ? dtype : dtype_named(object);
+}
 
 /// A graph, which joins the registry when it is first needed as an op.
 class BoundGraph {

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cmath>
 
-#include "native/array.hpp"
+#include "native/foreign.hpp"
 #include "native/kernel.hpp"
 #include "runtime/stream_order.hpp"
 #include "support/error.hpp"
@@ -15,35 +15,21 @@ using Kind = Argument::Kind;
 
 std::string class_of(nb::handle object) { return nb::type_name(object.type()).c_str(); }
 
-nb::object ask_python(const char* function) {
-  return nb::module_::import_("fusejit._runtime.streams").attr(function);
-}
-
-Stream to_stream(nb::handle number) {
-  return reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(number));
-}
-
-/// Whether it could be an array. It saves plain numbers a failed attribute lookup.
-bool may_be_array(nb::handle object) {
-  return !object.is_none() && !PyLong_CheckExact(object.ptr()) && !PyFloat_CheckExact(object.ptr());
-}
-
-bool has_dlpack(nb::handle object) {
-  return may_be_array(object) && nb::hasattr(object, "__dlpack_device__");
+Stream stream_without_arrays(int device) {
+  const nb::object streams = nb::module_::import_("fusejit._runtime.streams");
+  return reinterpret_cast<Stream>(
+      nb::cast<std::uintptr_t>(streams.attr("stream_without_arrays")(device)));
 }
 
 bool is_integer(DType dtype) { return dtype >= DType::int8 && dtype <= DType::uint64; }
 
-void check_writable(const Array& array, bool is_immutable) {
-  constexpr std::string_view advice = "; if the kernel only reads it, make the pointer const";
-  if (array.read_only) reject("the array is read-only{}", advice);
-  if (array.is_copy) reject("its library gave a copy, so that writes would be lost{}", advice);
-  if (is_immutable) {
-    reject(
-        "JAX's arrays are read-only{}. For a result, write to an array of CuPy's or torch's, and "
-        "pass that to jax.numpy.from_dlpack",
-        advice);
-  }
+void check_writable(const Array& array) {
+  const char* why = array.why_unwritable();
+  if (why == nullptr) return;
+  reject("{}; if the kernel only reads it, make the pointer const{}", why,
+         array.is_immutable ? ". For a result, write to an array of CuPy's or torch's, and pass "
+                              "that to jax.numpy.from_dlpack"
+                            : "");
 }
 
 void check_array(const Array& array, const KernelParameter& parameter, bool allow_strided) {
@@ -138,7 +124,7 @@ struct Item {
   Argument convert(const KernelParameter& parameter, bool allow_strided) {
     if (array) {
       check_array(*array, parameter, allow_strided);
-      if (!parameter.is_const) check_writable(*array, is_immutable);
+      if (!parameter.is_const) check_writable(*array);
       bits = reinterpret_cast<std::uintptr_t>(array->data);
     } else if (parameter.kind == Kind::pointer) {
       if (has_dlpack(object)) reject("the array is not on a GPU");
@@ -157,7 +143,7 @@ struct Item {
 
   nb::handle object;
   std::optional<Array> array = {};
-  bool is_tensor = false, is_immutable = false;
+  bool is_tensor = false;
   std::uint64_t bits = 0;  ///< A pointer or number, in the low bytes.
   nb::bytes copy = {};     ///< Any other value.
 };
@@ -201,7 +187,7 @@ class Arguments {
     if (!foreign.empty()) {
       read_foreign(foreign, config, has_stream || has_tensor);
     } else if (!has_stream && !has_tensor) {
-      config.stream = to_stream(ask_python("stream_without_arrays")(config.device));
+      config.stream = stream_without_arrays(config.device);
     }
   }
 
@@ -241,21 +227,13 @@ class Arguments {
  private:
   /// DLPack orders a library's earlier work before the launch, and leaves its later work to us.
   void read_foreign(const std::vector<Item*>& items, LaunchConfig& config, bool has_stream) {
-    nb::object own_stream;
-    for (const Item* previous = nullptr; Item * item : items) {
-      if (previous == nullptr || !previous->object.type().is(item->object.type()))
-        own_stream = ask_python("stream_of")(item->object, config.device);
-      if (previous == nullptr && !has_stream)
-        config.stream = own_stream.is_none() ? nullptr : to_stream(own_stream);
-      previous = item;
-
-      item->array = read_dlpack(item->object, config.stream);
-      must_wait_ |= own_stream.is_none() || item->array->is_copy;
-      if (own_stream.is_none()) {
-        item->is_immutable = nb::cast<bool>(ask_python("is_immutable")(item->object));
-      } else if (to_stream(own_stream) != config.stream) {
-        later_stream_ = to_stream(own_stream);
-      }
+    for (Item* item : items) {
+      const ArrayLibrary library(item->object);
+      const std::optional<Stream> own = library.stream(config.device);
+      if (item == items.front() && !has_stream) config.stream = own.value_or(nullptr);
+      item->array = library.read(item->object, config.stream);
+      must_wait_ |= !own || item->array->is_copy;
+      if (own && own != config.stream) later_stream_ = own;
     }
   }
 

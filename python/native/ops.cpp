@@ -2,20 +2,13 @@
 // caller gives.
 #include <memory_resource>
 
-#include "native/array.hpp"
+#include "native/foreign.hpp"
 #include "support/text.hpp"
 
 namespace fusejit::python {
 namespace {
 
 using Type = Variable::Type;
-
-/// Who makes a call, and so what it declines. library/_dispatch.py has the same numbers.
-enum class Caller : std::uint8_t {
-  user,        ///< Declines whatever torch has to see: gradients, tracing and tensor subclasses.
-  autograd,    ///< The same but for gradients, which it attaches afterwards.
-  dispatcher,  ///< Has seen all of those.
-};
 
 template <class Scalar>
 bool add_scalar(Call& call, nb::handle object) {
@@ -28,7 +21,7 @@ bool add_scalar(Call& call, nb::handle object) {
 }
 
 /// False if the object is not simply a value of the option's type.
-bool add_option(Call& call, const Variable& option, nb::handle object) {
+bool add_option(Call& call, const Variable& option, nb::handle object, const auto& library) {
   if (option.type == Type::real) return add_scalar<float>(call, object);
   if (option.type == Type::boolean) return add_scalar<bool>(call, object);
   if (option.type == Type::activation) {
@@ -41,37 +34,39 @@ bool add_option(Call& call, const Variable& option, nb::handle object) {
     return true;
   }
   if (option.type != Type::dtype) return add_scalar<int>(call, object);
-  const std::optional<DType> dtype = Torch::get()->dtype_of(object);
+  const std::optional<DType> dtype = library.dtype_of(object);
   dtype ? call.add(*dtype) : call.skip_option();
   return dtype || object.is_none();
 }
 
-/// One call of an op: it reads the arguments, makes the outputs and launches on torch's stream. It
-/// always declines what the C++ op has no words for, such as CPU tensors.
-class TorchCall {
+/// One call of an op: it reads the arguments, makes the outputs and launches on the stream of the
+/// arrays' library.
+template <class Arrays>
+class OpCall {
  public:
-  TorchCall(const Op& op, const Torch& torch, Caller caller, const nb::tuple& given)
-      : call_(op), its_(op.signature), torch_(torch), caller_(caller), given_(given) {}
+  OpCall(const Op& op, Arrays library, const nb::tuple& given)
+      : call_(op), its_(op.signature), library_(std::move(library)), given_(given) {}
 
   nb::object run() {
-    if (caller_ != Caller::dispatcher && torch_.is_watched()) return nb::not_implemented();
     for (std::size_t i = 0; i < its_.inputs; ++i) {
-      if (!read(i, next())) return nb::not_implemented();
+      if (const nb::handle object = next(); !read(i, object))
+        return library_.decline(object, its_.tensors[i].name);
       add(i);
     }
     std::optional<Communicator> communicator;
     for (const int variable : its_.options) {
       const Variable& option = its_.variables[variable];
-      const nb::handle object = next();
+      const auto object = library_.as_option(next());
       if (option.type == Type::communicator && PyLong_Check(object.ptr())) {
         call_.add(
             &std::as_const(communicator.emplace(communicator_of(nb::cast<std::int64_t>(object)))));
-      } else if (!add_option(call_, option, object)) {
-        return nb::not_implemented();
+      } else if (!add_option(call_, option, object, library_)) {
+        return library_.decline(object, option.name);
       }
     }
     for (std::size_t i = its_.inputs; used_ < given_.size(); ++i) {
-      if (!read(i, next())) return nb::not_implemented();
+      if (const nb::handle object = next(); !read(i, object))
+        return library_.decline(object, its_.tensors[i].name);
     }
     call_.check();
     if (call_.op().wants_copy) copy_slow_inputs();
@@ -80,9 +75,9 @@ class TorchCall {
         arrays_[i] = allocate(its_.tensors[i]);
       add(i);
     }
-    launch_on_torch(torch_, call_, arrays_[0]);
+    library_.launch(call_, arrays_[0]);
     for (Set left = overwritten_; left != 0; left &= left - 1)
-      torch_.mark_changed(arrays_[std::countr_zero(left)].owner);
+      library_.mark_changed(arrays_[std::countr_zero(left)].owner);
     const auto outputs = std::span(arrays_).subspan(its_.inputs);
     if (outputs.size() == 1) return outputs[0].owner;
     nb::object tuple = nb::steal(PyTuple_New(std::ssize(outputs)));
@@ -100,39 +95,36 @@ class TorchCall {
   bool read(std::size_t index, nb::handle object) {
     const Signature::Tensor& declared = its_.tensors.at(index);
     if (object.is_none()) return declared.is_optional || index >= its_.inputs;
-    if (declared.is_written) overwritten_ |= set_of(index);
-    Array& array = arrays_[index];
-    return (caller_ == Caller::dispatcher ? torch_.is_tensor(object)
-                                          : torch_.is_plain_tensor(object)) &&
-           (caller_ != Caller::user || !torch_.needs_gradient(object)) &&
-           torch_.read(object, array) && array.on_gpu && array.typed && array.shaped;
+    if (!library_.read(object, declared.name, arrays_[index])) return false;
+    if (declared.is_written) {
+      library_.check_writable(arrays_[index], declared.name);
+      overwritten_ |= set_of(index);
+    }
+    return true;
   }
 
   void add(std::size_t index) {
     arrays_[index].owner ? call_.add(arrays_[index]) : call_.add(std::nullopt);
   }
 
-  Array allocate(const Signature::Tensor& output) const {
-    if (output.model >= 0) return torch_.empty_like(arrays_[output.model], output.keeps_layout);
+  Array allocate(const Signature::Tensor& output) {
+    if (output.model >= 0) return library_.empty_like(arrays_[output.model], output.keeps_layout);
     const Signature::Form& form = call_.form_of(output);
-    return torch_.empty(arrays_[0], call_.shape_of(form), call_.dtype_of(form));
+    return library_.empty(arrays_[0], call_.shape_of(form), call_.dtype_of(form));
   }
 
   void copy_slow_inputs() {
     for (std::size_t i = 0; i < its_.inputs; ++i) {
       if (!arrays_[i].owner || !call_.op().wants_copy(call_, call_.tensor(i))) continue;
       const int model = its_.tensors[i].model;
-      Array copy =
-          model >= 0 ? torch_.empty_like(arrays_[model], true) : torch_.empty_like(arrays_[i]);
-      copy.owner.attr("copy_")(arrays_[i].owner.attr("detach")());
-      call_.replace(i, arrays_[i] = std::move(copy));
+      call_.replace(i,
+                    arrays_[i] = library_.copy(arrays_[i], model >= 0 ? &arrays_[model] : nullptr));
     }
   }
 
   Call call_;
   const Signature& its_;
-  const Torch& torch_;
-  Caller caller_;
+  Arrays library_;
   const nb::tuple& given_;
   std::size_t used_ = 0;
   Set overwritten_ = 0;
@@ -140,6 +132,27 @@ class TorchCall {
   std::pmr::monotonic_buffer_resource stack_{room_.data(), room_.size()};
   std::pmr::vector<Array> arrays_{its_.tensors.size(), &stack_};
 };
+
+bool has_foreign_array(const Signature& its, const nb::tuple& given, const Torch& torch) {
+  for (std::size_t i = 0; const nb::handle object : given) {
+    const bool is_option = i >= its.inputs && i < its.inputs + its.options.size();
+    if (!is_option && !torch.is_tensor(object) && has_dlpack(object)) return true;
+    ++i;
+  }
+  return false;
+}
+
+/// NotImplemented if the call needs torch.
+nb::object call_op(const Op& op, Caller caller, const nb::tuple& given) {
+  if (const Torch* torch = Torch::get()) [[likely]] {
+    nb::object result = caller != Caller::dispatcher && torch->is_watched()
+                            ? nb::object(nb::not_implemented())
+                            : OpCall(op, TorchArrays{*torch, caller}, given).run();
+    if (!result.is(Py_NotImplemented) || !has_foreign_array(op.signature, given, *torch))
+      return result;
+  }
+  return OpCall(op, ForeignArrays(op.name), given).run();
+}
 
 /// Fills in and checks a call whose tensors are (dtype, shape). It refers to those that this gives.
 std::vector<ConstTensor> add_examples(Call& call, const nb::tuple& given, bool is_on_gpu) {
@@ -150,7 +163,7 @@ std::vector<ConstTensor> add_examples(Call& call, const nb::tuple& given, bool i
   for (std::size_t i = 0; i < given.size(); ++i) {
     if (i >= its.inputs && i < its.inputs + its.options.size()) {
       const Variable& option = its.variables[its.options[i - its.inputs]];
-      if (!add_option(call, option, given[i]))
+      if (!add_option(call, option, given[i], torch))
         reject("{}: {} cannot be {}", name, option.name, nb::repr(given[i]).c_str());
     } else if (given[i].is_none()) {
       call.add(std::nullopt);
@@ -232,30 +245,24 @@ nb::tuple describe(std::string_view name) {
 
 }  // namespace
 
-void launch_on_torch(const Torch& torch, Call& call, const Array& like) {
-  if (call.op().workspace) call.check();
-  const std::size_t bytes = call.workspace_bytes();
-  // Torch reuses this memory only in stream order.
-  std::optional<Array> room;
-  if (bytes > 0) room = torch.empty(like, {bytes}, DType::uint8);
-  const Engine& engine = current_engine();
-  Stream stream = torch.current_stream(like.device);
-  without_gil([&] { call.run(engine, stream, {room ? room->data : nullptr, bytes}); });
-}
-
 void bind_ops(nb::module_& module) {
   nb::dict ops, activations;
   for (const Op* op : all_ops()) {
     ops[op->name.c_str()] = nb::cpp_function([op](std::uint8_t caller, const nb::tuple& given) {
-      const Torch* torch = Torch::get();
-      if (torch == nullptr) return nb::object(nb::not_implemented());
-      return TorchCall(*op, *torch, static_cast<Caller>(caller), given).run();
+      return call_op(*op, static_cast<Caller>(caller), given);
     });
   }
 #define FUSEJIT_FORMULAS(name, value, slope) activations[#name] = nb::make_tuple(value, slope);
   FUSEJIT_ACTIVATIONS(FUSEJIT_FORMULAS)
   module.attr("ops") = ops;
   module.attr("activations") = activations;
+  module.def(
+      "usual_dtype_name",
+      [](nb::handle object) {
+        const std::optional<DType> dtype = dtype_named(object);
+        return dtype ? nb::str(usual_name(*dtype)) : nb::object(nb::none());
+      },
+      nb::arg().none());
   module.def("describe_op", describe);
   module.def("describe_call", describe_call);
   module.def("plan_outputs", plan_outputs);

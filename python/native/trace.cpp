@@ -45,7 +45,7 @@ struct Watch {
     return nb::steal(found);
   }
 
-  bool holds(nb::handle value, const Scratch<nb::object>& earlier, const Torch& torch) const {
+  bool holds(nb::handle value, const Scratch<nb::object>& earlier, const Torch* torch) const {
     if (!value || expect == Expect::absent) return !value && expect == Expect::absent;
     switch (expect) {
       case Expect::same:
@@ -57,7 +57,7 @@ struct Watch {
       case Expect::alias:
         return value.is(earlier[static_cast<std::size_t>(length)]);
       case Expect::tensor:
-        return torch.is_tensor(value);
+        return expected.is_none() ? torch->is_tensor(value) : value.type().is(expected);
       case Expect::number:
         return PyFloat_Check(value.ptr());
       default:
@@ -76,9 +76,9 @@ struct Watch {
   Read read;
   nb::object key;
   Expect expect;
-  nb::object expected;
-  Py_ssize_t length;  ///< Of a container; which value an alias is; or which tensor is first to be
-                      ///< this one.
+  nb::object expected;  ///< For a tensor: its type, if it is not torch's.
+  Py_ssize_t length;    ///< Of a container; which value an alias is; or which tensor is first to be
+                        ///< this one.
 };
 
 /// How a graph sees a tensor. Each of its dimensions is one of the tensor's, in steps of so many.
@@ -138,6 +138,10 @@ struct Launch {
     for (const nb::handle each : given[2]) tensors.emplace_back(each);
   }
 
+  std::span<const Binding> outputs() const {
+    return std::span(tensors).subspan(bound->graph.inputs.size());
+  }
+
   nb::object graph;
   const BoundGraph* bound;
   std::vector<Size> rows;
@@ -155,18 +159,20 @@ class Trace {
   Trace(const nb::list& watches, const nb::list& shapes, nb::handle launches, nb::handle outputs,
         nb::object numbers_of, nb::object finish)
       : numbers_of_(std::move(numbers_of)), finish_(std::move(finish)) {
-    const Torch& torch = *Torch::get();
-    for (const nb::handle each : watches) watches_.emplace_back(each);
+    for (const nb::handle each : watches) {
+      const Watch& watch = watches_.emplace_back(each);
+      is_foreign_ |= watch.expect == Watch::Expect::tensor && !watch.expected.is_none();
+    }
     for (const nb::handle each : shapes) {
       shapes_.emplace_back();
       if (each.is_none()) continue;
-      shapes_.back() = {torch.dtype_of(each[0]), nb::cast<std::vector<Size>>(each[1])};
+      shapes_.back() = {traced_dtype(each[0]), nb::cast<std::vector<Size>>(each[1])};
       for (const Size size : shapes_.back()->sizes) variables_ = std::max(variables_, -size);
     }
     if (launches.is_none()) return;
     for (const nb::handle each : launches) launches_.emplace_back(each);
     for (const nb::handle each : outputs)
-      outputs_.emplace_back(torch.dtype_of(each[0]).value_or(DType::fp32),
+      outputs_.emplace_back(traced_dtype(each[0]).value_or(DType::fp32),
                             nb::cast<std::vector<std::vector<Size>>>(each[1]));
   }
 
@@ -181,75 +187,19 @@ class Trace {
   bool fits(const std::vector<std::pair<nb::handle, std::vector<Size>>>& tensors) const {
     Scratch<Size> variables(static_cast<std::size_t>(variables_), -1);
     for (std::size_t i = 0; i < shapes_.size(); ++i) {
-      if (!fits(i, Torch::get()->dtype_of(tensors.at(i).first), tensors[i].second, variables))
-        return false;
+      if (!fits(i, traced_dtype(tensors.at(i).first), tensors[i].second, variables)) return false;
     }
     return true;
   }
 
-  /// Null if the trace does not hold, and NotImplemented if the call needs torch to see it.
-  nb::object call(const Torch& torch, const nb::tuple& roots) const {
+  /// Null if the trace does not hold, and NotImplemented if the call must go through Python.
+  nb::object call(const Torch* torch, const nb::tuple& roots) const {
     Arena arena;
     Found found(arena);
     if (launches_.empty() || !walk(roots, found)) return {};
-    Scratch<Array> arrays(&arena.memory);
-    arrays.reserve(shapes_.size() + outputs_.size());
-    Scratch<Size> variables(static_cast<std::size_t>(variables_), -1, &arena.memory);
-    const Array* like = nullptr;
-    for (std::size_t i = 0; const nb::handle tensor : found.tensors) {
-      Array& its = arrays.emplace_back();
-      if (!shapes_[i++]) continue;
-      if (!torch.is_plain_tensor(tensor) || torch.needs_gradient(tensor) ||
-          !torch.read(tensor, its) || !its.on_gpu || !its.typed || !its.shaped)
-        return nb::not_implemented();
-      if (!fits(i - 1, its.dtype, {its.shape.begin(), its.shape.size()}, variables)) return {};
-      if (like == nullptr) like = &its;
-    }
-    const nb::object numbers =
-        numbers_of_.is_none() ? nb::object() : numbers_of_(as_list(found.numbers));
-    if (like == nullptr || (numbers && numbers.is_none())) return {};
-
-    const auto value = [&](Size size) {
-      return size >= 0 ? size : variables[static_cast<std::size_t>(~size)];
-    };
-    for (const auto& [dtype, dimensions] : outputs_) {
-      Dims shape;
-      for (const auto& factors : dimensions) {
-        shape.push_back(1);
-        for (const Size factor : factors) shape[shape.size() - 1] *= value(factor);
-      }
-      arrays.push_back(torch.empty(*like, shape, dtype));
-    }
-    // Nothing is launched until all are known to be possible.
-    Scratch<Tensor> views(&arena.memory);
-    for (const Launch& launch : launches_) {
-      Dims rows;
-      for (const Size size : launch.rows) rows.push_back(value(size));
-      if (launch.bound->fused().scheduled.has_products &&
-          std::reduce(rows.begin(), rows.end(), Size{1}, std::multiplies()) >
-              fusion::max_product_rows)
-        return nb::not_implemented();
-      views.reserve(views.size() + launch.tensors.size());
-      for (const Binding& each : launch.tensors) {
-        if (!each.view(arrays[each.tensor], rows, views.emplace_back()))
-          return nb::not_implemented();
-      }
-    }
-    for (const Tensor* view = views.data(); const Launch& launch : launches_) {
-      Call call(launch.bound->fused().op());
-      for (std::size_t i = 0; i < launch.tensors.size(); ++i) call.add(*view++);
-      for (const std::size_t i : launch.numbers)
-        call.add(nb::cast<float>(numbers ? nb::object(numbers[i]) : nb::borrow(found.numbers[i])));
-      launch_on_torch(torch, call, *like);
-      for (const Binding& each : std::span(launch.tensors).subspan(call.op().signature.inputs)) {
-        if (each.tensor < shapes_.size()) torch.mark_changed(found.tensors[each.tensor]);
-      }
-    }
-    if (finish_.is_none() && outputs_.size() == 1) return arrays.back().owner;
-    nb::list outputs;
-    for (const Array& each : std::span(arrays).last(outputs_.size())) outputs.append(each.owner);
-    return finish_.is_none() ? nb::tuple(outputs)
-                             : finish_(outputs, as_list(found.tensors), as_list(found.numbers));
+    if (!is_foreign_) return launch_all(TorchArrays{*torch, Caller::user}, arena, found);
+    return launch_all(ForeignArrays("a fused function", ForeignArrays::Elsewhere::decline), arena,
+                      found);
   }
 
  private:
@@ -271,6 +221,67 @@ class Trace {
     std::vector<Size> sizes;
   };
 
+  nb::object launch_all(auto library, Arena& arena, const Found& found) const {
+    Scratch<Array> arrays(&arena.memory);
+    arrays.reserve(shapes_.size() + outputs_.size());
+    Scratch<Size> variables(static_cast<std::size_t>(variables_), -1, &arena.memory);
+    const Array* like = nullptr;
+    for (std::size_t i = 0; const nb::handle tensor : found.tensors) {
+      Array& its = arrays.emplace_back();
+      if (!shapes_[i++]) continue;
+      if (!library.read(tensor, "an array", its)) return nb::not_implemented();
+      if (!fits(i - 1, its.dtype, {its.shape.begin(), its.shape.size()}, variables)) return {};
+      if (like == nullptr) like = &its;
+    }
+    const nb::object numbers =
+        numbers_of_.is_none() ? nb::object() : numbers_of_(as_list(found.numbers));
+    if (like == nullptr || (numbers && numbers.is_none())) return {};
+
+    const auto value = [&](Size size) {
+      return size >= 0 ? size : variables[static_cast<std::size_t>(~size)];
+    };
+    for (const auto& [dtype, dimensions] : outputs_) {
+      Dims shape;
+      for (const auto& factors : dimensions) {
+        shape.push_back(1);
+        for (const Size factor : factors) shape[shape.size() - 1] *= value(factor);
+      }
+      arrays.push_back(library.empty(*like, shape, dtype));
+    }
+    // Nothing is launched until all are known to be possible.
+    Scratch<Tensor> views(&arena.memory);
+    for (const Launch& launch : launches_) {
+      Dims rows;
+      for (const Size size : launch.rows) rows.push_back(value(size));
+      if (launch.bound->fused().scheduled.has_products &&
+          std::reduce(rows.begin(), rows.end(), Size{1}, std::multiplies()) >
+              fusion::max_product_rows)
+        return nb::not_implemented();
+      views.reserve(views.size() + launch.tensors.size());
+      for (const Binding& each : launch.tensors) {
+        if (!each.view(arrays[each.tensor], rows, views.emplace_back()))
+          return nb::not_implemented();
+      }
+      for (const Binding& each : launch.outputs())
+        library.check_writable(arrays[each.tensor], "an array");
+    }
+    for (const Tensor* view = views.data(); const Launch& launch : launches_) {
+      Call call(launch.bound->fused().op());
+      for (std::size_t i = 0; i < launch.tensors.size(); ++i) call.add(*view++);
+      for (const std::size_t i : launch.numbers)
+        call.add(nb::cast<float>(numbers ? nb::object(numbers[i]) : nb::borrow(found.numbers[i])));
+      library.launch(call, *like);
+      for (const Binding& each : launch.outputs()) {
+        if (each.tensor < shapes_.size()) library.mark_changed(found.tensors[each.tensor]);
+      }
+    }
+    if (finish_.is_none() && outputs_.size() == 1) return arrays.back().owner;
+    nb::list outputs;
+    for (const Array& each : std::span(arrays).last(outputs_.size())) outputs.append(each.owner);
+    return finish_.is_none() ? nb::tuple(outputs)
+                             : finish_(outputs, as_list(found.tensors), as_list(found.numbers));
+  }
+
   static nb::list as_list(const Scratch<nb::handle>& items) {
     nb::list list;
     for (const nb::handle each : items) list.append(each);
@@ -278,7 +289,7 @@ class Trace {
   }
 
   bool walk(const nb::tuple& roots, Found& found) const {
-    const Torch& torch = *Torch::get();
+    const Torch* torch = Torch::get();
     found.values.reserve(watches_.size());
     found.tensors.reserve(shapes_.size());
     for (const Watch& watch : watches_) {
@@ -312,6 +323,7 @@ class Trace {
 
   std::vector<Watch> watches_;
   std::vector<std::optional<Shape>> shapes_;
+  bool is_foreign_ = false;
   Size variables_ = 0;
   std::vector<Launch> launches_;
   std::vector<std::pair<DType, std::vector<std::vector<Size>>>> outputs_;
@@ -320,8 +332,8 @@ class Trace {
 
 /// The result by the first of `traces` that holds, or else NotImplemented.
 nb::object call_traces(const nb::tuple& traces, const nb::tuple& roots) {
-  const Torch& torch = *Torch::get();
-  if (torch.is_watched()) return nb::not_implemented();
+  const Torch* torch = Torch::get();
+  if (torch != nullptr && torch->is_watched()) return nb::not_implemented();
   for (const nb::handle each : traces) {
     if (nb::object result = nb::cast<const Trace&>(each).call(torch, roots)) return result;
   }

@@ -8,13 +8,14 @@ from functools import cache
 from typing import Any
 
 from fusejit import _native
-from fusejit._definitions import attention, conv, delta, linear, rows, scan, ssd
-from fusejit._definitions.common import differentiate
 from fusejit._errors import InvalidArgumentError
 
 
 @cache
 def find(name: str) -> Callable[..., Any]:
+    # These need torch, which `fused` does without.
+    from fusejit._definitions import attention, conv, delta, linear, rows, scan, ssd
+
     for family in attention, conv, delta, linear, rows, scan, ssd:
         if hasattr(family, name):
             return getattr(family, name)  # type: ignore[no-any-return]
@@ -25,6 +26,8 @@ def find(name: str) -> Callable[..., Any]:
 
 
 def _derivative(forward: str, backward: str) -> Callable[..., Any]:
+    from fusejit._definitions.common import differentiate
+
     inputs, outputs = _native.describe_op(forward)[:2]
     arguments, results = _native.describe_op(backward)[:2]
 

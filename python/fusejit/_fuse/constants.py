@@ -7,8 +7,6 @@ from functools import partial
 from math import ceil
 from typing import Any
 
-import torch
-
 from fusejit._fuse.axes import Dim, static_dim
 from fusejit._fuse.dimensions import cat, expand, narrow
 from fusejit._fuse.operations import OPERATIONS, add_operations, operation
@@ -18,26 +16,35 @@ from fusejit._fuse.shaping import (
     stack,
     unsqueeze,
 )
-from fusejit._fuse.values import Refusal, Value, apply, as_value, cast, default_dtype, recording
+from fusejit._fuse.values import (
+    Refusal,
+    Value,
+    apply,
+    as_value,
+    cast,
+    default_dtype,
+    library,
+    recording,
+)
 from fusejit._native import exprs
 
 _TYPES = {
-    "float": torch.float32,
-    "half": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "double": torch.float64,
-    "bool": torch.bool,
-    "byte": torch.uint8,
-    "char": torch.int8,
-    "short": torch.int16,
-    "int": torch.int32,
-    "long": torch.int64,
+    "float": "float32",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "double": "float64",
+    "bool": "bool",
+    "byte": "uint8",
+    "char": "int8",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
 }
 CASTS = {*_TYPES, "to", "type", "type_as", "as_tensor"}
 
 
 def _check_device(device: Any) -> None:
-    if device is not None and torch.device(device).type not in ("cuda", recording().device.type):
+    if device is not None and library.device(device).type not in ("cuda", recording().device.type):
         raise Refusal(f"a fused function stays on its GPU; move to {device} after the call")
 
 
@@ -45,15 +52,15 @@ def _check_device(device: Any) -> None:
 def _to(x: Value, *given: Any, **named: Any) -> Value:
     dtype = x.dtype
     for name, each in [*[("", its) for its in given], *named.items()]:
-        if isinstance(each, (Value, torch.dtype)):
+        if isinstance(each, (Value, library.dtype)):
             dtype = each.dtype if isinstance(each, Value) else each
-        elif name == "device" or isinstance(each, (str, torch.device)):
+        elif name == "device" or isinstance(each, (str, library.device)):
             _check_device(each)
     return cast(x, dtype)
 
 
 for _name, _dtype in _TYPES.items():
-    OPERATIONS[_name] = lambda x, memory_format=None, dtype=_dtype: cast(x, dtype)
+    OPERATIONS[_name] = lambda x, memory_format=None, dtype=_dtype: cast(x, getattr(library, dtype))
 
 
 def _full(dims: Sequence[Dim], fill: Any, dtype: Any = None, device: Any = None, **_: Any) -> Value:
@@ -93,9 +100,9 @@ def _arange(*given: Any, dtype: Any = None, device: Any = None, **named: Any) ->
     if not all(isinstance(each, (int, float)) for each in (start, end, step)):
         start, end, step = float(start), float(end), float(step)
     count = ceil((end - start) / step)
-    columns = Value(new_dims([count]), torch.int64, (), lambda: exprs["columns"](count))
+    columns = Value(new_dims([count]), library.int64, (), lambda: exprs["columns"](count))
     is_real = any(isinstance(each, float) for each in (start, end, step))
-    return cast(columns * step + start, dtype or (default_dtype() if is_real else torch.int64))
+    return cast(columns * step + start, dtype or (default_dtype() if is_real else library.int64))
 
 
 def _constant(fill: float, *given: Any, size: Any = None, **named: Any) -> Value:
@@ -143,7 +150,7 @@ add_operations(
         "zero": lambda x: _full(x.dims, 0, x.dtype),
         "copy": lambda x, src, non_blocking=False: expand(cast(src, x.dtype), x.dims),
         "one_hot": lambda x, num_classes: cast(
-            unsqueeze(x, -1).eq(_arange(num_classes)), torch.int64
+            unsqueeze(x, -1).eq(_arange(num_classes)), library.int64
         ),
     }
 )

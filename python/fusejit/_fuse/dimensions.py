@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 from math import prod
-from typing import NoReturn
-
-import torch
-from torch import Tensor
+from typing import Any, NoReturn
 
 from fusejit._fuse.axes import (
     BATCH,
@@ -25,14 +22,14 @@ from fusejit._fuse.axes import (
     static_size,
     unify,
 )
-from fusejit._fuse.values import Refusal, Source, Value, aligned, broadcast, cast
+from fusejit._fuse.values import Refusal, Source, Value, aligned, broadcast, cast, dtype_of, library
 from fusejit._native import Expr, exprs
 
 FEW = 16
 """A leading dimension up to this size may be baked in, so that it can be sliced or summed."""
 
 
-def _as_view(result: Value, value: Value, step: Callable[[Tensor], Tensor]) -> Value:
+def _as_view(result: Value, value: Value, step: Callable[[Any], Any]) -> Value:
     if (earlier := value.view) is not None:
         result.view, result.viewed = lambda tensors: step(earlier(tensors)), value.viewed
     return result
@@ -41,8 +38,8 @@ def _as_view(result: Value, value: Value, step: Callable[[Tensor], Tensor]) -> V
 def regrouped(value: Value, dims: Sequence[Dim]) -> Value:
     """The same axes in the same order, in other dimensions."""
     result = Value(dims, value.dtype, (value,), lambda row: row)
-    result.bound, shape = value.bound, result.shape
-    return _as_view(result, value, lambda tensor: tensor.reshape(shape))
+    result.bound, shape, reshaped = value.bound, result.shape, library.reshape
+    return _as_view(result, value, lambda tensor: reshaped(tensor, shape))
 
 
 def reshape(value: Value, sizes: Sequence[int], begin: int = 0, end: int | None = None) -> Value:
@@ -72,7 +69,8 @@ def permute(value: Value, order: Sequence[int]) -> Value:
         return row
 
     result = Value([value.dims[i] for i in order], value.dtype, (value,), make)
-    return _as_view(result, value, lambda tensor: tensor.permute(*order))
+    permuted = library.permute
+    return _as_view(result, value, lambda tensor: permuted(tensor, [*order]))
 
 
 def expand(value: Value, dims: Sequence[Dim]) -> Value:
@@ -142,7 +140,7 @@ def along(
     if length is not None:
         dims[dim] = static_dim(length)
     inputs = [*operands, extra] if extra else operands
-    dtype = function(*[each.stand_in(3) for each in inputs]).dtype
+    dtype = dtype_of(function(*[each.stand_in(3) for each in inputs]))
     return Value(
         dims,
         dtype,
@@ -194,7 +192,7 @@ def cat(parts: Sequence[Value], dim: int) -> Value:
     length = sum(each.shape[dim] for each in parts)
     if length and not all(each.shape[dim] for each in parts):
         _match_others(parts, dim)
-        dtype = reduce(torch.promote_types, [each.dtype for each in parts])
+        dtype = reduce(library.promote_types, [each.dtype for each in parts])
         parts = [cast(each, dtype, rounds=False) for each in parts if each.shape[dim]]
         if len(parts) == 1:
             return parts[0]

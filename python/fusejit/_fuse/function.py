@@ -8,23 +8,25 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property, partial, reduce, update_wrapper
 from types import FunctionType, MethodType
-from typing import Any, Generic, ParamSpec, TypeVar, overload
-
-from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from fusejit import _native
+from fusejit._fuse import lazy
 from fusejit._fuse.results import leaves_of
-from fusejit._fuse.shards import runner_for
-from fusejit._fuse.trace import Trace, device_of, kinds_of, shapes_of
 from fusejit._fuse.values import active
-from fusejit._fuse.watch import Watch
+from fusejit._fuse.watch import Watch, of_torch
+from fusejit._runtime.arrays import first_on_gpu, is_array
 from fusejit._runtime.graphs import Plan
-from fusejit._runtime.watchers import needs_gradient
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from fusejit._fuse.arrays.trace import ArrayTrace
+    from fusejit._fuse.trace import Trace
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-Module = TypeVar("Module", bound=nn.Module)
+Module = TypeVar("Module", bound="nn.Module")
 
 MAX_TRACES = 64
 """Past this many, the oldest is dropped. Its kernels stay."""
@@ -45,7 +47,8 @@ def fusing_on_meta() -> Iterator[None]:
 
 def is_for_torch(arguments: Any) -> bool:
     """Whether none of the arguments' tensors is on a GPU."""
-    tensors = [each for each in leaves_of(arguments) if isinstance(each, Tensor)]
+    kinds = of_torch("Tensor")
+    tensors = [each for each in leaves_of(arguments) if isinstance(each, kinds)]
     return not any(each.is_cuda or (each.is_meta and _fuses_on_meta.get()) for each in tensors)
 
 
@@ -59,10 +62,11 @@ class Fused(Generic[Parameters, Result]):
         if isinstance(function, FunctionType) and function.__code__.co_varnames[:1] == ("self",):
             self.__class__ = _FusedMethod
         self._traces: tuple[Trace, ...] = ()
+        self._array_traces: tuple[ArrayTrace, ...] = ()
         self._natives: tuple[_native.Trace, ...] = ()
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if is_dynamo_compiling():
+        if lazy.is_dynamo_compiling():
             return self._call_compiled(args, kwargs)  # type: ignore[no-any-return]
         roots = self.__wrapped__, args, kwargs
         result: Result = _native.call_traces(self._natives, roots)
@@ -72,7 +76,7 @@ class Fused(Generic[Parameters, Result]):
         """A call that torch has a part in skips its checks, if it is like an earlier one."""
         for trace in self._traces:
             found = trace.native.gather(roots) if trace.bound else None
-            compute = found and trace.bound.get(kinds_of(found[0]))  # type: ignore[arg-type]
+            compute = found and trace.bound.get(lazy.kinds_of(found[0]))  # type: ignore[arg-type]
             if found and compute and not (trace.numbers_of and trace.numbers_of(found[1]) is None):
                 return trace.finish(compute(*found), *found)
         return self._call_slowly(roots[1], roots[2])
@@ -83,9 +87,20 @@ class Fused(Generic[Parameters, Result]):
         return call(Site, self.__wrapped__, args, kwargs)
 
     def _call_slowly(self, args: Any, kwargs: Any) -> Any:
-        if active.recording or is_for_torch((args, kwargs)):
-            return self.__wrapped__(*args, **kwargs)
-        return self._prepare((self.__wrapped__, args, kwargs))()
+        if not active.recording:
+            if (like := first_on_gpu(leaves_of((args, kwargs)))) is not None:
+                return self._call_on_arrays((self.__wrapped__, args, kwargs), like)
+            if not is_for_torch((args, kwargs)):
+                return self._prepare((self.__wrapped__, args, kwargs))()
+        return self.__wrapped__(*args, **kwargs)
+
+    def _call_on_arrays(self, roots: tuple[Any, ...], like: Any) -> Any:
+        found = self._array_trace_for(roots, like)
+        if found is None:
+            return roots[0](*roots[1], **roots[2])
+        trace, arrays, numbers, is_new = found
+        result = _native.call_traces((trace.native,), roots) if is_new else NotImplemented
+        return trace.run(arrays, numbers) if result is NotImplemented else result
 
     def _prepare(self, roots: tuple[Any, ...]) -> Callable[[], Any]:
         """All that can be refused is done before the call that this gives."""
@@ -93,8 +108,8 @@ class Fused(Generic[Parameters, Result]):
         if found is None:  # With no rows there is nothing to compute, and too little to trace by.
             return partial(roots[0], *roots[1], **roots[2])
         trace, tensors, numbers, is_new = found
-        run = partial(runner_for(trace, roots, tensors), tensors, numbers)
-        if (trace.products or needs_gradient(*tensors)) and (kinds := kinds_of(tensors)):
+        run = partial(lazy.runner_for(trace, roots, tensors), tensors, numbers)
+        if (trace.products or lazy.needs_gradient(*tensors)) and (kinds := lazy.kinds_of(tensors)):
             kept = [*trace.bound.items()][-MAX_TRACES:]
             trace.bound = dict([*kept, (kinds, trace.bind(tensors))])
 
@@ -109,24 +124,47 @@ class Fused(Generic[Parameters, Result]):
     ) -> tuple[Trace, list[Tensor], list[float], bool] | None:
         for trace in self._traces:
             if (found := trace.native.gather(roots)) and trace.holds_for(
-                shapes_of(found[0]), found[1]
+                lazy.shapes_of(found[0]), found[1]
             ):
                 return trace, *found, False
         watch = Watch(roots)
-        shapes = shapes_of(watch.tensors)
+        shapes = lazy.shapes_of(watch.tensors)
         if any(0 in shape for _, shape in shapes[: len(shapes) - len(watch.captured)]):
             return None
         trace = self._new_trace(roots, watch)
-        self._traces = traces = (trace, *self._traces[: MAX_TRACES - 1])
-        self._natives = tuple(each.native for each in traces)
+        self._traces = (trace, *self._traces[: MAX_TRACES - 1])
+        self._list_natives()
         return trace, watch.tensors, watch.numbers, True
 
+    def _array_trace_for(
+        self, roots: tuple[Any, ...], like: Any
+    ) -> tuple[ArrayTrace, list[Any], list[float], bool] | None:
+        """The same for other arrays than torch's, of which `like` is one."""
+        for known in self._array_traces:
+            if (found := known.native.gather(roots)) and known.serves(*found):
+                return known, *found, False
+        if (traced := lazy.trace_arrays(roots, like)) is None:
+            return None
+        self._array_traces = (traced[0], *self._array_traces[: MAX_TRACES - 1])
+        self._list_natives()
+        return *traced, True
+
+    def _list_natives(self) -> None:
+        self._natives = tuple([each.native for each in (*self._traces, *self._array_traces)])
+
     def _new_trace(self, roots: tuple[Any, ...], watch: Watch) -> Trace:
-        return Trace(roots, watch, shapes_of(watch.tensors), device_of(watch.tensors))
+        return lazy.Trace(
+            roots, watch, lazy.shapes_of(watch.tensors), lazy.device_of(watch.tensors)
+        )
 
     def plan(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Plan:
         """What a call with these arguments runs. They may be on any device, "meta" included."""
-        found = self._traces_for((self.__wrapped__, args, kwargs))
+        roots = self.__wrapped__, args, kwargs
+        arrays = [*filter(is_array, leaves_of((args, kwargs)))]
+        if arrays:
+            traced = self._array_trace_for(roots, arrays[0])
+            return Plan([] if traced is None else traced[0].programs())
+        found = self._traces_for(roots)
         return Plan([] if found is None else found[0].programs(found[1]))
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -157,7 +195,7 @@ class _FusedMethod(Fused[Parameters, Result]):
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
             return self
-        if is_dynamo_compiling():
+        if lazy.is_dynamo_compiling():
             return partial(self, instance)
         return MethodType(self._as_function, instance)
 
@@ -195,12 +233,13 @@ def fuse(function: Any) -> Any:
     """Makes a row-wise function of tensors one kernel, and its gradient another.
 
     For an nn.Module it gives a twin whose forward is fused, and which shares all of its state.
+    A function of CuPy's or JAX's arrays needs no torch, and gets no gradient.
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function or an nn.Module, not a {type(function).__name__}")
     if isinstance(function, Fused) or hasattr(type(function), "_is_fused"):
         return function
-    if not isinstance(function, nn.Module):
+    if not isinstance(function, of_torch("nn.Module")):
         return Fused(function)
     if "forward" in vars(function):
         raise TypeError(

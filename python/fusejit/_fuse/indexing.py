@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from fusejit._fuse.axes import LEADING, STATIC, leading, leaves, mark
 from fusejit._fuse.dimensions import FEW, along, bake, cat, expand, narrow, regrouped
 from fusejit._fuse.operations import operation, where
@@ -17,7 +15,17 @@ from fusejit._fuse.shaping import (
     unflatten,
     unsqueeze,
 )
-from fusejit._fuse.values import Refusal, Source, Value, apply, as_value, broadcast, cast, place_of
+from fusejit._fuse.values import (
+    Refusal,
+    Source,
+    Value,
+    apply,
+    as_value,
+    broadcast,
+    cast,
+    library,
+    place_of,
+)
 from fusejit._native import Expr, exprs
 
 
@@ -27,7 +35,7 @@ def table_of(value: Value, dim: int, index: Value) -> Source:
         raise Refusal(
             "rows can be picked only from an argument itself; make that view before the call"
         )
-    if index.dtype.is_floating_point or index.dtype in (torch.bool, torch.uint8):
+    if index.dtype.is_floating_point or index.dtype in (library.bool, library.uint8):
         raise Refusal(
             f"an index must be int32 or int64, not {index.dtype}; for a mask use torch.where"
         )
@@ -72,7 +80,7 @@ def _scatter(x: Value, dim: int, index: Value, src: Any = None, *, value: Any = 
         raise Refusal(f"it takes up to {FEW} indices for each row, in as many dimensions as x has")
     bake(x, at)
     count, after = Shape(x.dims)[at], [()] * (len(x.dims) - at - 1)
-    columns = Value([x.dims[at], *after], torch.int64, (), lambda: exprs["columns"](count))
+    columns = Value([x.dims[at], *after], library.int64, (), lambda: exprs["columns"](count))
     index = _gather(expand(columns, x.dims), at, index)  # This checks their range.
     for i in range(index.shape[at]):
         new = narrow(given, at, slice(i, i + 1)) if given.dims else given
@@ -82,7 +90,7 @@ def _scatter(x: Value, dim: int, index: Value, src: Any = None, *, value: Any = 
 
 def _columns_at(x: Value, dim: int, index: Value, wraps: bool) -> Value:
     """x[..., index, ...], for an index of one dimension."""
-    if len(index.dims) != 1 or index.dtype not in (torch.int32, torch.int64):
+    if len(index.dims) != 1 or index.dtype not in (library.int32, library.int64):
         raise Refusal(
             "it takes one list of int32 or int64 indices; otherwise use torch.gather or torch.where"
         )
@@ -156,7 +164,7 @@ def get_item(x: Value, key: Any) -> Value:
 
 def assigned(x: Value, key: Any, given: Any) -> Value:
     """x as it is after x[key] = given."""
-    if isinstance(key, Value) and key.dtype is torch.bool and not as_value(given).dims:
+    if isinstance(key, Value) and key.dtype is library.bool and not as_value(given).dims:
         mask = regrouped(key, [*key.dims, *[()] * (len(x.dims) - len(key.dims))])
         return cast(where(mask, given, x), x.dtype)
     items = _spelled_out(x, key)

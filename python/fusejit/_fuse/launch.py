@@ -1,26 +1,21 @@
-"""The graphs that give some of a trace's values, and their calls through torch's views."""
+"""The graphs that give some of a trace's values."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from fusejit import _native
 from fusejit._errors import InvalidArgumentError
 from fusejit._fuse.axes import Axis, leading
 from fusejit._fuse.indexing import one_index
-from fusejit._fuse.layout import Layout, SizeOf, viewed
+from fusejit._fuse.layout import Layout
+from fusejit._fuse.performer import refused
 from fusejit._fuse.results import Put
-from fusejit._fuse.tracer import refused
 from fusejit._fuse.values import Source, Value
-from fusejit._runtime.graphs import Program, is_unseen
-from fusejit._runtime.watchers import needs_gradient
+from fusejit._runtime.graphs import Program
 
-Bound = Callable[[Sequence[Tensor], Sequence[float]], Sequence[Tensor]]
+Bound = Callable[[Sequence[Any], Sequence[float]], Sequence[Any]]
 
 
 class Launch:
@@ -80,39 +75,6 @@ class Launch:
             for each in targets
         ]
 
-    def bind(self, example: Sequence[Tensor], size_of: SizeOf, device: torch.device) -> Bound:
-        """For tensors of the example's shapes and devices."""
-        fetches = []
-        for source, layout in self.inputs:
-            its = source.fetch(example)
-            moves: list[Any] = [] if its.shape else [("to", device)]
-            fetches.append((source.fetch, moves + layout.to_rows(its.shape, size_of)))
-        rows, views = [*map(size_of, self.rows)], [each.from_rows(size_of) for each in self.outputs]
-
-        program, blanks = self.program, self.program.blanks(rows)
-        nodes: dict[Any, Any] = {}
-
-        def run(tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
-            inputs = [
-                viewed(fetch(tensors), its) if its else fetch(tensors) for fetch, its in fetches
-            ]
-            inputs = inputs or [torch.empty(0, device=device)]
-            own = [numbers[at] for at in self.numbers]
-            if not needs_gradient(*inputs) and is_unseen(inputs):
-                outputs: Sequence[Tensor] = program.launch(inputs, own, blanks)
-            else:
-                outputs = _through_torch()(program, inputs, rows, own, nodes)
-            return [*map(viewed, outputs, views)] if any(views) else outputs
-
-        return run
-
-
-@cache
-def _through_torch() -> Callable[..., Sequence[Tensor]]:
-    from fusejit.library._fused import call  # It takes some milliseconds to register the operators.
-
-    return call
-
 
 def launches_for(
     targets: Sequence[Value | Put], values: Sequence[Value], known: dict[int, Source]
@@ -133,14 +95,14 @@ class Stage:
         self.outputs, self.known = outputs, known
         self.launches = launches_for([it for it in outputs if id(it) not in known], values, known)
 
-    def bind(self, example: Sequence[Tensor], size_of: SizeOf, device: torch.device) -> Bound:
-        runs = [each.bind(example, size_of, device) for each in self.launches]
+    def bind(self, bind_launch: Callable[[Launch], Bound]) -> Bound:
+        runs = [*map(bind_launch, self.launches)]
         targets = [id(it) for each in self.launches for it in each.targets]
         if len(runs) == 1 and len(targets) == len(self.outputs):
             return runs[0]
         places = [self.known.get(id(each)) or targets.index(id(each)) for each in self.outputs]
 
-        def compute(tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        def compute(tensors: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
             made = [each for run in runs for each in run(tensors, numbers)]
             return [made[at] if isinstance(at, int) else at.fetch(tensors) for at in places]
 

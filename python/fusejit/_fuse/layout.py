@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from math import prod
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from fusejit._fuse.axes import STATIC, Axis, Dim, leaves, size
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SizeOf = Callable[[Axis], Any]
 View = tuple[str, list[Any]]

@@ -7,10 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
 from fusejit._fuse.dimensions import regrouped
-from fusejit._fuse.values import Refusal, Value, apply, as_value, cast, elementwise
+from fusejit._fuse.values import Refusal, Value, apply, as_value, cast, elementwise, library
 from fusejit._native import exprs
 
 Operation = Callable[..., Any]
@@ -48,7 +46,7 @@ exp, log, tanh, sigmoid, absolute = (
 
 
 def as_flag(x: Any) -> Value:
-    return cast(x, torch.bool)
+    return cast(x, library.bool)
 
 
 def _scaled(x: Any, factor: Any) -> Any:
@@ -119,7 +117,7 @@ def _elu(x: Value, alpha: Any = 1.0, scale: Any = 1) -> Value:
 def _nan_to_num(x: Value, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
     if not x.dtype.is_floating_point:
         return regrouped(x, x.dims)
-    most = torch.finfo(x.dtype).max
+    most = library.finfo(x.dtype).max
     finite = where(x.eq(-math.inf), -most if neginf is None else neginf, x)
     finite = where(x.eq(math.inf), most if posinf is None else posinf, finite)
     return where(x.ne(x), 0.0 if nan is None else nan, finite)
@@ -197,7 +195,9 @@ add_operations(
         "bitwise_and __and__ __rand__": lambda x, other: apply("and", x, other),
         "bitwise_or __or__ __ror__": lambda x, other: apply("or", x, other),
         "bitwise_xor __xor__ __rxor__": lambda x, other: apply("xor", x, other),
-        "bitwise_not __invert__": lambda x: apply("xor", x, True if x.dtype is torch.bool else -1),
+        "bitwise_not __invert__": lambda x: apply(
+            "xor", x, True if x.dtype is library.bool else -1
+        ),
         "bitwise_left_shift __lshift__": lambda x, other: apply("shift_left", x, other),
         "bitwise_right_shift __rshift__": lambda x, other: apply("shift_right", x, other),
         "logical_and": lambda x, other: as_flag(x) & as_flag(other),
@@ -219,14 +219,3 @@ add_operations(
         "softshrink": lambda x, lambd=0.5: x - clamp(x, -as_value(lambd), lambd),
     }
 )
-
-
-IN_FP32_UNDER_AUTOCAST = frozenset(
-    """exp expm1 log log1p log2 log10 reciprocal __rdiv__ __rtruediv__ rsqrt pow __pow__ __rpow__
-    square softplus layer_norm sum norm linalg_norm linalg_vector_norm normalize logsumexp softmin
-    special_logsumexp softmax special_softmax log_softmax special_log_softmax cross_entropy
-    cosine_similarity mse_loss l1_loss binary_cross_entropy_with_logits
-    tan asin acos sinh cosh""".split()
-)
-if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA"):
-    IN_FP32_UNDER_AUTOCAST |= {"rms_norm"}

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from operator import itemgetter
-
-import torch
-from torch import Tensor
 
 from fusejit._fuse.axes import STATIC, mark, size, static_dim, static_size, unify
 from fusejit._fuse.dimensions import bake
 from fusejit._fuse.operations import operation
-from fusejit._fuse.values import Refusal, Source, Value, cast, recording
+from fusejit._fuse.values import Dtype, Refusal, Source, Value, cast, library, recording
 from fusejit._native import Expr, exprs
 
 
@@ -29,13 +26,6 @@ class Product:
         self.source.dims = [*value.dims]
         products.append(self)
 
-    def by_torch(self, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        weights = [each.fetch(tensors).to(x.dtype) for each in self.weights]
-        if not torch.is_autocast_enabled() or _autocast_dtype() is x.dtype:
-            return torch.nn.functional.linear(x, *weights)
-        with torch.autocast(x.device.type, enabled=False):  # As it was within the function.
-            return torch.nn.functional.linear(x, *weights)
-
 
 def _multiplied(x: Value, shape: list[int], row: Expr, weight: Expr, *bias: Expr) -> Expr:
     if static_size(*x.dims) != shape[1]:
@@ -46,10 +36,11 @@ def _multiplied(x: Value, shape: list[int], row: Expr, weight: Expr, *bias: Expr
 
 @operation("linear")
 def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    recording().settings.add(torch.is_autocast_enabled)
-    if torch.is_autocast_enabled():
-        recording().settings.add(_autocast_dtype)
-        x = x if x.dtype is _autocast_dtype() else cast(x, _autocast_dtype())
+    recording().settings.add(library.is_autocast_enabled)
+    if library.is_autocast_enabled():
+        autocast_dtype = _autocast_setting(library.get_autocast_dtype)
+        recording().settings.add(autocast_dtype)
+        x = x if x.dtype is autocast_dtype() else cast(x, autocast_dtype())
     elif any(each.dtype is not x.dtype for each in (weight, bias or weight)):
         raise Refusal(f"its weight and its bias must be of x's type, {x.dtype}")
     if weight.source is None or weight.operands or len(weight.dims) != 2:
@@ -69,5 +60,6 @@ def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     return value
 
 
-def _autocast_dtype() -> torch.dtype:
-    return torch.get_autocast_dtype("cuda")
+@cache
+def _autocast_setting(read: Callable[[str], Dtype]) -> Callable[[], Dtype]:
+    return partial(read, "cuda")

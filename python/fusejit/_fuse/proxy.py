@@ -1,23 +1,20 @@
-"""What a traced function gets in place of tensors: what each holds, shares, and is made from."""
+"""What a traced function gets in place of torch's tensors."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusejit._errors import FusionError
-from fusejit._fuse.indexing import assigned, get_item
+from fusejit._fuse.memory import Holder, Memory
 from fusejit._fuse.operations import OPERATIONS
 from fusejit._fuse.results import Later, finished, leaves_of, mapped
 from fusejit._fuse.shape import Shape
-from fusejit._fuse.shaping import reshape_as
 from fusejit._fuse.values import (
     Number,
-    Source,
     Value,
 )
 
@@ -27,48 +24,13 @@ FOLDED = frozenset(
 )
 """No kernel has these, but torch can do them to a constant."""
 
-_BLANK = torch.empty((), device="cpu")
+# The first trace imports this, perhaps among fake tensors.
+with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode(False):
+    _BLANK = torch.empty((), device="cpu")
 
 
-class Memory:
-    """What a tensor shares with its views."""
-
-    def __init__(self, argument: Source | None = None) -> None:
-        self.argument, self.version = argument, 0
-        self.has_gradient = torch.is_grad_enabled()
-        """Whether it may have one: it was made or changed outside no_grad."""
-
-
-class Origin(NamedTuple):
-    """What a view can be written through to."""
-
-    base: Proxy
-    read: Callable[[Value], Value]
-    """Gives the view of the base."""
-    written: Callable[[Value, Value], Value]
-    """Gives the base, from what it was and what the view has become."""
-
-
-def slice_of(base: Proxy, key: Any) -> Origin:
-    return Origin(base, lambda old: get_item(old, key), lambda old, new: assigned(old, key, new))
-
-
-def reshape_of(base: Proxy, view: Value) -> Origin:
-    return Origin(
-        base, lambda old: reshape_as(old, view.dims), lambda old, new: reshape_as(new, old.dims)
-    )
-
-
-class Proxy(Tensor):
+class Proxy(Tensor, Holder):
     """As a Tensor, it has all of the methods, and torch's own functions take it."""
-
-    _held: Value | Number | Later
-    _memory: Memory
-    _seen: int
-    """The version of its memory that it shows."""
-    _origin: Origin | None
-    _constant: Later | None
-    """How torch would make it, if no argument has a part in it."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,10 +55,7 @@ class Proxy(Tensor):
 def as_proxy(held: Any, memory: Memory | None = None) -> Any:
     if not isinstance(held, (Value, Number, Later)):
         return held
-    proxy = Tensor._make_subclass(Proxy, _BLANK)
-    proxy._held, proxy._memory, proxy._origin = held, memory or Memory(), None
-    proxy._seen, proxy._constant = proxy._memory.version, None
-    return proxy
+    return Tensor._make_subclass(Proxy, _BLANK)._hold(held, memory)
 
 
 def as_constant(func: Any, args: Any, kwargs: dict[str, Any]) -> Later | None:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from fusejit._fuse.dimensions import along, expand, permute, regrouped
 from fusejit._fuse.operations import (
     OPERATIONS,
@@ -20,7 +18,17 @@ from fusejit._fuse.operations import (
     where,
 )
 from fusejit._fuse.results import Later, total
-from fusejit._fuse.values import Refusal, Value, apply, as_value, broadcast, cast, place_of
+from fusejit._fuse.values import (
+    Dtype,
+    Refusal,
+    Value,
+    apply,
+    as_value,
+    broadcast,
+    cast,
+    library,
+    place_of,
+)
 from fusejit._native import Expr, exprs
 
 Dims = int | Sequence[int] | None
@@ -49,7 +57,7 @@ def _over(function: Callable[..., Expr], x: Value, dim: Dims, keepdim: bool = Fa
     )
 
 
-def _typed(x: Value, dtype: torch.dtype | None) -> Value:
+def _typed(x: Value, dtype: Dtype) -> Value:
     return x if dtype is None else cast(x, dtype)
 
 
@@ -58,7 +66,7 @@ def _add_up(
 ) -> Value | Later:
     x = _typed(x, dtype)
     if not keepdim and len(_places(x, dim)) == len(x.dims) and (later := total(name, x)):
-        return later if dtype is None else Later(torch.Tensor.to, (later, dtype))
+        return later if dtype is None else Later(library.Tensor.to, (later, dtype))
     result = _over(exprs[name], x, dim, keepdim)
     return result if dtype in (None, result.dtype) else cast(result, dtype)
 
@@ -138,19 +146,19 @@ def _extreme(
     if dim is None:
         return _over(exprs[f"a{name}"], x, None)
     if not x.dtype.is_floating_point:
-        flipped = x if name == "max" else apply("xor", cast(x, torch.int64), -1)
+        flipped = x if name == "max" else apply("xor", cast(x, library.int64), -1)
         values = _over(exprs[f"a{name}"], x, dim, keepdim)
     else:
         flipped = x if name == "max" else -x
         values = _over(exprs["first_maximum"], flipped, dim, keepdim)
         values = values if name == "max" else -values
-    return getattr(torch.return_types, name)((values, _argmax(flipped, dim, keepdim)))
+    return getattr(library.return_types, name)((values, _argmax(flipped, dim, keepdim)))
 
 
 def _quantified(name: str, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     """Here an empty list stands for no dimension. As in torch, bytes stay bytes."""
     flags = as_flag(x) if dim in ((), []) else _over(exprs[name], as_flag(x), dim, keepdim)
-    return cast(flags, x.dtype) if x.dtype is torch.uint8 else flags
+    return cast(flags, x.dtype) if x.dtype is library.uint8 else flags
 
 
 def _softmax(
@@ -195,7 +203,7 @@ def _layer_norm(
 
 @operation("rms_norm")
 def _rms_norm(x: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    eps = library.finfo(library.float32).eps if eps is None else eps
     return _normalised("rms_norm", x, normalized_shape, eps, weight, None)
 
 
@@ -231,10 +239,10 @@ def _cross_entropy(
     losses = regrouped(losses, losses.dims[:-1])
     if reduction == "none" or not losses.dims:
         return losses
-    summed = total("sum", cast(losses, torch.float32))
-    counted = total("sum", cast(target.ne(ignore_index), torch.float32))
-    result = summed if reduction == "sum" else Later(torch.div, (summed, counted))
-    return Later(torch.Tensor.to, (result, losses.dtype))
+    summed = total("sum", cast(losses, library.float32))
+    counted = total("sum", cast(target.ne(ignore_index), library.float32))
+    result = summed if reduction == "sum" else Later(library.div, (summed, counted))
+    return Later(library.Tensor.to, (result, losses.dtype))
 
 
 @operation("cosine_similarity")

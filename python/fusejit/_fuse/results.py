@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from fusejit._fuse.axes import LEADING, OUTER, has, leaves
 from fusejit._fuse.dimensions import along, regrouped
-from fusejit._fuse.values import Number, Source, Value, cast
+from fusejit._fuse.values import Number, Source, Value, cast, library
 from fusejit._native import exprs
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Later:
@@ -49,11 +49,11 @@ def total(name: str, x: Value) -> Later | None:
     """The sum or mean of everything, from each row's. None if there is only one row."""
     if not has(LEADING, *x.dims):
         return None
-    rows = cast(x, torch.float32) if x.dtype.is_floating_point else x
+    rows = cast(x, library.float32) if x.dtype.is_floating_point else x
     if leaves(x.dims[-1]) and not has(LEADING | OUTER, x.dims[-1]):
         rows = along(lambda row: exprs[name](row, 1), len(x.dims) - 1, rows, length=1)
-    result = Later(getattr(torch, name), (regrouped(rows, rows.dims),))
-    return Later(Tensor.to, (result, x.dtype)) if x.dtype.is_floating_point else result
+    result = Later(getattr(library, name), (regrouped(rows, rows.dims),))
+    return Later(library.Tensor.to, (result, x.dtype)) if x.dtype.is_floating_point else result
 
 
 def mapped(function: Callable[[Any], Any], item: Any) -> Any:

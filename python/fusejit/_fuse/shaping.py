@@ -7,13 +7,11 @@ from itertools import accumulate
 from math import ceil, prod
 from typing import Any
 
-import torch
-
 from fusejit._fuse.axes import PINNED, STATIC, UNIT, Axis, Dim, mark, size, unify
 from fusejit._fuse.dimensions import FEW, cat, expand, narrow, permute, regrouped, reshape
 from fusejit._fuse.operations import add_operations, operation, sigmoid
 from fusejit._fuse.shape import Shape
-from fusejit._fuse.values import Refusal, Value, broadcast, place_of
+from fusejit._fuse.values import Refusal, Value, broadcast, library, place_of
 
 
 def sizes_in(given: Sequence[Any]) -> Sequence[int]:
@@ -33,7 +31,7 @@ def _view(x: Value, *given: Any, **named: Any) -> Value:
     sizes = sizes_in([*given, *named.values()])
     if isinstance(sizes, Shape):
         return reshape_as(x, sizes.dims)
-    if any(isinstance(each, torch.dtype) for each in sizes):
+    if any(isinstance(each, library.dtype) for each in sizes):
         raise Refusal("it cannot reinterpret bits; do that before or after the call")
     return reshape(x, [*sizes])
 

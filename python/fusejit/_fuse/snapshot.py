@@ -9,13 +9,16 @@ from functools import cache, partial
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from torch import nn
-
 from fusejit._errors import FusionError
 from fusejit._fuse.bytecode import reads_of
-from fusejit._fuse.proxy import Proxy
+from fusejit._fuse.memory import Holder
 from fusejit._fuse.results import leaves_of
-from fusejit._fuse.watch import MODULE_STORES, Watch
+from fusejit._fuse.watch import MODULE_STORES, Watch, of_torch
+
+CHANGES_CAPTURED = (
+    "the function changes something that it captured, which later calls would not; "
+    "return the value instead, or change it outside"
+)
 
 _ABSENT = object()
 _CACHED_FUNCTION = type(cache(id))
@@ -77,7 +80,7 @@ def _slots(owner: Any, names: Iterable[str]) -> Place:
     return _attributes(owner, read)
 
 
-def _places_in(value: Any, names: list[str]) -> Iterator[Place]:
+def places_in(value: Any, names: list[str]) -> Iterator[Place]:
     """Other threads use modules, classes and globals too, so of those only what the code names."""
     if isinstance(value, ModuleType):
         yield _items(vars(value), names)
@@ -92,7 +95,7 @@ def _places_in(value: Any, names: list[str]) -> Iterator[Place]:
             yield _items(value) if isinstance(value, dict) else _elements(value)
         if isinstance(own := getattr(value, "__dict__", None), dict):
             yield _items(own)
-        if isinstance(value, nn.Module):
+        if isinstance(value, of_torch("nn.Module")):
             yield from [_items(getattr(value, store)) for store in MODULE_STORES]
         if hasattr(kind := type(value), "__slots__"):
             slots = [it for it in names if type(getattr(kind, it, None)) is MemberDescriptorType]
@@ -100,7 +103,7 @@ def _places_in(value: Any, names: list[str]) -> Iterator[Place]:
 
 
 def _has_proxy(values: list[Any]) -> bool:
-    return any(isinstance(each, Proxy) for each in leaves_of(values))
+    return any(isinstance(each, Holder) for each in leaves_of(values))
 
 
 @contextmanager
@@ -110,7 +113,7 @@ def unchanged(watch: Watch, roots: tuple[Any, ...]) -> Iterator[None]:
     reached |= {id(value): value for _, value in watch.seen.values()}
     reached |= {id(type(value)): type(value) for value in reached.values()}
     names = watch.wanted()
-    places = [place for value in reached.values() for place in _places_in(value, names)]
+    places = [place for value in reached.values() for place in places_in(value, names)]
     try:
         yield
         found = watch.guard().gather(roots)
@@ -119,10 +122,7 @@ def unchanged(watch: Watch, roots: tuple[Any, ...]) -> Iterator[None]:
             or [*map(id, found[0])] != [*map(id, watch.tensors)]
             or _has_proxy([each.new_values() for each in places])
         ):
-            raise FusionError(
-                "the function changes something that it captured, which later calls would not; "
-                "return the value instead, or change it outside"
-            )
+            raise FusionError(CHANGES_CAPTURED)
     except BaseException:
         for each in places:
             each.restore()

@@ -1,9 +1,9 @@
-"""One trace of a function: its graphs, the calls that it holds for, and how to run it."""
+"""One trace of a function of torch's tensors, and its calls through torch's views."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, partial
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -13,21 +13,19 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusejit import _native
-from fusejit._fuse.axes import PINNED, STATIC, Axis, Dim, choose_static, has, leaves, size
-from fusejit._fuse.launch import Bound, Launch, Stage, launches_for
+from fusejit._fuse.launch import Bound, Launch
+from fusejit._fuse.layout import SizeOf, viewed
+from fusejit._fuse.outline import Outline
+from fusejit._fuse.performer import Shapes
 from fusejit._fuse.products import Product
-from fusejit._fuse.results import Output, Put, finished, values_in, with_outputs
-from fusejit._fuse.snapshot import unchanged
-from fusejit._fuse.tracer import Tracer, refused
-from fusejit._fuse.values import Recording, Source, Value
+from fusejit._fuse.tracer import Tracer
+from fusejit._fuse.values import Source, Value
 from fusejit._fuse.watch import Watch
-from fusejit._runtime.graphs import Program, is_unseen
-from fusejit._runtime.watchers import needs_gradient
-
-Shapes = list[tuple[torch.dtype, Sequence[int]]]
+from fusejit._runtime.graphs import Program
+from fusejit._runtime.watchers import is_unseen, needs_gradient
 
 
-def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
+def shapes_of(tensors: Sequence[Tensor]) -> list[tuple[torch.dtype, Sequence[int]]]:
     """A symbolic size gives the value that it has now, without a guard."""
     return [
         (each.dtype, [it if type(it) is int else _hint(it) for it in each.shape])
@@ -52,7 +50,7 @@ def device_of(tensors: Sequence[Tensor]) -> torch.device:
     return devices[0] if devices else torch.device("cpu")
 
 
-class Trace:
+class Trace(Outline):
     def __init__(
         self, roots: tuple[Any, ...], watch: Watch, shapes: Shapes, device: torch.device
     ) -> None:
@@ -61,61 +59,7 @@ class Trace:
         """Those for a rank's part of DTensors whose rows are divided."""
         self.bound: dict[tuple[Any, ...], Bound] = {}
         """By `kinds_of` the plain tensors that it has served."""
-        self.direct: list[Launch]
-        """Those of the native trace."""
-        with unchanged(watch, roots):
-            self.record(roots, watch, shapes, device)
-
-    def record(
-        self, roots: tuple[Any, ...], watch: Watch, shapes: Shapes, device: torch.device
-    ) -> None:
-        tracer = Tracer(watch, shapes, device)
-        result = tracer.run(*roots)
-        recording = tracer.recording
-        self.values, self.puts = recording.values, tracer.puts
-        self.products: list[Product] = recording.products
-        self.sources = tracer.sources
-        _check_writes(self.puts, self.values)
-        choose_static(
-            [each.dims for each in recording.sources], [each.dims for each in self.values]
-        )
-        self.numbers_of = _number_function(recording)
-
-        # The launch below leaves writes to torch, so that autograd and tracers see them.
-        whole = [each.by_torch() for each in self.puts], result
-        self.outputs = values_in(whole)
-        self.result = with_outputs(whole, self.outputs)
-        self.is_plain = not self.puts and _is_plain(self.result[1])
-
-        self.variables: dict[Axis, tuple[int, int]] = {}
-        """Where a call has each size that the trace leaves free."""
-        for place, source in self.sources.items():
-            for dim, its in enumerate(source.dims):
-                if len(axes := leaves(its)) == 1 and not axes[0].flags & (STATIC | PINNED):
-                    self.variables.setdefault(axes[0], (place, dim))
-        for setting in recording.settings:
-            watch.add_setting(setting)
-        self.native = _native.Trace(
-            watch.steps,
-            self.describe_shapes(len(shapes)),
-            *self.describe_launches(result, len(shapes)),
-        )
-
-    @cached_property
-    def stages(self) -> list[Stage]:
-        """With torch doing the products: one for the factor of each, and one for the outputs."""
-        known = {id(each.value): each.source for each in self.products}
-        factors = {id(each.x): each.x for each in self.products}.values()
-        # A factor that is only a view of an argument needs no kernel.
-        given = {id(x): x.source for x in factors if x.source and not x.operands} | known
-        return [
-            *[Stage([x], self.values, given) for x in factors],
-            Stage(self.outputs, self.values, known),
-        ]
-
-    @property
-    def launches(self) -> list[Launch]:
-        return [it for each in self.stages for it in each.launches]
+        super().__init__(roots, Tracer(watch, shapes, device))
 
     def run(self, tensors: Sequence[Tensor], given: Sequence[float]) -> Any:
         """Through torch's views, for the calls that the native trace declines."""
@@ -129,7 +73,7 @@ class Trace:
                     torch._check(its == self.length_of(example, dim))
         device = device_of([example[place] for place in self.sources])
         size_of, whole = partial(self.size_of, example), self.with_products(example)
-        *firsts, last = [each.bind(whole, size_of, device) for each in self.stages]
+        *firsts, last = [each.bind(partial(_bound, whole, size_of, device)) for each in self.stages]
         if not firsts and not self.numbers_of:
             return last
         factors = {id(it.outputs[0]): run for it, run in zip(self.stages, firsts, strict=False)}
@@ -140,7 +84,7 @@ class Trace:
             for at, each in enumerate(self.products):
                 if id(each.x) not in made:
                     (made[id(each.x)],) = factors[id(each.x)](tensors, numbers)
-                tensors[-1 - at] = each.by_torch(made[id(each.x)], tensors)
+                tensors[-1 - at] = _by_torch(each, made[id(each.x)], tensors)
             return last(tensors, numbers)
 
         return compute
@@ -153,20 +97,6 @@ class Trace:
             shape = [self.length_of(tensors, dim) for dim in each.value.dims]
             whole[-1 - at] = SimpleNamespace(shape=shape, requires_grad=is_trained)
         return whole
-
-    def finish(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], given: Sequence[float]
-    ) -> Any:
-        if self.is_plain:
-            return outputs[0] if len(outputs) == 1 else tuple(outputs)
-        return finished(self.result, outputs, tensors, given)[1]
-
-    def length_of(self, tensors: Sequence[Tensor], dim: Dim) -> Any:
-        return prod([self.size_of(tensors, axis) for axis in leaves(dim)])
-
-    def size_of(self, tensors: Sequence[Tensor], axis: Axis) -> Any:
-        place, dim = self.variables.get(axis, (-1, -1))
-        return axis.size if place < 0 else tensors[place].shape[dim]
 
     def programs(self, tensors: Sequence[Tensor]) -> list[Program]:
         """Those that a call needs, and its backward pass if all of its outputs are used."""
@@ -188,71 +118,6 @@ class Trace:
             if each.program.has_products
         )
 
-    def holds_for(self, shapes: Shapes, numbers: Sequence[float]) -> bool:
-        return self.native.fits(shapes) and (
-            not self.numbers_of or self.numbers_of(numbers) is not None
-        )
-
-    def describe_size(self, axis: Axis) -> int:
-        return ~[*self.variables].index(axis) if axis in self.variables else axis.size
-
-    def describe_shapes(self, count: int) -> list[Any]:
-        shapes: list[Any] = [None] * count
-        for place, source in self.sources.items():
-            axes = [leaves(dim) for dim in source.dims]
-            shapes[place] = (
-                source.dtype,
-                [self.describe_size(*its) if len(its) == 1 else size(its) for its in axes],
-            )
-        return shapes
-
-    def describe_launches(self, result: Any, count: int) -> tuple[Any, ...]:
-        """The last four arguments of a native Trace."""
-        outputs = values_in(result)
-        if any(has(STATIC, *each.table.dims[: each.dim]) for each in self.puts):
-            return self.decline()  # Such a row is not evenly spaced.
-        if any(each.is_cast for each in self.products):
-            return self.decline()
-        if self.puts or self.products:
-            self.direct = launches_for([*outputs, *self.puts], self.values, {})
-        else:
-            self.direct = self.launches
-        places = {id(each): count + i for i, each in enumerate(outputs)}
-        places |= {id(each): each.table.place for each in self.puts}  # type: ignore[misc]
-        launches = []
-        for launch in self.direct:
-            tensors = [(source.place, layout) for source, layout in launch.inputs]
-            tensors += zip(
-                [places[id(each)] for each in launch.targets], launch.outputs, strict=True
-            )
-            if any(
-                place is None or (place >= count and not its.ends_with_row)
-                for place, its in tensors
-            ):
-                return self.decline()
-            bindings = [layout.binding(place) for place, layout in tensors]  # type: ignore[arg-type]
-            launches.append(
-                (
-                    launch.program.graph,
-                    [*map(self.describe_size, launch.rows)],
-                    bindings,
-                    launch.numbers,
-                )
-            )
-
-        shapes = [
-            (each.dtype, [[*map(self.describe_size, leaves(dim))] for dim in each.dims])
-            for each in outputs
-        ]
-        plan = with_outputs(result, outputs)
-        finish = None if _is_plain(plan) else partial(finished, plan)
-        return launches, shapes, self.numbers_of, finish
-
-    def decline(self) -> tuple[None, ...]:
-        """Every call goes through `run`. Making its graphs now refuses any that cannot be made."""
-        self.direct, _ = [], self.launches
-        return None, None, None, None
-
 
 def _sources_of(value: Value) -> list[Source]:
     found, rest = {id(value): value}, [value]
@@ -263,37 +128,43 @@ def _sources_of(value: Value) -> list[Source]:
     return [each.source for each in found.values() if each.source]
 
 
-def _is_plain(plan: Any) -> bool:
-    """Whether the result is one output, or a tuple of all of them."""
-    return isinstance(plan, Output) or (
-        type(plan) is tuple
-        and len(plan) > 1
-        and [each.place for each in plan if isinstance(each, Output)] == [*range(len(plan))]
-    )
+def _by_torch(product: Product, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    weights = [each.fetch(tensors).to(x.dtype) for each in product.weights]
+    if not torch.is_autocast_enabled() or torch.get_autocast_dtype("cuda") is x.dtype:
+        return torch.nn.functional.linear(x, *weights)
+    with torch.autocast(x.device.type, enabled=False):  # As it was within the function.
+        return torch.nn.functional.linear(x, *weights)
 
 
-def _number_function(recording: Recording) -> Callable[[Sequence[float]], Any] | None:
-    """Gives the graphs' numbers from a call's, or None if the function would go another way."""
-    numbers, conditions = recording.numbers, recording.conditions
-    if not conditions and [each.place for each in numbers] == [*range(len(numbers))]:
-        return None
+def _bound(
+    example: Sequence[Tensor], size_of: SizeOf, device: torch.device, launch: Launch
+) -> Bound:
+    """For tensors of the example's shapes and devices."""
+    fetches = []
+    for source, layout in launch.inputs:
+        its = source.fetch(example)
+        moves: list[Any] = [] if its.shape else [("to", device)]
+        fetches.append((source.fetch, moves + layout.to_rows(its.shape, size_of)))
+    rows, views = [*map(size_of, launch.rows)], [each.from_rows(size_of) for each in launch.outputs]
 
-    def numbers_of(given: Sequence[float]) -> list[float] | None:
-        if all(compute(given) == result for compute, result in conditions):
-            return [each.compute(given) for each in numbers]
-        return None
+    program, blanks = launch.program, launch.program.blanks(rows)
+    nodes: dict[Any, Any] = {}
 
-    return numbers_of
+    def run(tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
+        inputs = [viewed(fetch(tensors), its) if its else fetch(tensors) for fetch, its in fetches]
+        inputs = inputs or [torch.empty(0, device=device)]
+        own = [numbers[at] for at in launch.numbers]
+        if not needs_gradient(*inputs) and is_unseen(inputs):
+            outputs: Sequence[Tensor] = program.launch(inputs, own, blanks)
+        else:
+            outputs = _through_torch()(program, inputs, rows, own, nodes)
+        return [*map(viewed, outputs, views)] if any(views) else outputs
+
+    return run
 
 
-def _check_writes(puts: Sequence[Put], values: Sequence[Value]) -> None:
-    """Rows are written in no order, so a table may be neither read nor written twice."""
-    read = {each.source for value in values for each in value.operands}
-    read |= {value.source for value in values if value.operands}
-    for put in puts:
-        if put.table in read:
-            raise refused(
-                put.rows.place,
-                "the function also reads this argument, or writes it twice; split it in two",
-            )
-        read.add(put.table)
+@cache
+def _through_torch() -> Callable[..., Sequence[Tensor]]:
+    from fusejit.library._fused import call  # It takes some milliseconds to register the operators.
+
+    return call

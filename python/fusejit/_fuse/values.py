@@ -5,14 +5,12 @@ A Value knows its dimensions and type at once. It makes its Expr later, when the
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
 from fusejit._fuse.axes import (
@@ -33,7 +31,9 @@ MAX_OPERATIONS = 20_000
 _NUMBER, _NO_DIMENSIONS, _TENSOR = range(3)
 """Expr::Strength."""
 
-Fetch = Callable[[Sequence[Tensor]], Tensor]
+Dtype = Any
+"""One of the `library`'s."""
+Fetch = Callable[[Sequence[Any]], Any]
 
 
 class Refusal(InvalidArgumentError):
@@ -56,9 +56,7 @@ class Number:
 class Source:
     """A tensor that a graph can read: one of the call's, or a view that torch makes of one."""
 
-    def __init__(
-        self, fetch: Fetch, dtype: torch.dtype, shape: Sequence[int], place: int | None
-    ) -> None:
+    def __init__(self, fetch: Fetch, dtype: Dtype, shape: Sequence[int], place: int | None) -> None:
         self.fetch, self.dtype, self.place = fetch, dtype, place
         self.dims: list[Dim] = [(Axis(each, LEADING),) for each in shape[:-1]]
         self.dims += [(Axis(each),) for each in shape[-1:]]
@@ -74,8 +72,17 @@ class Source:
 class Recording:
     """All that one run of a function has made and assumed."""
 
-    def __init__(self, numbers: Sequence[float], device: torch.device) -> None:
-        self.given_numbers, self.device = numbers, device
+    def __init__(
+        self,
+        numbers: Sequence[float],
+        library: Any,
+        device: Any = None,
+        e4m3_saturates: Callable[[], bool] = bool,
+    ) -> None:
+        self.given_numbers, self.library, self.device = numbers, library, device
+        self.e4m3_saturates = e4m3_saturates
+        self.tracer: Any = None
+        """For proxies that find no mode of torch's to call."""
         self.values: list[Value] = []
         self.sources: list[Source] = []
         self.products: list[Any] = []
@@ -107,9 +114,24 @@ def recording() -> Recording:
     return active.recording
 
 
-def default_dtype() -> torch.dtype:
-    recording().settings.add(torch.get_default_dtype)
-    return torch.get_default_dtype()
+class _Library:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(recording().library, name)
+
+
+library = _Library()
+"""Torch; or while other arrays are traced, the little of it that `arrays/library.py` has."""
+
+
+def dtype_of(expr: Expr) -> Dtype:
+    return getattr(recording().library, expr.dtype_name)
+
+
+def default_dtype() -> Dtype:
+    recording().settings.add(library.get_default_dtype)
+    return library.get_default_dtype()
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
@@ -141,7 +163,7 @@ class Value:
     def __init__(
         self,
         dims: Sequence[Dim],
-        dtype: torch.dtype,
+        dtype: Dtype,
         operands: Sequence[Value],
         make: Callable[..., Expr] | None,
     ) -> None:
@@ -165,7 +187,7 @@ class Value:
 
     def stand_in(self, rank: int = 0) -> Expr:
         """An Expr that promotes as this does, to find a result's type with."""
-        return self.shaped(self.constant or _input_of(self.dtype), [1] * rank)
+        return self.shaped(self.constant or input_of(self.dtype), [1] * rank)
 
     def __truediv__(self, other: Any) -> Value:
         return elementwise(exprs["divide"], self, other)
@@ -178,7 +200,7 @@ class Value:
 
 
 @cache
-def _input_of(dtype: torch.dtype) -> Expr:
+def input_of(dtype: Dtype) -> Expr:
     return exprs["input"](0, dtype, 1, False, None, False)
 
 
@@ -196,7 +218,7 @@ def as_value(given: Any) -> Value:
         expr = Expr(given.item())
     else:
         raise Refusal(f"it cannot take a {type(given).__name__}; give it a tensor or a number")
-    value = Value((), expr.dtype, (), lambda: expr)
+    value = Value((), dtype_of(expr), (), lambda: expr)
     value.strength, value.constant = _NUMBER, expr
     return value
 
@@ -233,7 +255,7 @@ def aligned(value: Value, dims: Sequence[Dim]) -> list[int]:
 
 def elementwise(function: Callable[..., Expr], *given: Any) -> Value:
     operands = [as_value(each) for each in given]
-    dtype = function(*[each.stand_in() for each in operands]).dtype
+    dtype = dtype_of(function(*[each.stand_in() for each in operands]))
     dims = broadcast(*[each.dims for each in operands])
 
     def make(*rows: Expr) -> Expr:
@@ -243,7 +265,7 @@ def elementwise(function: Callable[..., Expr], *given: Any) -> Value:
     value = Value(dims, dtype, operands, make)
     if all(each.strength == _NUMBER for each in operands):
         value.strength = _NUMBER
-    elif dtype is torch.float32 and not any(_decides_float(each) for each in operands):
+    elif dtype is library.float32 and not any(_decides_float(each) for each in operands):
         return value if default_dtype() is dtype else cast(value, default_dtype())
     return value
 
@@ -256,17 +278,11 @@ def apply(primitive: str, *operands: Any) -> Value:
     return elementwise(lambda *rows: exprs["apply"](primitive, *rows), *operands)
 
 
-@cache
-def _e4m3_saturates() -> bool:
-    with torch.utils._python_dispatch._disable_current_modes():
-        return bool(torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
-
-
-def cast(given: Any, dtype: torch.dtype, rounds: bool = True) -> Value:
+def cast(given: Any, dtype: Dtype, rounds: bool = True) -> Value:
     value = as_value(given)
-    if dtype is torch.float8_e4m3fn and value.bound > 464 and not _e4m3_saturates():
-        value = cast(value, torch.float32)
-        value = apply("where", apply("abs", value) > 464, torch.nan, value)
+    if dtype is library.float8_e4m3fn and value.bound > 464 and not recording().e4m3_saturates():
+        value = cast(value, library.float32)
+        value = apply("where", apply("abs", value) > 464, math.nan, value)
     function = exprs["cast" if rounds else "retyped"]
     function(value.stand_in(), dtype)  # It refuses fp64.
     return Value(value.dims, dtype, (value,), lambda row: function(row, dtype))

@@ -13,15 +13,16 @@ import sys
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from inspect import getattr_static
+from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple, NoReturn
-
-import torch
-from torch import Tensor, nn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from fusejit import _native
 from fusejit._errors import FusionError
 from fusejit._fuse.bytecode import COMPARES_IDENTITY, PASSES_SELF, reads_of
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 ROOT, CONSTANT, ATTRIBUTE, ITEM, INDEX, CALL = range(6)
 ANYTHING, SAME, EQUAL, TYPE, ALIAS, ABSENT, TENSOR, NUMBER = range(8)
@@ -29,16 +30,8 @@ ANYTHING, SAME, EQUAL, TYPE, ALIAS, ABSENT, TENSOR, NUMBER = range(8)
 
 MAX_STEPS = 2000
 
-_VALUES = (int, float, complex, str, bytes, range, frozenset, torch.Size, torch.device, slice)
-_FIXED = (
-    type(None),
-    type(...),
-    torch.dtype,
-    torch.memory_format,
-    torch.finfo,
-    torch.iinfo,
-    enum.Enum,
-)
+_VALUES = (int, float, complex, str, bytes, range, frozenset, slice)
+_FIXED = (type(None), type(...), enum.Enum)
 _PURE_PACKAGES = frozenset(
     """torch builtins math cmath operator _operator functools _functools itertools typing
     collections abc contextlib dataclasses enum logging warnings fusejit""".split()
@@ -51,17 +44,10 @@ _EFFECTS = frozenset(
     set_float32_matmul_precision use_deterministic_algorithms allow_tf32 synchronize""".split()
 )
 """torch's functions that do more than give a value."""
-_SETTINGS = {
-    name: getattr(torch, name)
-    for name in (
-        "is_grad_enabled",
-        "is_autocast_enabled",
-        "is_inference_mode_enabled",
-        "get_default_dtype",
-        "get_float32_matmul_precision",
-        "are_deterministic_algorithms_enabled",
-    )
-} | {"get_autocast_dtype": partial(torch.get_autocast_dtype, "cuda")}
+_SETTINGS = frozenset(
+    """is_grad_enabled is_autocast_enabled is_inference_mode_enabled get_default_dtype
+    get_float32_matmul_precision are_deterministic_algorithms_enabled get_autocast_dtype""".split()
+)
 _IMPLICIT = """__call__ __getitem__ __getattr__ __iter__ __len__ __bool__ __float__ __index__
     __contains__ __enter__""".split()
 _MAKERS = "__new__", "__init__", "__post_init__", "forward"
@@ -79,8 +65,18 @@ class Step(NamedTuple):
     length: int
 
 
-def _package(item: Any) -> str:
+def package_of(item: Any) -> str:
     return str(getattr(item, "__module__", None)).partition(".")[0]
+
+
+def is_pure_package(module: str | None) -> bool:
+    return str(module).partition(".")[0] in _PURE_PACKAGES
+
+
+def of_torch(*names: str) -> tuple[Any, ...]:
+    """There are none until something else imports it."""
+    torch = sys.modules.get("torch")
+    return () if torch is None else tuple([attrgetter(name)(torch) for name in names])
 
 
 class Watch:
@@ -93,6 +89,9 @@ class Watch:
         self, roots: tuple[Any, ...], enters: Callable[[nn.Module], bool] | None = None
     ) -> None:
         self.function, self.enters = roots[0], enters
+        self.tensor_types, self.module_types = of_torch("Tensor"), of_torch("nn.Module")
+        self.value_types = _VALUES + of_torch("Size", "device")
+        self.fixed_types = _FIXED + of_torch("dtype", "memory_format", "finfo", "iinfo")
         self.names: set[str] = {*_IMPLICIT}
         """The attributes that any of the code may read."""
         self.strings: set[str] = set()
@@ -119,8 +118,16 @@ class Watch:
                 self.look_inside(*each)
         for name in self.names & _EFFECTS:
             self.refuse(f"later calls would leave out its {name}; do that outside")
-        for name in self.names & _SETTINGS.keys():
-            self.add_setting(_SETTINGS[name])
+        for name in self.names & _SETTINGS:
+            for read in of_torch(name):
+                self.add_setting(partial(read, "cuda") if name == "get_autocast_dtype" else read)
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, self.tensor_types)
+
+    def type_to_expect(self, tensor: Any) -> type | None:
+        """None for any of torch's."""
+        return None
 
     def add(
         self, parent: int, read: int, key: Any, expect: int, expected: Any = None, length: int = -1
@@ -145,7 +152,7 @@ class Watch:
     def argument(self, value: Any, parent: int, read: int, key: Any) -> None:
         """Its tensors and floats are found in the order in which the tracer replaces them."""
         kind = type(value)
-        if isinstance(value, Tensor):
+        if self.is_tensor(value):
             self.tensor(value, parent, read, key, "an argument")
         # Code that asks for types would see that a proxy is no float.
         elif isinstance(value, float) and not (
@@ -155,8 +162,8 @@ class Watch:
             self.numbers.append(value)
         elif kind in (tuple, list, dict) or (
             isinstance(value, tuple)
-            and (hasattr(value, "_fields") or _package(kind) == "torch")
-            and kind is not torch.Size
+            and (hasattr(value, "_fields") or package_of(kind) == "torch")
+            and kind not in self.value_types
         ):
             step = self.add(parent, read, key, TYPE, kind, len(value))
             for place, each in value.items() if kind is dict else enumerate(value):
@@ -170,7 +177,7 @@ class Watch:
             twin = next((i for i, it in enumerate(self.tensors) if it is value), len(self.tensors))
         self.tensors.append(value)
         self.twins.append(twin)
-        step = self.add(parent, read, key, TENSOR, None, twin)
+        step = self.add(parent, read, key, TENSOR, self.type_to_expect(value), twin)
         self.objects.append((value, step, path))
         return step
 
@@ -178,20 +185,20 @@ class Watch:
         add = partial(self.add, parent, read, key)
         if value is _MISSING:
             add(ABSENT)
-        elif isinstance(value, _VALUES) or (
-            _package(type(value)) == "numpy"
+        elif isinstance(value, self.value_types) or (
+            package_of(type(value)) == "numpy"
             and value.__class__.__name__.startswith(("float", "int", "uint", "bool"))
         ):
             add(EQUAL, value)
             if isinstance(value, str) and "getattr" in self.builtins:
                 self.strings.add(value)
-        elif isinstance(value, _FIXED):
+        elif isinstance(value, self.fixed_types):
             add(SAME, value)
         elif isinstance(value, MethodType):
             self.objects.append((value, add(ANYTHING), path))
         elif (
             isinstance(value, (FunctionType, BuiltinFunctionType, ModuleType, type))
-            or _package(type(value)) == "logging"
+            or package_of(type(value)) == "logging"
         ):
             step = add(SAME, value)
             if id(value) not in self.seen:
@@ -199,7 +206,7 @@ class Watch:
                 self.objects.append((value, step, path))
         elif id(value) in self.seen:
             add(ALIAS, None, self.seen[id(value)][0])
-        elif isinstance(value, Tensor):
+        elif self.is_tensor(value):
             self.captured[id(value)] = len(self.tensors)
             self.seen[id(value)] = self.tensor(value, parent, read, key, path), value
         else:
@@ -210,7 +217,7 @@ class Watch:
 
     def look_inside(self, value: Any, step: int, path: str) -> None:
         kind = type(value)
-        if isinstance(value, Tensor):
+        if self.is_tensor(value):
             self.own_attributes(value, step, path)
             if self.builtins & {"isinstance", "type"}:
                 self.add(step, ATTRIBUTE, "__class__", SAME, kind)
@@ -223,13 +230,14 @@ class Watch:
             self.visit(value.__wrapped__, step, ATTRIBUTE, "__wrapped__", path)
         elif isinstance(value, FunctionType):
             self.code(value, path)  # One of torch's may be a module's forward.
-            if _package(value) not in _PURE_PACKAGES:
+            if package_of(value) not in _PURE_PACKAGES:
                 self.own_attributes(value, step, path)
         elif isinstance(value, ModuleType):
-            if value.__name__.partition(".")[0] not in _PURE_PACKAGES:
+            if not is_pure_package(value.__name__):
                 self.own_attributes(value, step, path)
         elif isinstance(value, type):
-            if not issubclass(value, torch.autograd.Function):  # The tracer refuses a call of one.
+            # The tracer refuses a call of such a Function.
+            if not issubclass(value, of_torch("autograd.Function")):
                 self.classes(value, path, *_MAKERS)
         elif isinstance(value, partial):
             for name in "func", "args", "keywords":
@@ -240,7 +248,7 @@ class Watch:
             )
             for key, each in items:
                 self.visit(each, step, read, key, f"{path}[{key!r}]")
-            if hasattr(value, "__dict__") and _package(kind) not in _PURE_PACKAGES:
+            if hasattr(value, "__dict__") and package_of(kind) not in _PURE_PACKAGES:
                 self.instance(value, step, path)
         elif _is_pure(value):
             return
@@ -263,7 +271,7 @@ class Watch:
         self.names |= reads.attributes
         self.strings |= reads.strings
         self.habits |= reads.habits
-        if _package(function) in _PURE_PACKAGES:
+        if package_of(function) in _PURE_PACKAGES:
             return
         own = self.add(0, CONSTANT, function, ANYTHING)
         self.add(own, ATTRIBUTE, "__code__", SAME, function.__code__)  # Reloaders replace it.
@@ -309,8 +317,8 @@ class Watch:
     def classes(self, kind: type, path: str, *more: str) -> None:
         """What is read through a class or super(), rather than through an instance."""
         for each in kind.__mro__:
-            if each is nn.Module or (
-                _package(each) in _PURE_PACKAGES and not issubclass(each, nn.Module)
+            if each in self.module_types or (
+                package_of(each) in _PURE_PACKAGES and not issubclass(each, self.module_types)
             ):
                 continue
             for name in (*self.wanted(), *more):
@@ -338,17 +346,17 @@ class Watch:
 
     def instance(self, value: Any, step: int, path: str) -> None:
         names = self.wanted()
-        if isinstance(value, nn.Module) and self.is_entered(value):
+        if isinstance(value, self.module_types) and self.is_entered(value):
             names += ["forward", *HOOKS * (value is not self.owner)]
             for name in HOOKS:
-                hooks = getattr(nn.modules.module, f"_global{name}")
+                (hooks,) = of_torch(f"nn.modules.module._global{name}")
                 if id(hooks) not in self.seen:
                     self.visit(hooks, 0, CONSTANT, hooks, "a global hook")
         if self.builtins & {"getattr", "vars"} or "__dict__" in names:  # The name may be computed.
             names += [
                 name
                 for name, it in getattr(value, "__dict__", {}).items()
-                if isinstance(it, _VALUES + _FIXED)
+                if isinstance(it, self.value_types + self.fixed_types)
             ]
         if "super" in self.builtins or PASSES_SELF in self.habits:
             self.classes(type(value), path)
@@ -360,7 +368,7 @@ class Watch:
                 (
                     it
                     for it in MODULE_STORES
-                    if isinstance(value, nn.Module) and name in getattr(value, it)
+                    if isinstance(value, self.module_types) and name in getattr(value, it)
                 ),
                 None,
             )
@@ -369,7 +377,9 @@ class Watch:
             elif found is _MISSING:
                 if name in self.strings and name in names and not hasattr(value, name):
                     self.add(step, ATTRIBUTE, name, ABSENT)
-            elif any(found is vars(base).get(name, _MISSING) for base in (nn.Module, object)):
+            elif any(
+                found is vars(base).get(name, _MISSING) for base in (*self.module_types, object)
+            ):
                 continue
             elif isinstance(found, property):
                 self.code(found.fget, its_path)
@@ -412,9 +422,9 @@ def _is_pure(value: Any) -> bool:
         is_free = (
             owner is None
             or isinstance(owner, (ModuleType, type))
-            or _package(type(owner)).startswith("pybind")
+            or package_of(type(owner)).startswith("pybind")
         )
-        return is_free and _package(value) in _PURE_PACKAGES | {"numpy"}
+        return is_free and package_of(value) in _PURE_PACKAGES | {"numpy"}
     kind = type(value)
     return kind.__name__ in (
         "ufunc",
@@ -422,4 +432,4 @@ def _is_pure(value: Any) -> bool:
         "wrapper_descriptor",
         "OpOverload",
         "OpOverloadPacket",
-    ) or _package(kind) in ("logging", "typing")
+    ) or package_of(kind) in ("logging", "typing")

@@ -1,7 +1,8 @@
-"""Attention, on torch tensors."""
+"""Attention."""
 
 from __future__ import annotations
 
+from fusejit import _native
 from fusejit._ops import run
 
 TYPE_CHECKING = False
@@ -18,8 +19,13 @@ def decode_attention(
     The mask broadcasts to the scores. It is true where a key is seen, or else is added.
     """
     masks: list[Tensor | None] = [None, None]
-    if mask is not None:
+    if mask is not None and hasattr(mask, "expand"):
         masks[mask.is_floating_point()] = mask.expand(*q.shape[:-1], k.shape[-2])
+    elif mask is not None:
+        from fusejit._runtime.arrays import library_of
+
+        is_added = _native.usual_dtype_name(mask.dtype) != "bool"
+        masks[is_added] = library_of(mask).broadcast(mask, (*q.shape[:-1], k.shape[-2]))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     y: Tensor = run("decode_attention", q, k, v, *masks, scale)
     return y

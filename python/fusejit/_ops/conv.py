@@ -1,4 +1,4 @@
-"""The causal convolution, on torch tensors."""
+"""The causal convolution."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The gated delta rule, on torch tensors."""
+"""The gated delta rule."""
 
 from __future__ import annotations
 

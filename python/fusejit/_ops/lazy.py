@@ -1,8 +1,11 @@
 """Names that need torch, which are imported at their first use.
 
 An import statement would cost each call a quarter of a microsecond. torch.compile looks these up
-for real, so it does not try to trace the imports.
+for real, so it does not try to trace the imports. Until something else imports torch, nothing
+is being compiled and nothing needs a gradient.
 """
+
+import sys
 
 __all__ = ["dispatch", "is_dynamo_compiling", "needs_gradient"]
 
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name in ("is_dynamo_compiling", "needs_gradient") and sys.modules.get("torch") is None:
+            return lambda *_: False
         if name == "is_dynamo_compiling":
             from torch.compiler import is_dynamo_compiling as found
         elif name == "needs_gradient":

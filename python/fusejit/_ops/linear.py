@@ -1,4 +1,4 @@
-"""Matrix products, on torch tensors."""
+"""Matrix products."""
 
 from __future__ import annotations
 

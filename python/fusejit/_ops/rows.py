@@ -1,4 +1,4 @@
-"""The norms and gated activations, on torch tensors."""
+"""The norms and gated activations."""
 
 from __future__ import annotations
 

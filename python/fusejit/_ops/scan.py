@@ -1,4 +1,4 @@
-"""The selective scan, on torch tensors."""
+"""The selective scan."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Mamba-2's scan, on torch tensors."""
+"""Mamba-2's scan."""
 
 from __future__ import annotations
 

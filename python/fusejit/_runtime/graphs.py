@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fusejit import _native
 from fusejit._runtime.deploy import Manifest
 from fusejit._runtime.kernel import KernelInfo
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Flags = tuple[bool, ...]
-Blanks = list[tuple[tuple[Any, ...], torch.dtype]]
+Blanks = list[tuple[tuple[Any, ...], Any]]
 """The shape and the type of each output."""
-_PLAIN = Tensor, torch.nn.Parameter
 
 
 class Program:
@@ -26,7 +25,7 @@ class Program:
 
     def __init__(self, graph: _native.Graph, text: str) -> None:
         graph.register()
-        self.graph, self.text, self.outputs, self.tables = graph, text, graph.outputs, graph.tables
+        self.graph, self.text, self.tables = graph, text, graph.tables
         self.input_count = len(graph.places[0])
         self._untrained: dict[Flags, list[int]] = {}
         self._gradients: dict[tuple[Flags, Flags], Backward | None] = {}
@@ -37,6 +36,11 @@ class Program:
         if text not in cls._all:
             cls._all[text] = cls(_native.Graph(graph) if isinstance(graph, str) else graph, text)
         return cls._all[text]
+
+    @cached_property
+    def outputs(self) -> list[tuple[Any, int, bool]]:
+        """With torch's dtypes."""
+        return self.graph.outputs
 
     @cached_property
     def saving(self) -> Program:
@@ -106,14 +110,6 @@ class Backward:
         """Places among the forward inputs, the outputs' gradients and the statistics."""
         self.of = of
         """For each output, the forward input whose gradient it is."""
-
-
-def is_unseen(tensors: Sequence[Tensor]) -> bool:
-    """Whether no tracer, transform or subclass has to see an op on these."""
-    for each in tensors:
-        if type(each) not in _PLAIN or each.is_meta:
-            return False
-    return not (_native.is_watched() or torch._C._are_functorch_transforms_active())
 
 
 class Plan:

@@ -37,20 +37,6 @@ def stream_handle(stream: object) -> int:
     return stream
 
 
-def stream_of(array: object, device: int) -> int | None:
-    """The stream that the library of an array other than torch's works on, if it tells."""
-    cupy = sys.modules.get("cupy")
-    if cupy is not None and isinstance(array, cupy.ndarray):
-        return stream_handle(cupy.cuda.get_current_stream(device))
-    return None
-
-
-def is_immutable(array: object) -> bool:
-    """JAX does not flag its exports as read-only, but shares and caches its arrays' values."""
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(array, jax.Array)
-
-
 def stream_without_arrays(device: int) -> int:
     """-1 is no device."""
     torch = sys.modules.get("torch")

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch.autograd import forward_ad
 
+from fusejit import _native
 from fusejit._errors import InvalidArgumentError
+
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def check_no_tangents(name: str, arguments: Sequence[object]) -> None:
@@ -51,3 +54,11 @@ def needs_gradient(*values: object) -> bool:
             if isinstance(value, torch.Tensor) and value.requires_grad:
                 return True
     return False
+
+
+def is_unseen(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether no tracer, transform or subclass has to see an op on these."""
+    for each in tensors:
+        if type(each) not in _PLAIN or each.is_meta:
+            return False
+    return not (_native.is_watched() or torch._C._are_functorch_transforms_active())

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
-from fusejit._runtime.graphs import Backward, Blanks, Flags, Program, allocate, is_unseen
-from fusejit._runtime.watchers import check_no_tangents, needs_gradient
+from fusejit._runtime.graphs import Backward, Blanks, Flags, Program, allocate
+from fusejit._runtime.watchers import check_no_tangents, is_unseen, needs_gradient
 from fusejit.library._operators import Kernel, define, library
 
 

@@ -1,0 +1,1 @@
+"""Traces functions of CuPy's, JAX's and other arrays with the same table, and without torch."""
