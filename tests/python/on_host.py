@@ -13,7 +13,6 @@ from functools import wraps
 from pathlib import Path
 
 import pytest
-import torch
 
 import fusejit
 from processes import on_stand_in_driver, stand_in_folder
@@ -47,6 +46,8 @@ def _for_host(text):
 
 
 def pretend_cpu_is_gpu(device=1):
+    import torch
+
     if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         del torch.Tensor.__dlpack_c_exchange_api__
     torch.Tensor.is_cuda = property(lambda tensor: True)
@@ -55,7 +56,8 @@ def pretend_cpu_is_gpu(device=1):
 
 
 class Host:
-    def __init__(self, device):
+    def __init__(self, device=None):
+        """With a device, torch's CPU tensors claim to be on that."""
         self.folder = tempfile.TemporaryDirectory()
         self.root, self.kernels, self.seen, self.headers = Path(self.folder.name), {}, set(), set()
         self.threads = ctypes.CDLL(f"{stand_in_folder()}/libstand_in_threads.so", os.RTLD_GLOBAL)
@@ -66,7 +68,8 @@ class Host:
         self.driver.stand_in_argument.restype = ctypes.c_void_p
         self.callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(self.launch)
         self.driver.stand_in_on_launch(self.callback)
-        pretend_cpu_is_gpu(device)
+        if device is not None:
+            pretend_cpu_is_gpu(device)
 
     def launch(self, kernel):
         try:
@@ -125,6 +128,8 @@ def on_host_and_gpu(body):
 
     @wraps(body)
     def on_host():
+        import torch
+
         torch.manual_seed(0)
         host = Host(1)
         body("cpu")

@@ -409,6 +409,7 @@ std::size_t stand_in_cubin(CUkernel kernel, const char** start) {
 const char* stand_in_waits() { return waits.c_str(); }
 bool stand_in_was_cooperative() { return latest.cooperative; }
 void stand_in_begin_graph(CUstream stream) { stand_in::begin_graph(stream); }
+void stand_in_end_graph(CUstream stream) { stand_in::end_graph(stream); }
 int stand_in_libraries() { return library_count; }
 
 const char* stand_in_summary() {
