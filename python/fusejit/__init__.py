@@ -33,9 +33,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:  # A program that only calls ops never needs these, so __getattr__ imports them.
     from fusejit._backend import CompileReport as CompileReport
     from fusejit._backend import compile_report as compile_report
-    from fusejit._fuse import Fused as Fused
-    from fusejit._fuse import Plan as Plan
-    from fusejit._fuse import fuse as fuse
+    from fusejit._fuse import Fused, Plan, fuse
     from fusejit._patch import PatchReport, kernel_mapping, patch, unpatch
     from fusejit._runtime.communicator import Communicator
     from fusejit._runtime.deploy import Manifest, WarmReport, pack, preload, warm
@@ -64,6 +62,7 @@ __all__ = [
     "Error",
     "FileError",
     "FormatError",
+    "Fused",
     "FusionError",
     "InvalidArgumentError",
     "Kernel",
@@ -72,6 +71,7 @@ __all__ = [
     "NoCompilerError",
     "NotCachedError",
     "PatchReport",
+    "Plan",
     "WarmReport",
     "act_and_mul",
     "add_bundle",
@@ -81,6 +81,7 @@ __all__ = [
     "counters",
     "cross_entropy",
     "decode_attention",
+    "fuse",
     "fused_add_rms_norm",
     "gated_delta",
     "gated_delta_update",
@@ -107,7 +108,7 @@ __all__ = [
 
 
 _OF_BACKEND = "CompileReport", "compile_report"
-_WITH_TORCH = "Fused", "KernelOp", "Plan", "fuse", *_OF_BACKEND
+_WITH_TORCH = "KernelOp", *_OF_BACKEND
 """Left out of `__all__`, so that `import *` needs no torch."""
 
 
@@ -133,7 +134,7 @@ if not TYPE_CHECKING:
             import fusejit.library._kernel_op as wrapping
 
             _adopt(vars(wrapping))
-        elif name in _WITH_TORCH:
+        elif name in ("Fused", "Plan", "fuse"):
             import fusejit._fuse as fusing
 
             _adopt(vars(fusing))

@@ -158,12 +158,12 @@ def test_the_generated_ops_compute_their_definitions(device):
 
 @on_gpu
 def test_a_function_that_python_fused_runs_from_its_bundle(tmp_path, device):
-    def gated(x, gate, weight, eps):
+    def gated(x, gate, weight, gain, eps):
         h = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
-        return weight * h * torch.nn.functional.silu(gate), h.amax(-1, keepdim=True)
+        return gain * weight * h * torch.nn.functional.silu(gate), h.amax(-1, keepdim=True)
 
     meta = partial(torch.empty, device="meta")
-    plan = fusejit.fuse(gated).plan(meta(2, 96), meta(2, 96), meta(96), 1e-6)
+    plan = fusejit.fuse(gated).plan(meta(2, 96), meta(2, 96), meta(96), 1.5, 1e-6)
     fusejit.pack(plan.manifest(), tmp_path / "gated.fjb")
 
     engine = engine_with(cache_size="0", compile="off")
@@ -174,8 +174,8 @@ def test_a_function_that_python_fused_runs_from_its_bundle(tmp_path, device):
     make = partial(torch.randn, device=device)
     inputs = make(7, 3, 96), make(3, 7, 96).transpose(0, 1), make(96)
     given = {f"input{i}": each for i, each in enumerate(inputs)}
-    found = computed(engine, name, device, **given, number0=0.5)
-    assert_close(found, gated(*[each.double() for each in inputs], 0.5))
+    found = computed(engine, name, device, **given, number0=3.0, number1=0.5)
+    assert_close(found, gated(*[each.double() for each in inputs], 3.0, 0.5))
 
 
 @pytest.mark.gpu

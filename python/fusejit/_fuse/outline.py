@@ -162,13 +162,13 @@ def _is_plain(plan: Any) -> bool:
 
 def _number_function(recording: Recording) -> Callable[[Sequence[float]], Any] | None:
     """Gives the graphs' numbers from a call's, or None if the function would go another way."""
-    numbers, conditions = recording.numbers, recording.conditions
-    if not conditions and [each.place for each in numbers] == [*range(len(numbers))]:
+    derived, conditions = recording.derived, recording.conditions
+    if not conditions and not derived:
         return None
 
     def numbers_of(given: Sequence[float]) -> list[float] | None:
         if all(compute(given) == result for compute, result in conditions):
-            return [each.compute(given) for each in numbers]
+            return [*given, *(each.compute(given) for each in derived)]
         return None
 
     return numbers_of

@@ -86,14 +86,21 @@ class Recording:
         self.values: list[Value] = []
         self.sources: list[Source] = []
         self.products: list[Any] = []
-        self.numbers: list[Number] = []
-        """Those that graphs take."""
+        self.derived: list[Number] = []
+        """The numbers that graphs take after the call's own."""
         self.conditions: list[tuple[Callable[[Sequence[float]], Any], Any]] = []
         """What the function has learnt of its float arguments."""
         self.settings: set[Callable[[], Any]] = set()
         """Those of torch's that it depends on."""
         self.place = ""
         """The operation in hand, and the user's line."""
+
+    def place_of(self, number: Number) -> int:
+        if number.place is not None:
+            return number.place
+        if number not in self.derived:
+            self.derived.append(number)
+        return len(self.given_numbers) + self.derived.index(number)
 
     def observe(self, compute: Callable[[Sequence[float]], Any]) -> Any:
         result = compute(self.given_numbers)
@@ -208,10 +215,7 @@ def as_value(given: Any) -> Value:
     if isinstance(given, Value):
         return given
     if isinstance(given, Number):
-        numbers = recording().numbers
-        if given not in numbers:
-            numbers.append(given)
-        expr = exprs["number"](numbers.index(given))
+        expr = exprs["number"](recording().place_of(given))
     elif isinstance(given, (int, float)):
         expr = Expr(given)
     elif (numpy := sys.modules.get("numpy")) and isinstance(given, (numpy.number, numpy.bool_)):
