@@ -50,6 +50,19 @@ def test_ndebug_as_a_flag_takes_the_assertions_out_of_both_halves():
     holds("assert(undeclared);", "#include <cassert>", extra_cuda_cflags=["-DNDEBUG"])
 
 
+def test_kernels_may_use_what_only_nvcc_takes_unasked():
+    cuda = """struct Sizes { static constexpr int tile = 8; int rows; };
+        __device__ int half(const Sizes& sizes) { constexpr int n = sizes.tile / 2; return n; }
+        __global__ void k(Sizes sizes, int* out) {
+          static_assert(__builtin_ctz(40) == 3 && __builtin_clzll(2) == 62);
+          const auto [a, b] = std::array<int, 2>{__builtin_popcount(*out), 1};
+          cudaGridDependencySynchronize();
+          *out = std::divides<int>()(sizes.rows + a + b, half(sizes));
+        }
+        void f() { k<<<1, 1>>>(Sizes{1}, nullptr); }"""
+    assert load_run(cuda + IDENTITY, routes="nvrtc").run
+
+
 def test_a_macro_is_expanded_once():
     holds("static_assert(n == 2);", "constexpr int n = 1;\n#define n (n + 1)\n#include <cfloat>")
 

@@ -104,6 +104,10 @@ DEVICE_CODE = r"""
 #include <ATen/cuda/detail/IndexUtils.cuh>
 #include <ATen/cuda/detail/KernelUtils.h>
 
+struct Model : torch::CustomClassHolder { at::Tensor weights; float gain; };
+__global__ void tune(Model model, float* out) { *out = model.gain; }
+void start(const Model& model) { tune<<<1, 1>>>(model, nullptr); }
+
 template <class T> C10_LAUNCH_BOUNDS_1(64) __global__ void sum(
     at::PackedTensorAccessor32<T, 1, at::RestrictPtrTraits> x,
     at::cuda::detail::TensorInfo<T, int> info) {

@@ -1,6 +1,5 @@
 /// What the device half of a split source starts with.
 #include <algorithm>
-#include <array>
 #include <cassert>
 #include <cfloat>
 #include <climits>
@@ -41,6 +40,33 @@ struct aligned_storage {
 template <size_t bytes, size_t alignment = 16>
 using aligned_storage_t = typename aligned_storage<bytes, alignment>::type;
 }  // namespace std
+
+// GCC's, which sources use in constants.
+#define FUSEJIT_BIT_COUNTS(suffix, Bits)                              \
+  __device__ constexpr int fusejit_popcount##suffix(Bits x) {         \
+    if (!__builtin_is_constant_evaluated()) return __popc##suffix(x); \
+    int count = 0;                                                    \
+    for (; x != 0; x &= x - 1) ++count;                               \
+    return count;                                                     \
+  }                                                                   \
+  __device__ constexpr int fusejit_ctz##suffix(Bits x) {              \
+    return fusejit_popcount##suffix(~x & (x - 1));                    \
+  }                                                                   \
+  __device__ constexpr int fusejit_clz##suffix(Bits x) {              \
+    if (!__builtin_is_constant_evaluated()) return __clz##suffix(x);  \
+    int count = 8 * sizeof x;                                         \
+    for (; x != 0; x >>= 1) --count;                                  \
+    return count;                                                     \
+  }
+FUSEJIT_BIT_COUNTS(, unsigned)
+FUSEJIT_BIT_COUNTS(ll, unsigned long long)
+#undef FUSEJIT_BIT_COUNTS
+#define __builtin_clz fusejit_clz
+#define __builtin_clzll fusejit_clzll
+#define __builtin_ctz fusejit_ctz
+#define __builtin_ctzll fusejit_ctzll
+#define __builtin_popcount fusejit_popcount
+#define __builtin_popcountll fusejit_popcountll
 
 // NVRTC's pow has overloads for an int exponent, which round differently and can give a float.
 __device__ inline float fusejit_pow(float x, float y) { return pow(x, y); }

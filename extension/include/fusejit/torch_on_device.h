@@ -5,13 +5,23 @@ class ArrayRef;
 using IntArrayRef = ArrayRef<int64_t>;
 }  // namespace c10
 
+// Kernels may be given classes that hold or extend these, so they have the layout of torch's.
 namespace at {
 using namespace c10;
-}
+
+class Tensor {
+  void* impl_;
+};
+}  // namespace at
 
 namespace torch {
 using namespace at;
-}
+
+class CustomClassHolder {
+  __device__ virtual void release_resources() {}
+  unsigned long long counts_;
+};
+}  // namespace torch
 
 // The C library's macros have been expanded in it.
 #define __assert_fail(text, file, line, function) \

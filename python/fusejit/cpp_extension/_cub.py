@@ -23,8 +23,8 @@ _KERNEL = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _READ_BY_NVRTC = re.compile(
-    r"cub/(config|version|util_(arch|macro|math|namespace|ptx|type|vsmem)|grid/|iterator/"
-    r"|(agent|block|warp|thread)/|detail/(?!nvtx|launcher|temporary|device_|detect))"
+    r"cub/(config|version|util_(arch|macro|math|namespace|policy|ptx|type|vsmem)|grid/"
+    r"|iterator/|(agent|block|warp|thread)/|detail/(?!nvtx|launcher|temporary|device_|detect))"
 )
 
 

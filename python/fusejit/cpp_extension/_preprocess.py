@@ -13,7 +13,14 @@ from collections.abc import Collection, Iterable, Mapping
 from fusejit.cpp_extension import _cub, _torch
 from fusejit.cpp_extension._host import Host
 from fusejit.cpp_extension._jobs import results
-from fusejit.cpp_extension._library import Library, Passage, as_directives, in_force, passages, shaping_macros
+from fusejit.cpp_extension._library import (
+    Library,
+    Passage,
+    as_directives,
+    in_force,
+    passages,
+    shaping_macros,
+)
 from fusejit.cpp_extension._probes import lines_of
 from fusejit.cpp_extension._snapshot import File, is_torchs
 from fusejit.cpp_extension._split.includes import INCLUDE, is_optional

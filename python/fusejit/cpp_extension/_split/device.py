@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusejit.cpp_extension._split.declarations import Declaration
 from fusejit.cpp_extension._split.launches import launches_in
-from fusejit.cpp_extension._split.tokens import Edits
+from fusejit.cpp_extension._split.tokens import Edits, is_word
 from fusejit.cpp_extension._split.unit import ON_DEVICE, Unit, is_for_device
 
 _INSTALLED_NAMESPACES = set("at c10 torch std cub nvcuda wmma cooperative_groups thrust".split())
@@ -141,3 +142,22 @@ class _Writer:
         if declaration.kind == "function":
             for at in launches_in(self._tokens, declaration.start, declaration.stop):
                 raise self._tokens.refusal(at, "launches a kernel from device code")
+            self._name_constants_by_class(declaration, edits)
+
+    def _name_constants_by_class(self, function: Declaration, edits: Edits) -> None:
+        """To nvcc, but not to NVRTC, `reference.member` is a constant if the member is one."""
+        tokens, is_constant = self._tokens, False
+        for at in range(function.body or function.stop, function.stop):
+            is_constant = tokens[at] == "constexpr" or (is_constant and tokens[at] not in ";{")
+            is_object = is_word(tokens[at - 1]) and tokens[at - 2] not in (".", "->", "::")
+            if is_constant and is_object and tokens[at] == "." and tokens[at + 1] in self._statics:
+                edits.erase(at - 1, at + 1)
+                edits.insert_before(at - 1, f"::std::decay_t<decltype({tokens[at - 1]})>::")
+
+    @functools.cached_property
+    def _statics(self) -> set[str]:
+        """The names that only static data members have."""
+        members = [member for each in self._needed for member in each.members]
+        static = [m for m in members if m.kind == "variable" and "static" in m.marks]
+        others = set(members).difference(static)
+        return {n for m in static for n in m.names} - {n for m in others for n in m.names}

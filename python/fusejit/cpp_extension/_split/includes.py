@@ -35,8 +35,10 @@ _FOR_HOST_ONLY = re.compile(
     r"cuda_runtime(_api)?\.h|device_(launch_parameters|(atomic_)?functions)\.h|math_functions\.h"
     r"|cu(blas|dnn|sparse|fft|solver)(_v2|_api|Lt|Xt|Dn|Sp)?\.h|curand\.h|nccl\.h|nvToolsExt\.h"
     r"|nvtx3/.*|cuda_profiler_api\.h|Python\.h|vector_(types|functions)\.h|sm_\d+_\w+\.h"
-    r"|driver_(types|functions)\.h|builtin_types\.h|cuda/std/__cuda/.*|thrust/(?!(tuple|pair|swap)\.h).*"
+    r"|driver_(types|functions)\.h|builtin_types\.h|cuda/std/__cuda/.*"
+    r"|thrust/(?!(tuple|pair|swap|.*/make_load_iterator)\.h).*"
 )
+_DEPENDENT_LAUNCH = r"cudaGridDependencySync|cudaTriggerProgrammaticLaunch|<cub/agent/"
 # Under nvcc, torch's headers include these, so a source may use them unasked.
 _BROUGHT_BY_TORCH = {
     r"(?<!\w::)\bcuda::(ceil_div|round_up|round_down)\b": ["cuda/cmath"],
@@ -45,8 +47,10 @@ _BROUGHT_BY_TORCH = {
 
 # What the standard headers that NVRTC is given lack, by the header of libcu++ that has it.
 _FROM_LIBCUDACXX = {
+    "array": "array size",
     "complex": "complex",
-    "functional": "plus minus multiplies less greater equal_to invoke",
+    "functional": "plus minus multiplies divides modulus negate less less_equal greater"
+    " greater_equal equal_to not_equal_to logical_and logical_or bit_and bit_or bit_xor invoke",
     "tuple": "tuple make_tuple tie forward_as_tuple tuple_size tuple_size_v tuple_element_t apply",
     "type_traits": "invoke_result invoke_result_t is_invocable is_invocable_v is_scalar"
     " is_scalar_v is_pod extent extent_v add_lvalue_reference add_lvalue_reference_t",
@@ -110,12 +114,16 @@ def complete_device_half(
             name for name in names.split() if re.search(rf"(?<!cuda::)\bstd::{name}\b", text)
         ]:
             kept.append(f"cuda/std/{header}")
-            used += ["get"] * (header == "tuple")
+            used += ["get"] * (header in ("array", "tuple"))
             borrowed.append(f"#include <{kept[-1]}>")
             borrowed += [f"namespace std {{ using cuda::std::{name}; }}" for name in used]
+    if "cuda/std/array" not in kept:
+        borrowed.append("#include <array>")
     if "tuple" in words and "cuda/std/tuple" in kept:
         _check_no_tuple_is_shared(text)
     brought = _brought_by_torch(text)
+    if re.search(_DEPENDENT_LAUNCH, text):  # nvcc includes it unasked.
+        brought.insert(0, "cuda_device_runtime_api.h")
     lines = [*declare_integers([*kept, *brought]), "#include <fusejit/device_half.h>", *borrowed]
     return "\n".join([*lines, head, _including(brought), text])
 

@@ -96,12 +96,13 @@ class Unit:
         return needed - self._left_dangling(needed), known
 
     def _left_dangling(self, needed: set[Declaration]) -> set[Declaration]:
-        """The using-declarations of what the unit declares, but the half does not have."""
+        """The using-declarations of what the unit declares, but the half does not have. What a unit
+        adds to std only overloads what is there."""
         dangling, has = set(), dict[tuple[str, str], bool]()
         for each in self.declarations:
             if each.kind == "using" and each.names and "," not in each.marks:
                 *_, space, name = ["", *"".join(each.whole()[1:-1]).split("::")]
-                if not has.get((space, name), True):
+                if space != "std" and not has.get((space, name), True):
                     dangling.add(each)
             for name in each.spellings() if each.scope else ():
                 key = each.scope[-1], name
