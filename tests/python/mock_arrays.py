@@ -85,7 +85,9 @@ class CuPyArray(OnGpu):
 
 
 class JaxArray(OnGpu):
-    pass
+    @classmethod
+    def empty(cls, shape, dtype, **options):
+        return super().empty(shape, jax.dtypes.canonicalize_dtype(dtype), **options)
 
 
 class OtherArray(OnGpu):

@@ -94,7 +94,13 @@ class ArrayTracer(Performer):
         return result
 
     def returned(self, item: Any) -> Any:
-        result = super().returned(item)
+        return self._as_held(super().returned(item))
+
+    def _as_held(self, result: Any) -> Any:
+        """The library allocates what the kernels write, also for a sum over all rows."""
+        if isinstance(result, Later) and self.own.held_as("int64") != "int64":
+            given = mapped(self._as_held, (result.arguments, result.options))
+            return Later(result.function, *given)
         if not isinstance(result, Value) or result.dtype.name not in ("int64", "uint64"):
             return result
         self.recording.settings.add(held_as := partial(self.own.held_as, result.dtype.name))
