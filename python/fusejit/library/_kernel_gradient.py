@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
-from fusejit._runtime.graphs import is_unseen
-from fusejit._runtime.watchers import needs_gradient
+from fusejit._runtime.watchers import is_unseen, needs_gradient
 from fusejit.library._gradient import as_tuple
 from fusejit.library._operators import define, library
 from fusejit.library._signature import OPTIONS, Argument, Signature

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from fusejit._errors import InvalidArgumentError
-from fusejit._runtime.graphs import is_unseen
 from fusejit._runtime.kernel import Kernel
-from fusejit._runtime.watchers import check_no_tangents, check_option, needs_gradient
+from fusejit._runtime.watchers import check_no_tangents, check_option, is_unseen, needs_gradient
 from fusejit.library._kernel_gradient import KernelGradient, declared
 from fusejit.library._kernel_launch import Geometry, Launcher
 from fusejit.library._operators import define
