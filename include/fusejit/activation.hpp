@@ -19,6 +19,8 @@
 namespace fusejit {
 
 #define FUSEJIT_ENUMERATOR(name, value, slope) name,
+
+/// The function that an op applies to each element. `gelu_tanh` is GELU's tanh approximation.
 enum class Activation : std::uint8_t { FUSEJIT_ACTIVATIONS(FUSEJIT_ENUMERATOR) };
 #undef FUSEJIT_ENUMERATOR
 

@@ -5,7 +5,8 @@
 
 namespace fusejit {
 
-/// All but the mask have one type. Strides of 0 broadcast the mask or the bias.
+/// What decode_attention reads. All but the mask have one type. Strides of 0 broadcast the mask or
+/// the bias.
 struct DecodeAttentionInputs {
   ConstTensor q;                         ///< [batch, heads, queries, head_size].
   ConstTensor k, v;                      ///< [batch, key_heads, length, head_size].

@@ -12,8 +12,9 @@
 
 namespace fusejit {
 
+/// How a Communicator is made.
 struct CommunicatorOptions {
-  int device = current_device;
+  int device = current_device;  ///< This rank's GPU.
 
   /// The types that calls may have. Their kernels are loaded at once, so that no rank is still
   /// compiling while another waits for it.
@@ -45,6 +46,7 @@ class FUSEJIT_API Communicator {
   Communicator(const Engine& engine, int rank, int size, const AllGather& all_gather,
                const CommunicatorOptions& options = {});
 
+  /// This rank's number, and how many ranks there are.
   int rank() const;
   int size() const;
 

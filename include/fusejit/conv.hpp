@@ -5,6 +5,7 @@
 
 namespace fusejit {
 
+/// What causal_conv1d reads.
 struct CausalConv1dInputs {
   /// [batch, channels, length]. Any strides work; a unit stride on either of the last two is fast.
   ConstTensor x;
@@ -24,6 +25,7 @@ struct CausalConv1dInputs {
   std::optional<ConstTensor> initial_states = {};
 };
 
+/// What causal_conv1d writes.
 struct CausalConv1dOutputs {
   Tensor out;  ///< Has x's shape and type, and is fastest in x's layout.
 
@@ -31,6 +33,7 @@ struct CausalConv1dOutputs {
   std::optional<Tensor> final_states = {};
 };
 
+/// For causal_conv1d, its backward pass and its update.
 struct CausalConv1dOptions {
   Activation activation = Activation::none;  ///< none or silu.
 };
@@ -61,6 +64,7 @@ FUSEJIT_API void causal_conv1d_backward(const Engine& engine, Stream stream,
 /// The bytes of workspace, on any GPU. Only the shapes of x and the weight are read.
 FUSEJIT_API std::size_t causal_conv1d_backward_workspace(const CausalConv1dInputs& inputs);
 
+/// What causal_conv1d_update reads. The weight and the bias are as for causal_conv1d.
 struct CausalConv1dUpdateInputs {
   ConstTensor x;  ///< [batch, channels] or [batch, channels, length].
   ConstTensor weight;

@@ -21,7 +21,7 @@ struct GatedDeltaInputs {
   ConstTensor beta;              ///< [batch, length, heads].
 };
 
-/// For the chunked rule.
+/// Where gated_delta's sequences lie, and the states that they start from.
 struct GatedDeltaSequences {
   /// int32 [sequences + 1], for a batch of one: rising offsets, between which the sequences lie.
   /// Steps outside them give zeros. Without it, each row of the batch is a sequence.
@@ -31,16 +31,20 @@ struct GatedDeltaSequences {
   std::optional<ConstTensor> initial_state = {};
 };
 
+/// What gated_delta writes.
 struct GatedDeltaOutputs {
   Tensor out;                             ///< Has v's shape and type.
   std::optional<Tensor> last_state = {};  ///< fp32 [sequences, heads, key_size, value_size].
 };
 
+/// For gated_delta, its backward pass and its update.
 struct GatedDeltaOptions {
   std::optional<float> scale = {};  ///< 1 / sqrt(key_size) if absent.
   bool l2_norm = false;             ///< First divides each q and k by sqrt(its squares + 1e-6).
 };
 
+/// Runs the rule over whole sequences, in chunks of 64 steps. It needs gated_delta_workspace()
+/// bytes. No output may overlap an input.
 FUSEJIT_API void gated_delta(const Engine& engine, Stream stream, const GatedDeltaOutputs& outputs,
                              const GatedDeltaInputs& inputs, const GatedDeltaSequences& sequences,
                              Workspace workspace, const GatedDeltaOptions& options = {});
@@ -68,6 +72,7 @@ FUSEJIT_API void gated_delta_backward(const Engine& engine, Stream stream,
                                       const GatedDeltaSequences& sequences, Workspace workspace,
                                       const GatedDeltaOptions& options = {});
 
+/// The bytes of workspace for gated_delta_backward, on any GPU.
 FUSEJIT_API std::size_t gated_delta_backward_workspace(const GatedDeltaInputs& inputs,
                                                        const GatedDeltaSequences& sequences = {});
 

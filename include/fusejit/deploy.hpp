@@ -12,6 +12,7 @@
 
 namespace fusejit {
 
+/// What warm() builds for, and with how many threads.
 struct WarmOptions {
   /// Such as "sm_90". If empty: the manifest's, or else those of this machine's GPUs.
   std::vector<std::string> archs = {};
@@ -20,14 +21,16 @@ struct WarmOptions {
   unsigned jobs = 0;
 };
 
+/// What warm() did.
 struct WarmReport {
+  /// A kernel that could not be compiled or stored, and why.
   struct Failure {
     std::string kernel;
     std::string message;
   };
 
-  std::size_t compiled = 0;
-  std::size_t cached = 0;
+  std::size_t compiled = 0;  ///< Kernels that had to be compiled.
+  std::size_t cached = 0;    ///< Kernels that were stored already.
   std::vector<Failure> failures;
   std::size_t published = 0;    ///< Sent to the remote cache, which lacked them.
   std::size_t unpublished = 0;  ///< Not sent, because the remote failed. These are no failures.

@@ -16,14 +16,14 @@ namespace fusejit {
 
 /// Where an Engine's kernels came from, and what they cost.
 struct Counters {
-  std::uint64_t memory_hits = 0;  ///< Calls whose kernel was already loaded.
-  std::uint64_t bundle_hits = 0;
-  std::uint64_t disk_hits = 0;
-  std::uint64_t compiles = 0;
-  std::uint64_t failed_compiles = 0;
+  std::uint64_t memory_hits = 0;               ///< Calls whose kernel was already loaded.
+  std::uint64_t bundle_hits = 0;               ///< Kernels from a bundle.
+  std::uint64_t disk_hits = 0;                 ///< Kernels from the disk cache.
+  std::uint64_t compiles = 0;                  ///< Kernels from NVRTC.
+  std::uint64_t failed_compiles = 0;           ///< Compiles that gave no kernel.
   std::chrono::nanoseconds compile_time = {};  ///< Spent in NVRTC, summed over threads.
   std::chrono::nanoseconds load_time = {};     ///< Spent handing cubins to the driver.
-  std::uint64_t remote_hits = 0;
+  std::uint64_t remote_hits = 0;               ///< Kernels from the remote cache.
 };
 
 class EngineState;
@@ -32,7 +32,7 @@ class EngineState;
 /// share their state. Making one loads neither NVRTC nor the driver.
 class FUSEJIT_API Engine {
  public:
-  /// With Config::from_environment().
+  /// Without a Config, it has the settings of Config::from_environment().
   Engine();
   explicit Engine(const Config& config);
 
@@ -48,8 +48,8 @@ class FUSEJIT_API Engine {
   /// Kernels lives. Throws if it is not a bundle, or its index is damaged.
   void add_bundle(std::span<const std::byte> bytes);
 
-  const Config& config() const;
-  Counters counters() const;
+  const Config& config() const;  ///< The settings that it was made with.
+  Counters counters() const;     ///< The totals since it was made.
 
  private:
   friend EngineState& state_of(const Engine& engine);

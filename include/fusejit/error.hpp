@@ -7,6 +7,7 @@
 
 namespace fusejit {
 
+/// Why a call failed.
 enum class ErrorKind {
   invalid_argument,  ///< An argument, setting or manifest breaks a stated rule.
   compile,           ///< NVRTC rejected the source. The message holds its log.

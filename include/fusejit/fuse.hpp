@@ -43,10 +43,12 @@ class FUSEJIT_API Fused {
   using Numbers = List<double>;
   using Gradients = List<std::optional<Tensor>>;
 
+  /// Launches the function. The first call with these types and widths traces it, and fetches or
+  /// compiles its kernel.
   void operator()(const Engine& engine, Stream stream, List<Tensor> outputs, Tensors inputs,
                   Numbers numbers = {}, Workspace workspace = {}) const;
 
-  /// It is 0 unless the function has products, or reduces over groups of several sizes.
+  /// The bytes of workspace: 0 unless it has products, or reduces over groups of several sizes.
   std::size_t workspace(List<Tensor> outputs, Tensors inputs, Numbers numbers = {}) const;
 
   /// Writes each of `gradients` that is there, which has its input's shape and type. An output that
@@ -56,7 +58,8 @@ class FUSEJIT_API Fused {
   std::size_t backward_workspace(Gradients gradients, Tensors doutputs, Tensors inputs,
                                  Numbers numbers = {}) const;
 
-  /// These read only the tensors' types and shapes. The graph is what Manifest::add_graph takes.
+  /// Each pass's graph, which Manifest::add_graph takes, and the CUDA for an architecture. These
+  /// read only the tensors' types and shapes.
   std::string graph(Tensors inputs, Numbers numbers = {}) const;
   std::string backward_graph(Gradients gradients, Tensors doutputs, Tensors inputs,
                              Numbers numbers = {}) const;
@@ -119,6 +122,8 @@ class FUSEJIT_API Fused {
   std::shared_ptr<State> state_;
 };
 
+/// Makes a function of rows one kernel, and its gradient another.
+///
 /// `function` takes an Expr or a Weight for each tensor, a Number for each float, and any integers
 /// or bools, which are baked in. It returns an Expr, or a tuple or vector of them. It is called
 /// once for each set of types, widths and integers, so what it captures must not change.

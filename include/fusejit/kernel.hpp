@@ -28,9 +28,10 @@ struct Dim3 {
         z(static_cast<std::int64_t>(along_z)) {}
 };
 
+/// How a kernel is launched: `{.grid = rows, .block = 256, .stream = stream}`.
 struct LaunchConfig {
-  Dim3 grid = {};  ///< In blocks. A grid with no blocks launches nothing.
-  Dim3 block = {};
+  Dim3 grid = {};   ///< In blocks. A grid with no blocks launches nothing.
+  Dim3 block = {};  ///< In threads.
   Stream stream = nullptr;
   std::size_t shared_bytes = 0;  ///< Dynamic shared memory, up to the device's limit.
   Dim3 cluster = {};             ///< In blocks. Needs sm_90 or later.
@@ -39,7 +40,7 @@ struct LaunchConfig {
   /// compiled code waits for it, with `cudaGridDependencySynchronize()` or `griddepcontrol.wait`.
   bool dependent_launch = false;
 
-  int device = current_device;
+  int device = current_device;  ///< For a default stream. Otherwise it must be the stream's.
 
   /// Keep all blocks on the GPU at once, as `this_grid().sync()` needs, or else refuse the launch.
   /// By default, a launch is cooperative if the compiled code can reach that call.
@@ -75,6 +76,7 @@ struct Resources {
   int spill_bytes = 0;   ///< Register spill stores per thread.
 };
 
+/// What compiling a kernel gave.
 struct KernelInfo {
   std::string id;      ///< The hexadecimal id that `fusejit cache` shows.
   std::string symbol;  ///< The entry point's lowered name, as profilers show it.

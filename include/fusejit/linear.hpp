@@ -7,7 +7,7 @@
 
 namespace fusejit {
 
-/// All have one type.
+/// What linear reads. All have one type.
 struct LinearInputs {
   ConstTensor x;                             ///< [..., in_features].
   ConstTensor weight;                        ///< [out_features, in_features].
@@ -15,6 +15,7 @@ struct LinearInputs {
   std::optional<ConstTensor> residual = {};  ///< [..., out_features].
 };
 
+/// For linear and linear_workspace.
 struct LinearOptions {
   Activation activation = Activation::none;
 
@@ -37,6 +38,7 @@ FUSEJIT_API void linear(const Engine& engine, Stream stream, const Tensor& out,
 FUSEJIT_API std::size_t linear_workspace(const Tensor& out, const LinearInputs& inputs,
                                          const LinearOptions& options = {});
 
+/// What a rank gives linear_allreduce.
 struct LinearAllreduceInputs {
   ConstTensor x;       ///< [..., in_features]. Each rank has its own in_features.
   ConstTensor weight;  ///< [out_features, in_features].
@@ -45,6 +47,7 @@ struct LinearAllreduceInputs {
   std::optional<ConstTensor> bias = {};
 };
 
+/// For linear_allreduce.
 struct LinearAllreduceOptions {
   bool allow_tf32 = false;  ///< As for linear.
 };

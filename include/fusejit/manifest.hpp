@@ -17,6 +17,7 @@ namespace fusejit {
 struct ManifestExtension;
 struct ManifestItem;
 
+/// How a model will be run, for Manifest::from_model().
 struct ModelOptions {
   std::optional<DType> dtype = {};  ///< By default the config's.
   int tensor_parallel = 1;          ///< The ranks that share each MLP.
@@ -34,10 +35,10 @@ class FUSEJIT_API Manifest {
   /// The ops of a model, from its Hugging Face config.json or the folder that holds that.
   static Manifest from_model(const std::filesystem::path& path, const ModelOptions& options = {});
 
-  /// Paths in `text` are relative to the working directory.
+  /// Reads a manifest from text. Paths in it are relative to the working directory.
   static Manifest from_json(std::string_view text);
 
-  /// With the sources of users' kernels inside, so that it stands alone.
+  /// The manifest as text, with the sources of users' kernels inside, so that it stands alone.
   std::string to_json() const;
 
   /// Adds an op as `fusejit warm --op` takes it: "rms_norm hidden=4096,8192 dtype=bf16 eps=1e-5".

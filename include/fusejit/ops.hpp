@@ -12,6 +12,7 @@
 
 namespace fusejit {
 
+/// For rms_norm and its backward pass.
 struct RmsNormOptions {
   float eps = 1e-6f;
 
@@ -45,6 +46,7 @@ FUSEJIT_API void rms_norm_backward(const Engine& engine, Stream stream, const Te
 /// The bytes of workspace for a `dweight`, on any GPU. Only x's shape and type are read.
 FUSEJIT_API std::size_t rms_norm_backward_workspace(const ConstTensor& x);
 
+/// For fused_add_rms_norm and its backward pass.
 struct FusedAddRmsNormOptions {
   float eps = 1e-6f;
 
@@ -84,6 +86,7 @@ FUSEJIT_API void fused_add_rms_norm_backward(
 /// The bytes of workspace for a `dweight`, on any GPU. Only dy's shape and type are read.
 FUSEJIT_API std::size_t fused_add_rms_norm_backward_workspace(const ConstTensor& dy);
 
+/// For rms_norm_split_rope. Both are as rms_norm's.
 struct RmsNormSplitRopeOptions {
   float eps = 1e-6f;
   float weight_offset = 0.0f;
@@ -100,6 +103,7 @@ FUSEJIT_API void rms_norm_split_rope(const Engine& engine, Stream stream, const 
                                      const std::optional<ConstTensor>& weight,
                                      const RmsNormSplitRopeOptions& options = {});
 
+/// For act_and_mul, in all of its forms.
 struct ActAndMulOptions {
   Activation activation = Activation::silu;  ///< Any but softplus.
 };
@@ -114,7 +118,7 @@ FUSEJIT_API void act_and_mul_backward(const Engine& engine, Stream stream, const
                                       const Tensor& db, const ConstTensor& dy, const ConstTensor& a,
                                       const ConstTensor& b, const ActAndMulOptions& options = {});
 
-/// The same two, where a and b are the first and second half of x's last dimension.
+/// act_and_mul and its backward pass, where a and b are the two halves of x's last dimension.
 FUSEJIT_API void act_and_mul_packed(const Engine& engine, Stream stream, const Tensor& out,
                                     const ConstTensor& x, const ActAndMulOptions& options = {});
 FUSEJIT_API void act_and_mul_packed_backward(const Engine& engine, Stream stream, const Tensor& dx,

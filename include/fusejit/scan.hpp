@@ -9,6 +9,7 @@
 
 namespace fusejit {
 
+/// What selective_scan reads.
 struct SelectiveScanInputs {
   /// u, delta and z are [batch, channels, length], of one type. Each has its own strides, and is
   /// fast with a unit stride on either of the last two.
@@ -29,6 +30,7 @@ struct SelectiveScanInputs {
   std::optional<ConstTensor> initial_state = {};  ///< [batch, channels, state]. Zeros if absent.
 };
 
+/// What selective_scan writes.
 struct SelectiveScanOutputs {
   Tensor out;  ///< Has u's shape and type, and may be u, delta or z.
 
@@ -39,6 +41,7 @@ struct SelectiveScanOutputs {
   std::optional<Tensor> checkpoints = {};
 };
 
+/// For selective_scan and its backward pass.
 struct SelectiveScanOptions {
   bool delta_softplus = false;
 
@@ -50,8 +53,8 @@ struct SelectiveScanOptions {
   bool unordered = false;
 };
 
-/// With a workspace, a long sequence of few channels is cut among blocks, which is several times as
-/// fast.
+/// Runs the scan over whole sequences. With a workspace, a long sequence of few channels is cut
+/// among blocks, which is several times as fast.
 FUSEJIT_API void selective_scan(const Engine& engine, Stream stream,
                                 const SelectiveScanOutputs& outputs,
                                 const SelectiveScanInputs& inputs,
@@ -113,6 +116,7 @@ struct SelectiveStateUpdateInputs {
   std::optional<ConstTensor> state_batch_indices = {};
 };
 
+/// As selective_scan's `delta_softplus` and `a_is_log`.
 struct SelectiveStateUpdateOptions {
   bool dt_softplus = false;
   bool a_is_log = false;

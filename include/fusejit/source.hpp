@@ -29,9 +29,9 @@ class FUSEJIT_API Source {
   /// Reads `path` now. Its quoted includes are looked up beside it first.
   static Source from_file(const std::filesystem::path& path);
 
+  /// The text, its name, and the folder of its file, which is empty for a string.
   const std::string& text() const { return text_; }
   const std::string& name() const { return name_; }
-  /// The folder of the file that the text came from; empty for a string.
   const std::filesystem::path& folder() const { return folder_; }
 
  private:
@@ -65,6 +65,7 @@ class Value {
   Variant value_;
 };
 
+/// A name that a kernel can use, and its value.
 struct Param {
   std::string name;
   Value value;
@@ -73,6 +74,7 @@ struct Param {
 /// `{{"T", DType::bf16}, {"N", 4096}}`. The order does not matter.
 using Params = std::vector<Param>;
 
+/// Where a user's kernel finds its headers, and how it is compiled.
 struct KernelOptions {
   /// Folders searched for the source's own headers.
   std::vector<std::filesystem::path> include_dirs = {};

@@ -37,17 +37,21 @@ struct SsdInputs {
   std::optional<ConstTensor> initial_state = {};
 };
 
+/// What ssd writes.
 struct SsdOutputs {
   Tensor out;                             ///< Has x's shape and type.
   std::optional<Tensor> last_state = {};  ///< fp32 [sequences, heads, head_size, state].
 };
 
+/// How ssd and its backward pass make the step d from dt.
 struct SsdOptions {
   bool dt_softplus = false;
   float dt_min = 0;
   float dt_max = std::numeric_limits<float>::infinity();
 };
 
+/// Runs the scan over whole sequences, in chunks of 64 steps. It needs ssd_workspace() bytes. No
+/// output may overlap an input.
 FUSEJIT_API void ssd(const Engine& engine, Stream stream, const SsdOutputs& outputs,
                      const SsdInputs& inputs, Workspace workspace, const SsdOptions& options = {});
 
@@ -75,6 +79,7 @@ FUSEJIT_API void ssd_backward(const Engine& engine, Stream stream, const SsdGrad
                               const SsdInputs& inputs, Workspace workspace,
                               const SsdOptions& options = {});
 
+/// The bytes of workspace for ssd_backward, on any GPU.
 FUSEJIT_API std::size_t ssd_backward_workspace(const SsdInputs& inputs);
 
 }  // namespace fusejit

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class CompileReport:
-    """Of the graphs that `torch.compile(backend="fusejit")` has taken. It prints as a summary."""
+    """What `torch.compile(backend="fusejit")` fused, and what it left. It prints as a summary."""
 
     fused: Counter[str] = field(default_factory=Counter)
     """How often each list of operations became one call of ours."""
@@ -25,5 +25,5 @@ report = CompileReport()
 
 
 def compile_report() -> CompileReport:
-    """All since the process began, or since `torch.compiler.reset()`."""
+    """What the backend has done since the process began, or since `torch.compiler.reset()`."""
     return CompileReport(report.fused.copy(), report.left.copy())

@@ -37,7 +37,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> T
 
 
 def softmax(x: Tensor) -> Tensor:
-    """Over the last dimension."""
+    """exp(x) / sum(exp(x)), over the last dimension."""
     y: Tensor = lazy.fused_softmax(x)
     return y
 

@@ -67,12 +67,13 @@ class Manifest:
 
     @classmethod
     def from_json(cls, text: str) -> Manifest:
+        """Reads a manifest from text, such as `to_json` gives."""
         manifest = cls()
         manifest._native = _native.Manifest.from_json(text)
         return manifest
 
     def to_json(self) -> str:
-        """With the sources of your own kernels inside, so that it stands alone."""
+        """The manifest as text, with your own kernels' sources inside, so that it stands alone."""
         return self._native.to_json()
 
     def add_op(self, op: str, /, **params: Any) -> Manifest:
@@ -100,10 +101,12 @@ class Manifest:
         return self
 
     def add_arch(self, arch: str) -> Manifest:
+        """Adds an architecture to build for, such as "sm_90"."""
         self._native.add_arch(str(arch))
         return self
 
     def add(self, other: Manifest) -> Manifest:
+        """Adds all that another manifest holds."""
         self._native.add(other._native)
         self._files |= other._files
         return self

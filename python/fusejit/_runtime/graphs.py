@@ -120,6 +120,7 @@ class Plan:
 
     @property
     def graphs(self) -> list[str]:
+        """Each graph as text, which `Manifest.add_graph` and the C API take."""
         return [each.text for each in self._programs]
 
     def _parts(self) -> list[Plan]:

@@ -38,7 +38,7 @@ class Kernel:
     """A CUDA kernel, compiled at its first launch and cached.
 
     `source` is CUDA C++ text, or a `pathlib.Path` to a file of it. `name` is a `__global__`
-    function, or an instance of a template such as "scale<T, N>". The source and its headers are
+    function, or an instance of a template such as `scale<T, N>`. The source and its headers are
     read now.
 
     `include_dirs` are searched for the source's headers, and `headers` gives them as text. `flags`

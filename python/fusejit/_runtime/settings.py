@@ -81,6 +81,7 @@ def settings() -> dict[str, Any]:
 def configure(**changes: Unpack[Changes]) -> AbstractContextManager[None]:
     """Changes settings for every thread: from now on, or for the length of a `with` block.
 
+    The keywords are the fields of C++'s `Config`, such as `cache_dir`, `bundles` and `compile`.
     Kernels are looked up afresh under the new settings, so configure first and preload after.
     """
     return _Change(dict(changes))
@@ -98,5 +99,5 @@ def add_bundle(path: StrPath) -> AbstractContextManager[None]:
 
 
 def counters() -> Counters:
-    """The totals since the process began."""
+    """How many kernels were compiled or found, and at what cost, since the process began."""
     return Counters(**_native.counters())

@@ -68,7 +68,10 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The same. A few steps without gradients take gated_delta_update, on a copy of the state."""
+    """As chunk_gated_delta_rule, for decoding.
+
+    A few steps without gradients take gated_delta_update, on a copy of the state.
+    """
     if unknown := sorted(kwargs.keys() - {"transpose_state_layout"}):
         raise TypeError(f"fused_recurrent_gated_delta_rule has no argument {', '.join(unknown)}")
     if beta is None and v is not None:

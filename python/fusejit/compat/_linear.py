@@ -21,7 +21,10 @@ def set_communicator(communicator: Communicator | None) -> None:
 
 
 def linear_allreduce(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Unless a communicator has been set, the first call makes one of all the world's ranks."""
+    """The sum over the ranks of input @ weight.T + bias.
+
+    Unless a communicator has been set, the first call makes one of all the world's ranks.
+    """
     communicator = _communicator
     if communicator is None:
         check_given("linear_allreduce", input=input, weight=weight)
