@@ -1,33 +1,20 @@
-"""Draws the charts of docs/performance.md from its tables, so that the two cannot disagree.
+"""Draws the charts of docs/performance.md from the results that are saved in bench/results.
 
-It needs matplotlib, and no GPU.
+Those are the --json files of startup.py and kernels.py. It needs matplotlib, and no GPU.
 """
 
-import re
-from collections.abc import Iterator
+import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 DOCS = Path(__file__).parents[1] / "docs"
+RESULTS = Path(__file__).parent / "results"
 OURS, OTHERS, BEHIND = "#1565c0", "#9e9e9e", "#c62828"
-NOT_PEERS = ("fusejit", "Copy")
+NOT_PEERS = ("fusejit", "generated", "unordered", "copy")
 
 Row = dict[str, float]
-
-
-def rows_of(page: str) -> Iterator[tuple[str, str, Row]]:
-    """For each row of each table: the table's corner, the row's title, and its numbers."""
-    for table in re.findall(r"(?m)(?:^\|.*\n)+", page):
-        (corner, *columns), _, *rows = (
-            [cell.strip() for cell in line.replace("`", "").split("|")[1:-1]]
-            for line in table.splitlines()
-        )
-        for title, *cells in rows:
-            numbers = (re.match(r"\d[\d,.]*", cell) for cell in cells)
-            found = zip(columns, numbers, strict=True)
-            yield corner, title, {who: float(n[0].replace(",", "")) for who, n in found if n}
 
 
 def draw_bars(axes: Axes, values: Row, colours: list[str], labels: list[str]) -> None:
@@ -39,13 +26,13 @@ def draw_bars(axes: Axes, values: Row, colours: list[str], labels: list[str]) ->
 
 def draw_startup(rows: dict[str, Row], path: Path) -> None:
     figure, panels = plt.subplots(2, 1, figsize=(7, 4), sharex=True, layout="constrained")
-    titles = "First call, empty caches (ms)", "First call, from disk (ms)"
+    titles = "first call, empty cache (ms)", "first call, warm disk (ms)"
     for axes, title in zip(panels, titles, strict=True):
         times = dict(sorted(rows[title].items(), key=lambda item: item[1]))
         colours = [OURS if who == "fusejit" else OTHERS for who in times]
-        draw_bars(axes, times, colours, [f"{time:,g}" for time in times.values()])
+        draw_bars(axes, times, colours, [f"{float(f'{time:.3g}'):,g}" for time in times.values()])
         axes.set(xscale="log", xlim=(0.1, 2e5))
-        axes.set_title(title, loc="left")
+        axes.set_title(title.capitalize(), loc="left")
     panels[-1].set_xlabel("Time to the end of the first kernel, on a log scale")
     figure.savefig(path, metadata={"Date": None})
 
@@ -65,12 +52,21 @@ def draw_kernels(cases: dict[str, Row], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
+def is_hand_written(case: str) -> bool:
+    """Whether it times a hand-written kernel. Above 16 rows, `linear` calls cuBLASLt."""
+    op, sizes, *_ = case.split("/")
+    if op == "linear":
+        return int(sizes.partition("x")[0]) <= 16
+    return op not in ("fuse", "fuse_backward")
+
+
 def main() -> None:
     plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "fusejit"})
-    rows = list(rows_of((DOCS / "performance.md").read_text()))
-    draw_startup({title: row for _, title, row in rows}, DOCS / "startup.svg")
-    cases = {title: row for corner, title, row in rows if corner == "Case"}
-    draw_kernels(cases, DOCS / "kernels.svg")
+    draw_startup(json.loads((RESULTS / "startup.json").read_text()), DOCS / "startup.svg")
+    cases = json.loads((RESULTS / "kernels.json").read_text())
+    draw_kernels(
+        {case: cases[case] for case in cases if is_hand_written(case)}, DOCS / "kernels.svg"
+    )
 
 
 if __name__ == "__main__":
