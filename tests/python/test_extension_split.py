@@ -52,15 +52,20 @@ def test_ndebug_as_a_flag_takes_the_assertions_out_of_both_halves():
 
 def test_kernels_may_use_what_only_nvcc_takes_unasked():
     cuda = """struct Sizes { static constexpr int tile = 8; int rows; };
-        __device__ int half(const Sizes& sizes) { constexpr int n = sizes.tile / 2; return n; }
+        __device__ int part(const Sizes& sizes) { constexpr int n = sizes.tile / 2; return n; }
         __global__ void k(Sizes sizes, int* out) {
           static_assert(__builtin_ctz(40) == 3 && __builtin_clzll(2) == 62);
           const auto [a, b] = std::array<int, 2>{__builtin_popcount(*out), 1};
           cudaGridDependencySynchronize();
-          *out = std::divides<int>()(sizes.rows + a + b, half(sizes));
+          *out = std::divides<int>()(sizes.rows + a + b, part(sizes));
         }
         void f() { k<<<1, 1>>>(Sizes{1}, nullptr); }"""
     assert load_run(cuda + IDENTITY, routes="nvrtc").run
+
+
+def test_a_source_that_looks_beside_itself_is_left_to_torch():
+    with pytest.raises(fusejit.CompileError, match="may look for its own folder"):
+        holds("", "const auto home = std::filesystem::path(__FILE__).parent_path();")
 
 
 def test_a_macro_is_expanded_once():

@@ -59,6 +59,8 @@ def test_a_library_that_is_no_module_gives_its_path():
     path = load_inline("stable", cpp, **options)
     assert torch.ops.kept_stable.count(torch.ones(5)) == 5
     assert ctypes.CDLL(path).seven() == 7
+    assert path in torch.ops.loaded_libraries
+    torch.ops.load_library(path)
 
 
 def test_a_module_is_imported_by_its_name_unless_that_is_taken():

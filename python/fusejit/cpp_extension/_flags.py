@@ -159,7 +159,7 @@ class CudaFlags:
             elif not re.fullmatch(
                 _LEAVES_KERNELS_ALONE, plain if value is None else f"{plain}={value}"
             ):
-                raise RefusalError(f"NVRTC has nothing like the flag {name}")
+                raise RefusalError(f"NVRTC has nothing like the flag {name} {value or ''}".rstrip())
         return flags
 
 

@@ -8,6 +8,7 @@ It is a zip archive:
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import hashlib
 import importlib.util
@@ -15,15 +16,19 @@ import io
 import itertools
 import json
 import os
+import shutil
 import sys
+import tempfile
 import zipfile
 from dataclasses import dataclass
 from importlib.machinery import ExtensionFileLoader
+from pathlib import Path
 from types import ModuleType
 
 from fusejit import _native
 from fusejit.cpp_extension._installed import Record
 from fusejit.cpp_extension._request import RefusalError
+from fusejit.cpp_extension._torch import load_operators
 
 _opened = itertools.count()
 _with_operators: dict[bytes, ModuleType | str] = {}
@@ -57,8 +62,7 @@ class Image:
             )
 
     def open(self, name: str) -> ModuleType | str:
-        """From memory, so that it is the bytes that were checked, and needs no folder that can run.
-        As in torch, a library that is no module gives its path."""
+        """As in torch, a library that is no module gives its path."""
         if b"\0libtorch_cpu.so\0" not in self.library:
             return self._open(name)
         # It may register operators, and torch ends the process if that happens twice.
@@ -68,16 +72,32 @@ class Image:
         return _with_operators[identity]
 
     def _open(self, name: str) -> ModuleType | str:
+        return self._open_module(name) if self.is_python_module else self._open_file(name)
+
+    def _open_module(self, name: str) -> ModuleType:
+        """From memory, so it is the bytes that were checked, and needs no folder that can run."""
         with open(_native.memory_file(name[:200]), "wb") as file:
             file.write(self.library)
             file.flush()
-            descriptor = file.fileno() if self.is_python_module else os.dup(file.fileno())
             # dlopen answers a path that it has seen with the same library, and descriptors are
             # reused. So each path also spells a number, in parts that lead nowhere.
             detour = f"{next(_opened):b}".replace("0", "/").replace("1", "./")
-            path = f"{os.path.realpath('/proc/self')}/fd/{detour}{descriptor}"
+            path = f"{os.path.realpath('/proc/self')}/fd/{detour}{file.fileno()}"
             _open_library(path)
-            return _make_module(name, path) if self.is_python_module else path
+            return _make_module(name, path)
+
+    def _open_file(self, name: str) -> str:
+        """Callers hand its path to torch.ops.load_library, which takes only a real file's."""
+        try:
+            folder = tempfile.mkdtemp(prefix="fusejit-")
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+            path = Path(folder, f"{name[:200]}.so")
+            path.write_bytes(self.library)
+        except OSError as error:
+            raise RefusalError(f"cannot use a scratch folder: {error}", is_lasting=False) from None
+        _open_library(str(path))
+        load_operators(str(path))
+        return str(path)
 
 
 def _open_library(path: str) -> None:

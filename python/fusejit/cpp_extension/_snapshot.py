@@ -25,6 +25,8 @@ C_HEADERS = """assert complex ctype dlfcn endian errno fcntl features fenv float
 COMPILERS_FOLDERS = (Path("/usr/local/include"), Path("/usr/include"))
 """Searched last, wherever the flags name them."""
 
+_TAKES_A_FOLDER = r"\b(dirname|parent_path|(remove|replace)_filename|find_last_of|rfind) *\("
+
 
 @dataclass
 class File:
@@ -121,6 +123,8 @@ class Snapshot:
         )
         if is_opaque:
             raise RefusalError(f"{source.name} reads a file without spelling out its name")
+        if "__FILE__" in source.text and re.search(_TAKES_A_FOLDER, source.text):
+            raise RefusalError(f"{source.name} may look for its own folder, through __FILE__")
         parts, copied = [], 0
         for spelled, is_angled, begin, end in includes:
             parts.append(source.text[copied:begin])

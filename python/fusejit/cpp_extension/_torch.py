@@ -30,6 +30,12 @@ def torch_folder() -> Path:
     return Path(torch.__file__).parent
 
 
+def load_operators(path: str) -> None:
+    import torch
+
+    torch.ops.load_library(path)
+
+
 def torch_version() -> str:
     import torch
 

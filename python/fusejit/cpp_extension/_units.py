@@ -86,8 +86,9 @@ class SplitUnit:
             self._flags = self._flags_for_nvrtc()
             text = Preprocessor(self._host, None).expand(self._unit)
             half = self._split(host_half, text, self._has_own_instances())
-            if "CUDA_API_PER_THREAD_DEFAULT_STREAM" in self._plan.snapshot.words_of(self._unit):
-                raise RefusalError(f"{self._unit} asks for a default stream for each thread")
+            for file in self._plan.snapshot.files_of(self._unit).values():
+                if (macro := "CUDA_API_PER_THREAD_DEFAULT_STREAM") in file.macros:
+                    raise RefusalError(f"{file.source.name} defines {macro}")
         by_arch = {(each.arch, each.virtual): each for each in self._plan.targets}
         code = self._jobs.start(self._compile_host, half)
         guesses = [self._jobs.start(self._guess, half, each) for each in by_arch.values()]
@@ -241,10 +242,8 @@ class SplitUnit:
         def make() -> Part:
             arguments = library, self._unit, text, self._flags, target.arch, half.expressions
             if self._plan.request.verbose:
-                print(
-                    f"NVRTC: {len(half.expressions)} of {self._unit} for sm_{target.arch}",
-                    flush=True,
-                )
+                what = f"{len(half.expressions)} kernel(s) of {self._unit}"
+                print(f"NVRTC: {what} for sm_{target.arch}", flush=True)
             return Part(self._jobs.call(_kernels.compile_kernels, *arguments).encode())
 
         part = self._host.parts.get(
