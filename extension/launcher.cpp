@@ -228,3 +228,8 @@ extern "C" cudaError_t __wrap_cudaFuncSetCacheConfig(const void* kernel, cudaFun
   return __wrap_cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                      percent);
 }
+
+// Nor does this, which has had no effect since Maxwell.
+extern "C" cudaError_t __wrap_cudaFuncSetSharedMemConfig(const void* /*kernel*/, int /*size*/) {
+  return cudaSuccess;
+}

@@ -117,6 +117,7 @@ torch::Tensor run(torch::Tensor x) {
   C10_CUDA_CHECK(cudaGetSymbolSize(&size, calls));
   C10_CUDA_CHECK(cudaMemset(address, 0, size));
   C10_CUDA_CHECK(cudaFuncSetCacheConfig(scale<2>, cudaFuncCachePreferL1));
+  C10_CUDA_CHECK(cudaFuncSetSharedMemConfig(scale<2>, cudaSharedMemBankSizeFourByte));
   scale<2><<<1, x.numel()>>>(x.data_ptr<float>());
   int count = 0;
   C10_CUDA_CHECK(cudaMemcpyFromSymbol(&count, calls, size));

@@ -68,6 +68,12 @@ def test_a_source_that_looks_beside_itself_is_left_to_torch():
         holds("", "const auto home = std::filesystem::path(__FILE__).parent_path();")
 
 
+def test_another_source_may_not_hand_a_kernel_to_what_needs_nvccs():
+    cpp = "#include <cuda_runtime.h>\nvoid name(void* k) { cudaFuncGetName(nullptr, k); }"
+    with pytest.raises(fusejit.CompileError, match="cudaFuncGetName needs kernels that nvcc built"):
+        load_inline("named", cpp, "__global__ void k() {}", routes="nvrtc")
+
+
 def test_a_macro_is_expanded_once():
     holds("static_assert(n == 2);", "constexpr int n = 1;\n#define n (n + 1)\n#include <cfloat>")
 

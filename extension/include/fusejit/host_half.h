@@ -107,6 +107,11 @@ cudaError_t cudaFuncSetCacheConfig(Kernel* kernel, cudaFuncCache preference) {
   return cudaFuncSetCacheConfig(reinterpret_cast<const void*>(kernel), preference);
 }
 
+template <class Kernel>
+cudaError_t cudaFuncSetSharedMemConfig(Kernel* kernel, cudaSharedMemConfig bank_size) {
+  return cudaFuncSetSharedMemConfig(reinterpret_cast<const void*>(kernel), bank_size);
+}
+
 template <class T>
 cudaError_t cudaMemcpyToSymbol(const T& variable, const void* from, size_t bytes, size_t offset = 0,
                                cudaMemcpyKind kind = cudaMemcpyHostToDevice) {

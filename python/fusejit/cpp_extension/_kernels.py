@@ -20,9 +20,9 @@ from fusejit.cpp_extension._tools import refusal_from
 _DEVICE_HEADERS = """device_half.h torch_on_device.h atomic.h aten/accessor.h aten/narrow.h
     aten/macros.h""".split()
 _NEED_NVCCS_KERNELS = re.compile(
-    rb"\0(cuda(?:FuncSetSharedMemConfig|FuncGetName|FuncGetParamInfo|GetKernel|GetFuncBySymbol"
-    rb"|OccupancyAvailableDynamicSMemPerBlock|OccupancyMaxPotentialClusterSize|GraphAddNode"
-    rb"|GraphAddKernelNode|Graph\w*KernelNode[GS]etParams|Graph\w+Symbol|Launch\w*_ptsz))\0"
+    r"\bcuda(FuncGetName|FuncGetParamInfo|GetKernel|GetFuncBySymbol|GraphAddNode|GraphAddKernelNode"
+    r"|OccupancyAvailableDynamicSMemPerBlock|OccupancyMaxPotentialClusterSize|Graph\w+Symbol"
+    r"|Graph\w*KernelNode[GS]etParams|Launch\w*_ptsz)\b"
 )
 
 
@@ -63,9 +63,14 @@ class DeviceBinary(NamedTuple):
     """By the name that the host code knows each by."""
 
 
+def check_calls(names: str) -> None:
+    """Refuses the runtime's functions that the launcher does not stand in front of."""
+    if used := _NEED_NVCCS_KERNELS.search(names):
+        raise RefusalError(f"{used[0]} needs kernels that nvcc built", about="split")
+
+
 def needed_kernels(host_object: bytes) -> list[Kernel]:
-    if used := _NEED_NVCCS_KERNELS.search(host_object):
-        raise RefusalError(f"{used[1].decode()} needs kernels that nvcc built", about="split")
+    check_calls(b" ".join(re.findall(rb"\0cuda\w+", host_object)).decode())
     markers = set(re.findall(rb"_ZTS(14fusejit_kernelI[^\0]+)", host_object))
     return sorted((_read_marker(marker.decode()) for marker in markers), key=lambda k: k.name)
 

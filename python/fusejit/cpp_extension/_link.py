@@ -16,7 +16,8 @@ _WRAPPED = """cudaLaunchKernel cudaLaunchCooperativeKernel cudaLaunchKernelExC
     cudaFuncSetAttribute cudaFuncGetAttributes cudaOccupancyMaxActiveBlocksPerMultiprocessor
     cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags cudaOccupancyMaxActiveClusters
     cudaMemcpyToSymbol cudaMemcpyToSymbolAsync cudaMemcpyFromSymbol cudaMemcpyFromSymbolAsync
-    cudaGetSymbolAddress cudaGetSymbolSize cudaFuncSetCacheConfig""".split()
+    cudaGetSymbolAddress cudaGetSymbolSize cudaFuncSetCacheConfig
+    cudaFuncSetSharedMemConfig""".split()
 """The launcher stands between these and their callers."""
 _SYSTEMS_OWN = re.compile(r"lib(gcc\w*|\w+_nonshared|pthread|rt|dl|util)\.a|\w*crt\w*\.o")
 _ARCHS = 256

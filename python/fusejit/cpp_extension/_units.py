@@ -84,6 +84,8 @@ class SplitUnit:
     def compile(self) -> Built:
         with _failing_for("split"):
             self._flags = self._flags_for_nvrtc()
+            # Another source may be handed this one's kernels.
+            _kernels.check_calls(" ".join(self._plan.snapshot.words))
             text = Preprocessor(self._host, None).expand(self._unit)
             half = self._split(host_half, text, self._has_own_instances())
             for file in self._plan.snapshot.files_of(self._unit).values():
