@@ -74,6 +74,10 @@ def test_another_source_may_not_hand_a_kernel_to_what_needs_nvccs():
         load_inline("named", cpp, "__global__ void k() {}", routes="nvrtc")
 
 
+def test_the_compiler_accepts_the_precompiled_headers():
+    holds("", extra_cflags=["-Werror=invalid-pch"])
+
+
 def test_a_macro_is_expanded_once():
     holds("static_assert(n == 2);", "constexpr int n = 1;\n#define n (n + 1)\n#include <cfloat>")
 

@@ -12,6 +12,7 @@ from fusejit.cpp_extension import load_inline
 from processes import on_stand_in_runtime
 from test_extension_launch import argument, last_kernel
 
+STRICT = ["-Werror=invalid-pch"]
 BINDINGS = r"""
 struct Counter { int n; };
 enum class Side { left, right };
@@ -30,7 +31,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
 
 
 def test_classes_and_operators_are_pybind11s_and_torchs_own():
-    module = load_inline("bindings", BINDINGS, routes="nvrtc")
+    module = load_inline("bindings", BINDINGS, extra_cflags=STRICT, routes="nvrtc")
     assert (
         "with torch's headers, and not ours: main.cpp uses TORCH_LIBRARY"
         in module.__fusejit_reason__
@@ -44,7 +45,7 @@ def test_classes_and_operators_are_pybind11s_and_torchs_own():
     with pytest.raises(IndexError, match="too far"):
         module.fail()
     # Under another key it is the same library, which must not register its operators again.
-    assert load_inline("bindings", BINDINGS, routes="nvrtc,nvcc") is module
+    assert load_inline("bindings", BINDINGS, extra_cflags=STRICT, routes="nvrtc,nvcc") is module
 
 
 def test_a_library_that_is_no_module_gives_its_path():

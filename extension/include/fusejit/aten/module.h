@@ -142,12 +142,11 @@ using namespace fusejit::pybind;
 namespace py = pybind11;
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define PYBIND11_MODULE(name, variable)                                                     \
-  static void fusejit_define(::fusejit::pybind::module_&);                                  \
-  extern "C" [[gnu::visibility("default")]] _object* FUSEJIT_JOIN(PyInit_,                  \
-                                                                  TORCH_EXTENSION_NAME)() { \
-    return ::fusejit::pybind::describe_module(#name, fusejit_define);                       \
-  }                                                                                         \
+#define PYBIND11_MODULE(name, variable)                                              \
+  static void fusejit_define(::fusejit::pybind::module_&);                           \
+  extern "C" [[gnu::visibility("default")]] _object* FUSEJIT_JOIN(PyInit_, name)() { \
+    return ::fusejit::pybind::describe_module(#name, fusejit_define);                \
+  }                                                                                  \
   void fusejit_define(::fusejit::pybind::module_& variable)
 // NOLINTEND(bugprone-macro-parentheses)
 
