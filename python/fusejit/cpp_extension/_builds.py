@@ -149,6 +149,8 @@ class _Build:
 
     def run(self) -> tuple[Image, str]:
         survey = self._survey
+        if not self._host.headers.are_torchs and self._attempt.route != "nvcc":
+            self._fetch_precompiled()
         survey.follow([*self._host.own_includes, *_includes_of(self._plan, self._snapshot.units)])
         _follow_probes(survey, self._plan)
         self._host.installed = survey.digest()
@@ -162,6 +164,13 @@ class _Build:
             self._jobs.stop()
             if survey.still_holds():
                 self._host.parts.store()
+
+    def _fetch_precompiled(self) -> None:
+        """Copying them from the cache takes as long as the survey, so the two overlap."""
+        files = self._snapshot.files
+        for is_cuda, unit in {files[u].source.is_cuda: u for u in self._snapshot.units}.items():
+            flags = self._plan.cuda_flags.host if is_cuda else self._plan.cflags
+            self._jobs.start(self._host.precompiled, unit, flags)
 
     def _look_for_cause(self, log: str) -> None:
         """Raises for the faults in installed headers that a compiler's log would not explain."""

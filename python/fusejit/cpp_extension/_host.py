@@ -164,27 +164,31 @@ class Host:
         flags: HostFlags,
         identity: str,
     ) -> bytes:
-        snapshot = self.plan.snapshot
-        options = ["-fPIC", _torch.standard_flag(), *flags.options, *self.own_macros]
-        command = [*self.cxx, *options, *self.module_macros, *flags.macros]
-        command += [*self.folders(snapshot.files[unit].source.is_cuda), "-x", "c++"]
+        command = [*self.cxx, *self._options(flags), *self.module_macros, *flags.macros]
+        command += [*self.folders(self.plan.snapshot.files[unit].source.is_cuda), "-x", "c++"]
         command += ["-idirafter", str(EXTENSION / "include/fusejit/missing")]
 
-        def precompiled() -> list[str]:
-            files = snapshot.files_of(unit).values()
-            wanted = self.headers.precompiled(snapshot.includes_of(unit), self.toolkit is not None)
-            is_shaped = any(SHAPES_HEADERS.fullmatch(name) for f in files for name in f.macros)
-            has_room = settings()["cache_size"] >= _LEAST_CACHE_FOR_HEADERS
-            is_usual = not is_shaped and not self._is_overridden and self.maker[0] == "GCC"
-            if not (wanted and has_room and is_usual):
-                return []
-            shaping = [m for m in flags.macros if SHAPES_HEADERS.fullmatch(name_of(m))]
-            return ["-include", str(self._precompile(wanted, [*_affecting(options), *shaping]))]
-
         def make(files: Mapping[str, str]) -> Part:
-            return self.output_of([*command, *precompiled(), "-c"], files)
+            return self.output_of([*command, *self.precompiled(unit, flags), "-c"], files)
 
         return self.cached_object(command, texts, replacements, identity, make)
+
+    def _options(self, flags: HostFlags) -> list[str]:
+        return ["-fPIC", _torch.standard_flag(), *flags.options, *self.own_macros]
+
+    def precompiled(self, unit: str, flags: HostFlags) -> list[str]:
+        """The options that start a unit from precompiled headers, if it can."""
+        snapshot = self.plan.snapshot
+        files = snapshot.files_of(unit).values()
+        wanted = self.headers.precompiled(snapshot.includes_of(unit), self.toolkit is not None)
+        is_shaped = any(SHAPES_HEADERS.fullmatch(name) for f in files for name in f.macros)
+        has_room = settings()["cache_size"] >= _LEAST_CACHE_FOR_HEADERS
+        is_usual = not is_shaped and not self._is_overridden and self.maker[0] == "GCC"
+        if not (wanted and has_room and is_usual):
+            return []
+        shaping = [m for m in flags.macros if SHAPES_HEADERS.fullmatch(name_of(m))]
+        options = [*_affecting(self._options(flags)), *shaping]
+        return ["-include", str(self._precompile(wanted, options))]
 
     def _precompile(self, headers: Collection[str], flags: Sequence[str]) -> Path:
         text = "".join(f"#include <{each}>\n" for each in headers)
