@@ -31,9 +31,9 @@ Expr rope_of(const Expr& x, const Expr& cos, const Expr& sin, bool interleaved, 
 }
 
 std::vector<Expr> cross_entropy_of(const Expr& logits, const Expr& given, int ignore_index,
-                                   bool counts, bool caps, const Number& inverse_cap,
-                                   const Number& cap, bool smooths, const Number& smoothing,
-                                   bool has_z, const Number& z_loss) {
+                                   bool counts, bool smooths, const Number& smoothing, bool caps,
+                                   const Number& cap, bool has_z, const Number& z_loss,
+                                   const Number& inverse_cap) {
   if (fusion::kind_of(given.dtype()) != fusion::Kind::integer)
     reject("labels are {}; they must be integers", name_of(given.dtype()));
   const Expr label = cast(given, DType::int64), is_counted = label != ignore_index;
@@ -79,13 +79,13 @@ std::array<double, 9> definitions::numbers_of(const CrossEntropyOptions& options
   if (!is_fraction) reject("label_smoothing is {}; it must be 0 to 1", smoothing);
   return {static_cast<double>(ignore_index),
           counts ? 1.0 : 0.0,
-          flag(cap),
-          cap != 0 ? 1.0 / cap : 0,
-          cap,
           flag(smoothing),
           smoothing,
+          flag(cap),
+          cap,
           flag(z_loss),
-          z_loss};
+          z_loss,
+          cap != 0 ? 1.0 / cap : 0};
 }
 
 }  // namespace fusejit
