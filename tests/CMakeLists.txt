@@ -90,7 +90,6 @@ foreach(route find_package add_subdirectory)
     -DCUDART=${FUSEJIT_CUDART}
     -P ${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake)
 endforeach()
-set_tests_properties("package: add_subdirectory" PROPERTIES COST 1000)  # The longest starts first.
 
 # Never built here. It gives clang-tidy the outside project's flags and generated header.
 add_executable(consumer EXCLUDE_FROM_ALL package/consumer.cpp)

@@ -16,6 +16,7 @@ def _own_caches(tmp_path_factory):
             del os.environ[name]
     os.environ["FUSEJIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+    os.environ.setdefault("HOST_KERNELS", str(tmp_path_factory.mktemp("host_kernels")))
     os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"  # So that extensions build without a GPU.
 
 
@@ -58,3 +59,5 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             pytest.skip("there is no GPU")
         torch.manual_seed(0)
+    elif item.get_closest_marker("long") and os.environ.get("STRESS") != "long":
+        pytest.skip("./dev stress long runs it")

@@ -25,12 +25,14 @@ def test_any_length_grouping_and_packing_runs_the_same_kernels(device):
     assert compiles() == before
 
 
+@pytest.mark.long
 @on_host_and_gpu
 def test_keys_of_several_parts_and_odd_sizes(device):
     check(example(device, torch.float32, 1, 130, 2, 1, 70, 7, cu_seqlens=[0, 0, 129]))
     check(example(device, torch.bfloat16, 1, 70, 1, 1, 256, 96))
 
 
+@pytest.mark.long
 @on_host_and_gpu
 def test_extreme_gates_rates_and_keys(device):
     inputs = example(device, torch.float16, 1, 100, 4, 2, 32, 32)

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 
+import pytest
 import torch
 from torch.nn import functional
 
@@ -21,6 +22,7 @@ def test_random_functions_agree_with_fp64(device):
         check(seed, device)
 
 
+@pytest.mark.long
 @on_host_and_gpu
 def test_more_random_functions_agree_with_fp64(device):
     for seed in range(SEEDS // 2, SEEDS):

@@ -8,7 +8,14 @@ FOLDER = Path(__file__).parent
 FILES = sorted(each.name for each in FOLDER.glob("test_*.py") if "(device" in each.read_text())
 
 
-@pytest.mark.parametrize("file", [each for each in FILES if each != Path(__file__).name])
+@pytest.mark.parametrize(
+    "file",
+    [
+        pytest.param(each, marks=[pytest.mark.long] * (each == "test_backend_models.py"))
+        for each in FILES
+        if each != Path(__file__).name
+    ],
+)
 def test_the_generated_kernels_on_the_host(file):
     options = "-m", "pytest", "-q", "-p", "no:cacheprovider", FOLDER / file
     output = run_python(*options, MODELS_ON_HOST=1, LD_LIBRARY_PATH=stand_in_folder())

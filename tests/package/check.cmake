@@ -46,6 +46,9 @@ file(WRITE "${kernels}/k.cu" "#include \"k.h\"\n__global__ void k(int* p) { *p =
 set(ENV{FUSEJIT_CACHE_DIR} ${work}/cache)
 run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR} -B ${work}/build -G ${GENERATOR}
   -DCMAKE_CXX_COMPILER=${COMPILER} "-DMANIFEST=${kernels}/m.json" ${route})
+if(ROUTE STREQUAL add_subdirectory AND NOT "$ENV{STRESS}" STREQUAL long)
+  return()  # Building it compiles the whole library again.
+endif()
 foreach(value 1 2)  # Editing a kernel's header packs the bundle again.
   file(WRITE "${kernels}/k.h" "#define V ${value}")
   run(${CMAKE_COMMAND} --build ${work}/build --target consumer)

@@ -94,7 +94,14 @@ class Host:
         likeliest_first = sorted(entries, key=self.seen.__contains__)
         new = next(it for it in likeliest_first if cubin in next(it.glob("*.fjk")).read_bytes())
         self.seen.add(new)
-        shown = subprocess.check_output([COMMAND, "cache", "show", new.name, "--source"], text=True)
+        library = Path(os.environ.get("HOST_KERNELS", self.root), f"{new.name}.so")
+        if not library.exists():  # A session's tests share these.
+            self.compile(new.name, symbol, self.root / "new.so")
+            os.replace(self.root / "new.so", library)
+        return ctypes.CDLL(str(library))
+
+    def compile(self, id, symbol, library):
+        shown = subprocess.check_output([COMMAND, "cache", "show", id, "--source"], text=True)
         _, _, preamble, _, source, *headers = re.split(r"^// ==== (.*) ====\n", shown, flags=re.M)
         for name, text in zip(headers[::2], headers[1::2], strict=True):
             if name not in self.headers:
@@ -102,7 +109,6 @@ class Host:
                 (self.root / name).parent.mkdir(parents=True, exist_ok=True)
                 (self.root / name).write_text("" if name in REPLACED else _for_host(text))
         entry = ENTRY.format(re.search(r"fusejit\d+([a-z_\d]+)I", symbol)[1])
-        library = self.root / f"{new.name}.so"
         subprocess.run(
             [
                 *COMPILER,
@@ -120,7 +126,6 @@ class Host:
             check=True,
             cwd=self.root,
         )
-        return ctypes.CDLL(str(library))
 
 
 def on_host_and_gpu(body):

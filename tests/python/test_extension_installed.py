@@ -283,6 +283,7 @@ def edit_the_toolkit(route, header):
             number()
 
 
+@pytest.mark.long
 @needs_nvcc
 @pytest.mark.parametrize(
     ("route", "header"), [("nvrtc", "driver_types.h"), ("nvcc", "cuda_fp16.h")]

@@ -127,6 +127,7 @@ def compiled(function, device):
 def test_every_operator_has_a_case():
     registered = torch._C._dispatch_get_all_op_names()
     ours = {name.removeprefix("fusejit::") for name in registered if name.startswith("fusejit::")}
+    ours = {name for name in ours if not name.startswith("kernel_")}  # Those of KernelOps.
     in_test_fuse = {"fused", "fused_backward"}
     assert ours == {name for name, _ in OPERATORS + FUNCTIONALIZED} | in_test_fuse
 

@@ -101,15 +101,17 @@ print(len(loaded()))"""
 
 def test_no_text_of_an_extension_is_published(redis_url, monkeypatch):
     monkeypatch.setattr(torchs, "load_inline", lambda **arguments: ModuleType("quoted"))
-    source = "#ifdef TORCH_WARN_ONCE  // confidential\n#endif"
+    source = "__managed__ int confidential;"
     with (
         fusejit.configure(remote=redis_url, remote_secret="hunter2", remote_timeout="1m"),
-        pytest.warns(RuntimeWarning, match="tests torch's macro TORCH_WARN_ONCE"),
+        pytest.warns(RuntimeWarning, match="cuda_sources:1 has a __managed__ variable"),
     ):
-        load_inline("quoted", source, extra_cflags=["-DBODY=confidential"])
+        load_inline(
+            "quoted", "", source, extra_cflags=["-DBODY=confidential"], routes="nvrtc,torch"
+        )
     script = "return redis.call('HVALS', redis.call('KEYS', '*:kernel:*')[1])"
     url = redis_url.replace("//:", "//default:")
     record = subprocess.check_output(["redis-cli", "-u", url, "EVAL", script, "0"])
     assert b"about.json" in record
     assert b"confidential" not in record
-    assert b"TORCH_WARN_ONCE" not in record
+    assert b"__managed__" not in record

@@ -31,6 +31,7 @@ def test_odd_sizes_with_every_option(device):
     check(example(device, torch.float32, 1, 130, 2, 2, 7, 70, EVERYTHING))
 
 
+@pytest.mark.long
 @on_host_and_gpu
 def test_the_largest_state(device):
     check(example(device, torch.bfloat16, 1, 130, 2, 1, 32, 256, EVERYTHING))
@@ -53,6 +54,7 @@ def test_the_state_starts_again_where_seq_idx_changes(device):
     check(inputs)
 
 
+@pytest.mark.long
 @on_host_and_gpu
 def test_very_strong_and_very_weak_decay(device):
     for dtype in torch.bfloat16, torch.float32:
@@ -128,6 +130,7 @@ def test_chained_calls_and_updates_give_the_whole(device):
     torch.testing.assert_close((torch.cat(parts, 1), state), (whole, last), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.long
 @on_host_and_gpu
 def test_layouts_and_empty_tensors(device):
     inputs = example(device, torch.bfloat16, 2, 70, 2, having=EVERYTHING)
