@@ -45,7 +45,9 @@ void compile_samples(int number, int most_of_each_op = INT_MAX) {
 
 }  // namespace
 
-TEST_CASE("every op compiles without spills for sm_80") { compile_samples(80); }
+TEST_CASE("every op compiles without spills for sm_80") {
+  compile_samples(80, short_or_long(1, INT_MAX));
+}
 TEST_CASE("every op compiles without spills for sm_89") {
   compile_samples(89, short_or_long(1, INT_MAX));
 }
