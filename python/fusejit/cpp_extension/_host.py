@@ -34,7 +34,7 @@ SHAPES_HEADERS = re.compile(
 _UNSPACED = re.compile(r"""^#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[^\s"']+|\S""", re.M)
 
 _LEAST_CACHE_FOR_HEADERS = 512 << 20
-"""Precompiled headers take up to 70 MB a set, and would push all else out of a small cache."""
+"""Precompiled headers take up to 80 MB a set, and would push all else out of a small cache."""
 
 
 def name_of(macro: str) -> str:
