@@ -114,6 +114,7 @@ def test_an_update_keeps_to_its_slots_in_any_layout(device):
             assert torch.equal(state[[1, 2, 4]], first[[1, 2, 4]])
 
 
+@pytest.mark.long
 @on_host_and_gpu
 def test_layouts_padding_and_bad_offsets(device):
     """Run it under compute-sanitizer too."""

@@ -13,7 +13,7 @@ from fused_examples import compare, compiles, norm, random
 from on_host import on_host_and_gpu
 from random_functions import check
 
-SEEDS = 2000 if os.environ.get("STRESS") == "long" else 200
+SEEDS = 2000 if os.environ.get("STRESS") == "long" else 80
 
 
 @on_host_and_gpu

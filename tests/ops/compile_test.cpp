@@ -49,11 +49,13 @@ TEST_CASE("every op compiles without spills for sm_80") {
   compile_samples(80, short_or_long(1, INT_MAX));
 }
 TEST_CASE("every op compiles without spills for sm_89") {
-  compile_samples(89, short_or_long(1, INT_MAX));
+  if (short_or_long(1, 0) != 0) SKIP("./dev stress nvrtc runs it");
+  compile_samples(89);
 }
 TEST_CASE("every op compiles without spills for sm_90") { compile_samples(90); }
 TEST_CASE("every op compiles without spills for sm_100") {
-  compile_samples(100, short_or_long(1, INT_MAX));
+  if (short_or_long(1, 0) != 0) SKIP("./dev stress nvrtc runs it");
+  compile_samples(100);
 }
 TEST_CASE("every op compiles without spills for sm_120") {
   compile_samples(120, short_or_long(1, INT_MAX));

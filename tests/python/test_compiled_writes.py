@@ -107,6 +107,7 @@ def inductor(function):
     return torch.compile(function, fullgraph=True, dynamic=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("view", "parts"),
     [

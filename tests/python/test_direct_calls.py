@@ -205,6 +205,7 @@ def test_inference_mode_gives_no_gradient_even_where_it_is_enabled():
         assert not fusejit.rms_norm(torch.randn(3, 64), weight).requires_grad
 
 
+@pytest.mark.long
 @on_stand_in_driver
 def test_every_op_launches_directly_and_makes_the_outputs_that_its_operator_does():
     from fusejit._native import ops

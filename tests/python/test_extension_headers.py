@@ -55,6 +55,7 @@ def outcomes(module):
     return found
 
 
+@pytest.mark.long
 def test_our_headers_do_what_torchs_do(tmp_path):
     ours = load_inline("compared", source(), routes="nvrtc")
     assert ours.__fusejit_reason__ == NO_REFUSAL

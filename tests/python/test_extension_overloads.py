@@ -96,6 +96,7 @@ def _filled_memory():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.long
 def test_each_overload_of_atens_does_the_same_or_does_not_compile():
     overloads = aten_calls.overloads(our_names())
     calls = aten_calls.calls(overloads)

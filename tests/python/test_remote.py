@@ -101,7 +101,7 @@ print(len(loaded()))"""
 
 def test_no_text_of_an_extension_is_published(redis_url, monkeypatch):
     monkeypatch.setattr(torchs, "load_inline", lambda **arguments: ModuleType("quoted"))
-    source = "__managed__ int confidential;"
+    source = "__managed__ int confidential; int f() { return confidential; }"
     with (
         fusejit.configure(remote=redis_url, remote_secret="hunter2", remote_timeout="1m"),
         pytest.warns(RuntimeWarning, match="cuda_sources:1 has a __managed__ variable"),

@@ -25,6 +25,7 @@ def test_any_length_and_grouping_runs_the_same_kernels(device):
     assert compiles() == before
 
 
+@pytest.mark.long
 @on_host_and_gpu
 def test_odd_sizes_with_every_option(device):
     check(example(device, torch.float16, 2, 70, 2, 1, 80, 20, EVERYTHING, dt_min=0.05, dt_max=0.2))
