@@ -6,7 +6,8 @@ from processes import run_python, stand_in_folder
 
 FOLDER = Path(__file__).parent
 FILES = sorted(each.name for each in FOLDER.glob("test_*.py") if "(device" in each.read_text())
-LONG = "backend_models families listing own_modules patch patch_delta patch_mamba2 patch_tensors".split()
+LONG = """backend_models families listing own_modules patch patch_delta patch_mamba2
+    patch_tensors""".split()
 
 
 @pytest.mark.parametrize(
