@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable
 from functools import cache
 from math import prod
-from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusejit._errors import InvalidArgumentError
+from fusejit._fuse.autograd_functions import is_within_function, noticing_functions
 from fusejit._fuse.memory import Memory
 from fusejit._fuse.performer import Performer, Shapes, refused, users_line
 from fusejit._fuse.proxy import (
@@ -72,7 +71,6 @@ if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUD
     IN_FP32_UNDER_AUTOCAST |= {"rms_norm"}
 
 SETTINGS = frozenset(["_set_grad_enabled", "device", "finfo", "iinfo", "promote_types"])
-APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
 def name_of(func: Any) -> str:
@@ -82,17 +80,6 @@ def name_of(func: Any) -> str:
     if module.partition(".")[0] != "torch" or module.startswith("torch._ops."):
         return name if module == "torch._ops.aten" else f"{module}.{name}"
     return func.__self__.__name__ if name in ("__get__", "__set__") else name
-
-
-def _check_no_autograd_function() -> None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not Tracer.run.__code__:
-        if frame.f_code is APPLY:
-            raise Refusal(
-                f"it is within {frame.f_locals['cls'].__name__}, whose own backward would be lost; "
-                "write that with detach(), as in x + (x.round() - x).detach()"
-            )
-        frame = frame.f_back
 
 
 class Tracer(Performer, TorchFunctionMode):
@@ -108,7 +95,7 @@ class Tracer(Performer, TorchFunctionMode):
         return as_proxy(held, memory)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with torch.set_grad_enabled(self.has_gradients), self:
+        with torch.set_grad_enabled(self.has_gradients), noticing_functions(), self:
             return super().call(function, args, kwargs)
 
     def attributes_of(self, tensor: Any) -> dict[str, Any]:
@@ -129,8 +116,11 @@ class Tracer(Performer, TorchFunctionMode):
             return _PROPERTIES[name](held, *args[1:], **kwargs or {})
         self.recording.place = f"{name} at {users_line()}"
         try:
-            if not torch.is_grad_enabled():
-                _check_no_autograd_function()
+            if is_within_function():
+                raise Refusal(
+                    "it is within an autograd.Function, whose own backward would be lost; write "
+                    "that with detach(), as in x + (x.round() - x).detach()"
+                )
             constant = as_constant(func, args, kwargs or {})
             if constant and name in FOLDED:
                 return folded(constant)

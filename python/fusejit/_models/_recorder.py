@@ -17,11 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fusejit._fuse.autograd_functions import is_within_function, noticing_functions
 from fusejit._fuse.bytecode import HAS_HANDLER, reads_of, unpacked_count
 from fusejit._fuse.proxy import Proxy
 from fusejit._fuse.results import leaves_of, mapped
 from fusejit._fuse.snapshot import unchanged
-from fusejit._fuse.tracer import APPLY, SETTINGS, name_of
+from fusejit._fuse.tracer import SETTINGS, name_of
 from fusejit._fuse.watch import Watch
 from fusejit._models import _kinds
 from fusejit._models._children import Path, changes, sealed
@@ -79,7 +80,7 @@ class Recorder(Scheduler, TorchFunctionMode):
             args = sealed(module, self.call_child, self.refuse), *args[1:]
         before = mapped(id, (args, kwargs))
         try:
-            with unchanged(self.watch, roots), self:
+            with unchanged(self.watch, roots), noticing_functions(), self:
                 result = function(*args, **kwargs)
                 if mapped(id, (args, kwargs)) != before or (
                     module is not None and changes(module, args[0])
@@ -175,9 +176,9 @@ class Recorder(Scheduler, TorchFunctionMode):
             frame = frame.f_back
 
     def check_frames(self) -> None:
+        if is_within_function():
+            self.refuse("it calls an autograd.Function")
         for frame in self.frames():
-            if frame.f_code is APPLY:
-                self.refuse("it calls an autograd.Function")
             if HAS_HANDLER in reads_of(frame.f_code).habits:
                 self.hinder("it works within `with` or `try`")
 
