@@ -218,6 +218,13 @@ std::vector<DType> model_dtypes(const fs::path& path, std::optional<DType> chose
   return model_dtypes(config_at(path).root(), chosen);
 }
 
+bool lists_only_text(const fs::path& path) {
+  const JsonFile file = config_at(path);
+  const auto model_type = optional_field(file.root(), "model_type");
+  return model_type && name_in(*model_type) != "gemma3" &&
+         optional_field(nested_config(file.root(), "text_config"), "model_type");
+}
+
 Manifest Manifest::from_model(const fs::path& path, const ModelOptions& options) {
   if (options.tensor_parallel < 1)
     reject("tensor_parallel is {}; it must be at least 1", options.tensor_parallel);
@@ -237,6 +244,12 @@ Manifest Manifest::from_model(const fs::path& path, const ModelOptions& options)
     text = root;
   }
   const Family& family = find_family(file, model_type);
+  if (lists_only_text(path)) {
+    log::warn(
+        "{}: only the text model's kernels are listed, and fusejit.patch() takes other layers too; "
+        "record a run, or use the Python package where transformers can build this model",
+        file.name());
+  }
 
   Manifest manifest;
   for (const DType dtype : model_dtypes(root, options.dtype)) {

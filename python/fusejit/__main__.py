@@ -12,7 +12,7 @@ def _with_models_traced(words: list[str]) -> list[str]:
     """The program has no Python, so it is given a manifest for a model that it does not list."""
     from argparse import ArgumentParser
 
-    from fusejit._runtime.deploy import Manifest
+    from fusejit._runtime.deploy import Manifest, is_traced_whole
 
     parser = ArgumentParser(prog="fusejit", add_help=False, allow_abbrev=False)
     parser.add_argument("--dtype")
@@ -21,9 +21,11 @@ def _with_models_traced(words: list[str]) -> list[str]:
     parser.add_argument("--trust-remote-code", action="store_true")
     options, rest = parser.parse_known_args(words)
     models = [each for each in rest if _has_config(each)]
-    if not (options.trust_remote_code or any(map(_is_unlisted, models))):
+    has_depfile = any(each.startswith("--depfile") for each in rest)
+    is_whole = not has_depfile and any(map(is_traced_whole, models))
+    if not (options.trust_remote_code or is_whole or any(map(_is_unlisted, models))):
         return words
-    if any(each.startswith("--depfile") for each in rest):
+    if has_depfile:
         raise InvalidArgumentError("--depfile cannot list what a traced model depends on")
     for model in models:
         file = _native.memory_file("manifest")

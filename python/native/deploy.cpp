@@ -50,6 +50,8 @@ void bind_deploy(nb::module_& module) {
 
   module.def("is_model",
              [](const fs::path& path) { return !model_config_at(with_home(path)).empty(); });
+  module.def("lists_only_text",
+             [](const fs::path& path) { return lists_only_text(with_home(path)); });
   module.def("model_dtypes", [](const fs::path& path, std::string_view dtype) {
     nb::list names;
     for (const DType each : model_dtypes(

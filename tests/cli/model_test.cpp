@@ -37,8 +37,8 @@ TEST_CASE_FIXTURE(Models, "a config gives its norm and its gate in the chosen ty
 }
 
 TEST_CASE_FIXTURE(Models, "a config may be nested and may hold Python's Infinity") {
-  CHECK_EQ(derived(formatted(R"({{"model_type": "llava", "text_config": {}}})", llama)),
-           derived(llama));
+  const std::string llava = formatted(R"({{"model_type": "llava", "text_config": {}}})", llama);
+  CHECK_HAS(stderr_of([&] { CHECK_EQ(derived(llava), derived(llama)); }), "only the text model's");
   CHECK_HAS(derived(R"({"model_type": "mamba2", "dtype": "float16", "note": "\"NaN",
                         "time_step_limit": [-Infinity, Infinity], "unused": NaN})"),
             R"("state_size": 128)");

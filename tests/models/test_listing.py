@@ -51,6 +51,21 @@ def test_a_model_of_images_is_listed_layer_by_layer(tmp_path):
     assert "width=3072" in graphs
 
 
+def test_a_multimodal_model_is_listed_whole_if_transformers_can_build_it(tmp_path, capfd):
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=48, intermediate_size=88, num_hidden_layers=1
+    )
+    config = transformers.LlavaConfig(text_config=small_config("llama"), vision_config=vision)
+    config.save_pretrained(tmp_path)
+    graphs = "".join(graphs_in(fusejit.Manifest.from_model(tmp_path, dtype="bf16")))
+    assert all(f"width={width}" in graphs for width in (48, 88, 136))
+    assert "only the text" not in capfd.readouterr().err
+
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"model_type": "mine"}))
+    assert "patched_gate" in fusejit.Manifest.from_model(tmp_path, dtype="bf16").to_json()
+    assert "only the text model's kernels" in capfd.readouterr().err
+
+
 OWN_CODE = """
 import pathlib, transformers
 

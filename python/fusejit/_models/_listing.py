@@ -77,6 +77,14 @@ def add(
             add_model(manifest, _build(os.path.expanduser(path), each, trusts), ranks, training)
 
 
+def can_build(path: str) -> bool:
+    try:
+        _build(os.path.expanduser(path), torch.float32, False)
+    except InvalidArgumentError:
+        return False
+    return True
+
+
 def _build(path: str, dtype: torch.dtype, trusts: bool) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(

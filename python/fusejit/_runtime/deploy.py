@@ -20,6 +20,18 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+def _listing() -> Any:
+    """None without transformers. That layer is above this one, since it runs the model."""
+    can_run = all(map(find_spec, ("torch", "transformers")))
+    return import_module("fusejit._models._listing") if can_run else None
+
+
+def is_traced_whole(path: str) -> bool:
+    """Whether it is a multimodal model's config that transformers can build."""
+    listing = _native.lists_only_text(path) and _listing()
+    return bool(listing and listing.can_build(path))
+
+
 class Manifest:
     """The kernels and extensions that a workload needs. Its `add` methods return it."""
 
@@ -55,14 +67,15 @@ class Manifest:
         """
         name = "" if dtype is None else str(to_param("dtype", dtype)[1])
         options = os.fspath(path), name, tensor_parallel, training
-        listed = "" if trust_remote_code else _native.Manifest.from_model(*options)
+        is_traced = trust_remote_code or is_traced_whole(options[0])
+        listed = "" if is_traced else _native.Manifest.from_model(*options)
         manifest = cls()
         if not isinstance(listed, str):
             manifest._native = listed
-        elif not all(map(find_spec, ("torch", "transformers"))):
+        elif listing := _listing():
+            listing.add(manifest, *options, trust_remote_code)
+        else:
             raise InvalidArgumentError(listed or "trust_remote_code needs torch and transformers")
-        else:  # That layer is above this one, since it runs the model.
-            import_module("fusejit._models._listing").add(manifest, *options, trust_remote_code)
         return manifest
 
     @classmethod
