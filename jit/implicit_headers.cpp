@@ -72,8 +72,10 @@ inline bool fusejit_NAME(double x) { return NAME(x); }
 #pragma nv_diag_suppress 20208  // The device takes it for a double.
 inline bool fusejit_NAME(long double x) { return NAME(double(x)); }
 #pragma nv_diag_default 20208
-template <class T, class... None>
-auto fusejit_NAME(T x, None...) -> decltype(void(T(1) % 2), true) { return NAME(double(x)); }
+template <class T, class... fusejit_None>
+auto fusejit_NAME(T x, fusejit_None...) -> decltype(void(T(1) % 2), true) {
+  return NAME(double(x));
+}
 #define NAME fusejit_NAME
 #endif
 )";

@@ -236,7 +236,9 @@ TEST_CASE("isnan and its kin give bool") {
   const char* named = "namespace ops { __global__ void isnan(float* p) { *p = ::isnan(*p); } }";
   CHECK_EQ(engine.kernel(named, "ops::isnan").compile("90").log, "");
   const char* by_flag = "static_assert(sizeof TEST(1.f) == 1); __global__ void k() {}";
-  CHECK_EQ(engine.kernel(by_flag, "k", {}, {.flags = {"-DTEST=isinf"}}).compile("90").log, "");
+  CHECK_EQ(
+      engine.kernel(by_flag, "k", {}, {.flags = {"-DTEST=isinf", "-DNone=0"}}).compile("90").log,
+      "");
 }
 
 TEST_CASE("a header is not found by its file name alone") {
