@@ -63,6 +63,10 @@ struct fusejit_call {
         reject("{} is set by fusejit_call_set_{}", name, setters.at(each.kind));
       names.emplace_back(each.name);
     }
+    for (const Signature::Tensor& each : its.tensors) {
+      if (each.presence >= 0 && its.variables[each.presence].name == name)
+        reject("{} follows from whether {} is set", name, each.name);
+    }
     reject_unknown("argument", name, names);
   }
 

@@ -143,7 +143,7 @@ Graph Graph::parse(std::string_view text) {
   if (text.size() > max_text_bytes) reject("a graph takes at most {}", format_size(max_text_bytes));
   std::vector<NodePtr> nodes;
   std::vector<Output> outputs;
-  for (const std::string& line : split(text, "\r\n")) {
+  for (const std::string& line : split(decode_text(std::string(text)), "\r\n")) {
     const std::vector<std::string> all = split(line, " \t");
     if (all.empty()) continue;
     within(formatted("the graph's line {}", nodes.size() + outputs.size() + 1), [&] {

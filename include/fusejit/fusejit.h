@@ -155,7 +155,10 @@ typedef struct fusejit_argument_info {
   fusejit_argument_kind kind;  ///< Says which function sets it.
   bool is_output;              ///< Whether it is a tensor that the op only writes.
   bool is_written;             ///< Whether it is an output, or an input that the op updates.
-  bool is_required;            ///< Whether every call must set it.
+
+  /// Whether every call must set it. An output that comes with an optional input, as layer_norm's
+  /// `sum` does with `residual`, must be set just when that input is.
+  bool is_required;
 
   /// What an option is until it is set: a value such as "1e-6", or the name of a size or a type in
   /// the signature. Otherwise "".

@@ -138,9 +138,9 @@ const std::vector<Variable> cross_entropy_params{
     dtype,
     {"label_dtype", "int64", "the labels' type"},
     {"ignore_index", "-100", "the label of a row that does not count", INT_MIN, INT_MAX},
-    {"label_smoothing", "0", "any value but 0 serves all the others"},
-    {"soft_cap", "0", "any value but 0 serves all the others"},
-    {"z_loss", "0", "any value but 0 serves all the others"}};
+    {"label_smoothing", "0", "0 is off; all other values share one kernel"},
+    {"soft_cap", "0", "0 is off; all other values share one kernel"},
+    {"z_loss", "0", "0 is off; all other values share one kernel"}};
 
 Graphs quantize_fp8_graphs(const Spec& spec) {
   const int size = spec.size("group_size");

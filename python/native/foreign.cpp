@@ -109,8 +109,10 @@ nb::object ForeignArrays::as_option(nb::handle object) {
 }
 
 nb::object ForeignArrays::decline(nb::handle object, std::string_view name) const {
+  const std::string type = nb::type_name(object.type()).c_str();
   throw nb::type_error(
-      formatted("{}: {} cannot be this {}", op_, name, nb::type_name(object.type()).c_str())
+      formatted("{}: {} cannot be this {}{}", op_, name, type,
+                type.ends_with("Tracer") ? "; call it outside jax.jit and its kin" : "")
           .c_str());
 }
 

@@ -158,7 +158,7 @@ void bind_graphs(nb::module_& module) {
                      }
                      return all;
                    })
-      .def("register", [](const BoundGraph& self) { self.fused(); })
+      .def("register", [](const BoundGraph& self) { return self.fused().op().name; })
       .def("saving_statistics",
            [](const BoundGraph& self) { return BoundGraph(saving_statistics(self.graph)); })
       .def("gradient",

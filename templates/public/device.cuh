@@ -271,6 +271,10 @@ class Row {
     return row_max<Threads>(fold(detail::minus_infinity(), greater));
   }
 
+  /// Negates column by column.
+  FUSEJIT_DEVICE Row operator-() const {
+    return map([](float x) { return -x; });
+  }
   /// Adds column by column.
   friend FUSEJIT_DEVICE Row operator+(const Row& a, const Row& b) {
     return a.map([](float x, float y) { return x + y; }, b);

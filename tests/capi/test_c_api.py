@@ -188,6 +188,8 @@ def test_mistakes_in_a_call_are_named():
     norm = Call(engine, "layer_norm", out=out)
     with fails("unknown argument 'wieght'.*weight"):
         c("call_set_tensor", norm.handle, "wieght", x)
+    with fails("weight_grad follows from whether dweight is set"):
+        c("call_set_bool", Call(engine, "layer_norm_backward").handle, "weight_grad", True)
     with fails("eps is set by fusejit_call_set_float"):
         c("call_set_int", norm.handle, "eps", 1)
     for change, message in [

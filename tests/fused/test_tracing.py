@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -27,7 +28,7 @@ SETTINGS = {"scales": [2.0]}
 
 
 def graph_of(function, *arguments):
-    return str(fusejit.fuse(function).plan(*arguments or [X]))
+    return "\n".join(fusejit.fuse(function).plan(*arguments or [X]).graphs)
 
 
 def scaled(x):
@@ -186,7 +187,7 @@ def test_what_cannot_be_watched_or_repeated_is_refused():
         (lambda x: x * random.random(), "random.*as an argument"),
         (lambda x: x * time.time(), "time.*as an argument"),
         (lambda x: calls.append(1) or x + 1, "changes something that it captured"),
-        (lambda x: Through.apply(x), "Through, whose own backward"),
+        (lambda x: Through.apply(x), "autograd.Function, whose own backward"),
         (through_a_view, "changed through another"),
         (lambda x: torch.as_tensor(y := x + 1).add_(1) + y, "changed through another"),
         (without_autograd, "under no_grad keeps the old gradient"),
@@ -205,8 +206,16 @@ def test_an_autograd_function_is_refused_only_if_it_is_called():
         return Doubled.apply(x) if training else x.sin()
 
     assert "sin" in graph_of(function, X, False)
-    with pytest.raises(fusejit.FusionError, match=r"mul at .*Doubled, whose own backward"):
-        graph_of(function, X, True)
+    for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
+        with mode(), pytest.raises(fusejit.FusionError, match=r"mul at .*whose own backward"):
+            graph_of(function, X, True)
+        with mode():
+            assert "sin" in graph_of(torch.inference_mode()(lambda x: x.sin()))
+
+    class Outer(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: graph_of(function, x, False))
+
+    assert "sin" in Outer.apply(X)
 
 
 @pytest.mark.parametrize("ending", ["return", "refuse", "raise"])
@@ -339,3 +348,42 @@ def test_the_command_packs_a_graph_and_then_nothing_compiles(tmp_path, empty_cac
         for arch in "sm_80", "sm_90":
             assert [(each.spill_bytes, each.log) for each in plan.compile(arch)] == [(0, "")] * 3
     assert "reduce_row" in plan.sources("sm_90")[0]
+
+
+def legend(function, *arguments, **named):
+    lines = str(fusejit.fuse(function).plan(*arguments, **named)).splitlines()
+    return [re.sub("fused_[0-9a-f]+: ", "", it[2:]) for it in lines if it.startswith("#")]
+
+
+def test_a_plan_says_what_its_graphs_take_and_give():
+    bias = torch.empty(64, device="meta")
+
+    def mixed(unused, pair, a, *, b):
+        y = pair[1] * (1 - a) + bias * -((a * b) ** 2) + b
+        return pair[0], {"y": y}, (y * y).sum()
+
+    assert legend(mixed, X, [X, X], 0.5, b=2.0) == [
+        "a forward pass",
+        "input0 = pair[1]",
+        "input1 = bias",
+        "number0 = b",
+        "number1 = 1 - a",
+        "number2 = -((a * b) ** 2)",
+        "output0 = result[1]['y']",
+        "output1 = each row's part of a sum in result[2]",
+    ]
+    assert legend(lambda x: x[1:].sin(), X.clone().requires_grad_()) == [
+        "a forward pass that also saves statistics",
+        f"input0 = x, with 1:{len(X)}:1 of dimension 0",
+        "output0 = result",
+        "its backward pass",
+    ]
+    assert legend(torch.add, X, X)[1:3] == ["input0 = args[0]", "input1 = args[1]"]
+
+
+def test_a_graph_may_be_saved_with_a_byte_order_mark():
+    (graph,) = fusejit.fuse(torch.sin).plan(X).graphs
+    saved, clean = fusejit.Manifest(), fusejit.Manifest()
+    saved.add_graph("\ufeff" + graph.replace("\n", "\r\n"))
+    clean.add_graph(graph)
+    assert saved.to_json() == clean.to_json()

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(THREADS == 32 ? 128 : THREADS)  // Warps may s
   const Values values = Values::load(x + Values::start());
   // The 1 would show in a sum that took in columns past the row's end.
   const float factor = rsqrtf((values * values + 1).sum() / N + eps);
-  const float greatest = (values - 64).max();
+  const float greatest = (-(64 - values)).max();
   (values * factor * Values::load(weight)).store(y + Values::start());
   if (threadIdx.x == 0) scale[Values::index()] = factor, top[Values::index()] = greatest;
 }}

@@ -83,6 +83,12 @@ def test_jax_needs_no_torch_and_its_arrays_are_never_written():
     x, fused = jnp.asarray(draw(4, 64)), fusejit.fuse(gated)
     assert_close(fused(x), gated(x), 1e-4)
     assert_close(jax.jit(fused)(x), gated(x), 1e-4)
+    jitted = jax.jit(gated)
+    assert_close(fusejit.fuse(jitted)(x), gated(x), 1e-4)
+    assert_close(fusejit.fuse(lambda x: jitted(x) + 1)(x), gated(x) + 1, 1e-4)
+    for op in fusejit.rms_norm, fusejit.softmax:
+        with pytest.raises((TypeError, fusejit.InvalidArgumentError), match=r"outside jax\.jit"):
+            jax.jit(op)(x)
     with pytest.raises(fusejit.InvalidArgumentError, match="JAX's arrays are read-only"):
         fusejit.rms_norm(x, out=x)
 

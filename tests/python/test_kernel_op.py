@@ -204,6 +204,13 @@ def test_a_mistake_in_the_signature_is_explained(signature, message):
         fusejit.KernelOp(kernel, signature, backward=lambda dy: dy)
 
 
+def test_a_backward_op_must_give_some_gradient():
+    kernel = fusejit.Kernel(NORM, "norm_rows")
+    misnamed = fusejit.KernelOp(kernel, "dy: T[..., N] -> gx: like dy")
+    with pytest.raises(Invalid, match="must give an input's gradient, such as dx"):
+        fusejit.KernelOp(kernel, "x: T[..., N] -> y: like x", backward=misnamed)
+
+
 def test_a_mistake_in_a_call_is_explained(norm):
     x, weight = inputs("meta", 4, 8)
     for arguments, error, message in [

@@ -18,7 +18,7 @@ def _torch_for(op: str, x: Any) -> Any:
     if not hasattr(x, "new_empty"):
         raise InvalidArgumentError(
             f"{op} cannot take this {type(x).__name__}; it takes torch's tensors, and other arrays "
-            "that are on an NVIDIA GPU and whose rows are not empty"
+            "that are on an NVIDIA GPU, outside jax.jit and its kin, and whose rows are not empty"
         )
     import torch
 

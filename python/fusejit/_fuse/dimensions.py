@@ -175,6 +175,7 @@ def narrow(value: Value, dim: int, chosen: slice) -> Value:
         mark(PINNED, *viewed.dims)
         shape = [*value.shape[:dim], length, *value.shape[dim + 1 :]]
         source = Source(lambda tensors: earlier(tensors)[key], value.dtype, shape, None)
+        source.sliced = viewed, dim, key[-1]
         mark(PINNED, *source.dims)
         return source.value()
     bake(value, dim)

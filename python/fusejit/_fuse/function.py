@@ -159,13 +159,12 @@ class Fused(Generic[Parameters, Result]):
 
     def plan(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Plan:
         """What a call with these arguments runs. They may be on any device, "meta" included."""
+        from fusejit._fuse.legend import plan_of
+
         roots = self.__wrapped__, args, kwargs
         arrays = [*filter(is_array, leaves_of((args, kwargs)))]
-        if arrays:
-            traced = self._array_trace_for(roots, arrays[0])
-            return Plan([] if traced is None else traced[0].programs())
-        found = self._traces_for(roots)
-        return Plan([] if found is None else found[0].programs(found[1]))
+        found = self._array_trace_for(roots, arrays[0]) if arrays else self._traces_for(roots)
+        return Plan([]) if found is None else plan_of(found[0], found[0].planned(found[1]), roots)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.__class__ = _FusedMethod

@@ -30,7 +30,8 @@ class Outline:
         recording = tracer.recording
         self.values, self.puts = recording.values, tracer.puts
         self.products: list[Product] = recording.products
-        self.sources = tracer.sources
+        self.sources, self.derived = tracer.sources, recording.derived
+        self.captured_names = [path for it, _, path in watch.objects if id(it) in watch.captured]
         _check_writes(self.puts, self.values)
         choose_static(
             [each.dims for each in recording.sources], [each.dims for each in self.values]

@@ -49,6 +49,7 @@ _OBSERVED: dict[str, Callable[..., Any]] = {
     "__format__": format, "__repr__": repr,
 }  # fmt: skip
 
+_LIBRARIES = "torch.", "jax.", "cupy.", "fusejit."
 UNKNOWN = "it is not among the operations that fuse knows; do it outside"
 _ADVICE = {
     "__bool__ item tolist __float__ __int__ __index__ numpy __array__ __format__ equal allclose":
@@ -66,7 +67,7 @@ _ADVICE = {
 
 def users_line() -> str:
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(("torch.", "fusejit.")):
+    while frame and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
@@ -167,7 +168,10 @@ class Performer:
             return tensor
         if id(tensor) not in self.captured:
             if id(tensor) not in self.watch.captured:
-                raise Refusal("it reads a tensor that cannot be watched; pass it as an argument")
+                raise Refusal(
+                    "it reads a tensor that cannot be watched; pass it as an argument, or write a "
+                    "constant as a plain number"
+                )
             self.captured[id(tensor)] = self.argument(self.watch.captured[id(tensor)])
         return self.captured[id(tensor)]
 

@@ -99,15 +99,17 @@ class Trace(Outline):
         return whole
 
     def programs(self, tensors: Sequence[Tensor]) -> list[Program]:
-        """Those that a call needs, and its backward pass if all of its outputs are used."""
+        return [it for _, programs in self.planned(tensors) for it in programs]
+
+    def planned(self, tensors: Sequence[Tensor]) -> list[tuple[Launch, list[Program]]]:
+        """What a call needs, and its backward pass if all of its outputs are used."""
         is_trained = needs_gradient(*[tensors[place] for place in self.sources])
         if not is_trained and self.direct and self.has_few_rows(tensors):
-            return [each.program for each in self.direct]
+            return [(each, [each.program]) for each in self.direct]
         found, whole = [], self.with_products(tensors)
         for launch in self.launches:
-            found += launch.program.for_training(
-                [is_trained and source.fetch(whole).requires_grad for source, _ in launch.inputs]
-            )
+            wanted = [is_trained and it.fetch(whole).requires_grad for it, _ in launch.inputs]
+            found.append((launch, launch.program.for_training(wanted)))
         return found
 
     def has_few_rows(self, tensors: Sequence[Tensor]) -> bool:

@@ -58,6 +58,8 @@ class Source:
 
     def __init__(self, fetch: Fetch, dtype: Dtype, shape: Sequence[int], place: int | None) -> None:
         self.fetch, self.dtype, self.place = fetch, dtype, place
+        self.sliced: tuple[Source, int, slice] | None = None
+        """For a view: what it is a part of, and along which dimension."""
         self.dims: list[Dim] = [(Axis(each, LEADING),) for each in shape[:-1]]
         self.dims += [(Axis(each),) for each in shape[-1:]]
         recording().sources.append(self)

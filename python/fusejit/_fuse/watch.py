@@ -125,6 +125,10 @@ class Watch:
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, self.tensor_types)
 
+    def is_wrapper(self, value: Any) -> bool:
+        """Whether its `__wrapped__` is traced in its place, as another fused function's is."""
+        return hasattr(type(value), "_traces_for")
+
     def type_to_expect(self, tensor: Any) -> type | None:
         """None for any of torch's."""
         return None
@@ -226,7 +230,7 @@ class Watch:
             self.visit(value.__func__, step, ATTRIBUTE, "__func__", path)
             # Unlike torch's functions, its modules' methods read attributes that must be watched.
             self.code(value.__func__, path)
-        elif hasattr(kind, "_traces_for"):  # Another fused function is traced as part of this one.
+        elif self.is_wrapper(value):
             self.visit(value.__wrapped__, step, ATTRIBUTE, "__wrapped__", path)
         elif isinstance(value, FunctionType):
             self.code(value, path)  # One of torch's may be a module's forward.

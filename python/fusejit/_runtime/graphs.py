@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from fusejit import _native
@@ -24,7 +25,7 @@ class Program:
     _all: ClassVar[dict[str, Program]] = {}
 
     def __init__(self, graph: _native.Graph, text: str) -> None:
-        graph.register()
+        self.name = graph.register()
         self.graph, self.text, self.tables = graph, text, graph.tables
         self.input_count = len(graph.places[0])
         self._untrained: dict[Flags, list[int]] = {}
@@ -115,8 +116,8 @@ class Backward:
 class Plan:
     """The graphs of one call of a fused function, and of its backward pass if it has one."""
 
-    def __init__(self, programs: Sequence[Program]) -> None:
-        self._programs = programs
+    def __init__(self, programs: Sequence[Program], notes: Sequence[Sequence[str]] = ()) -> None:
+        self._programs, self._notes = programs, notes
 
     @property
     def graphs(self) -> list[str]:
@@ -142,4 +143,6 @@ class Plan:
         return manifest
 
     def __str__(self) -> str:
-        return "\n".join(self.graphs)
+        """Each graph, under its name and what its inputs, numbers and outputs are."""
+        pairs = zip_longest(self._notes, self.graphs, fillvalue="")
+        return "\n".join("".join(f"# {it}\n" for it in notes) + graph for notes, graph in pairs)

@@ -36,8 +36,8 @@ def check_option(name: str, option: str, value: object) -> None:
     """Torch would take a tensor's value, which waits for the GPU and loses its gradient."""
     if isinstance(value, torch.Tensor):
         raise TypeError(
-            f"{name}: {option} is a tensor; it must be a Python value, since an option is fixed "
-            "when the kernel is chosen and gets no gradient"
+            f"{name}: {option} is a tensor; it must be a Python value, since an option gets no "
+            "gradient"
         )
 
 

@@ -47,6 +47,11 @@ class KernelGradient:
             raise InvalidArgumentError(
                 f"{self.name}: backward must take an output's gradient, such as {names[-1]}"
             )
+        elif not {f"d{each.name}" for each in signature.tensors} & {*gives}:
+            raise InvalidArgumentError(
+                f"{self.name}: backward must give an input's gradient, such as "
+                f"d{signature.tensors[0].name}"
+            )
 
     def register(self, operator: str) -> None:
         torch.library.register_autograd(

@@ -66,7 +66,7 @@ class ArrayProxy(Holder):
             return partial(getattr(table, name), self)
         if name.startswith("_"):
             raise AttributeError(name)
-        return tracer().refuse(name)
+        return tracer().refuse(f"array.{name}")
 
     def __dlpack_device__(self) -> NoReturn:
         raise Refusal("it gives an array to a kernel of its own; call that outside")

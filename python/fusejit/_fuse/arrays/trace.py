@@ -32,8 +32,8 @@ class ArrayTrace(Outline):
     def serves(self, arrays: Sequence[Any], numbers: Sequence[float]) -> bool:
         return self.holds_for(_shapes_of(arrays), numbers)
 
-    def programs(self) -> list[Program]:
-        return [each.program for each in self.direct or self.launches]
+    def planned(self, arrays: Sequence[Any]) -> list[tuple[Launch, list[Program]]]:
+        return [(each, [each.program]) for each in self.direct or self.launches]
 
     def describe_launches(self, result: Any, count: int) -> tuple[Any, ...]:
         *rest, finish = super().describe_launches(result, count)

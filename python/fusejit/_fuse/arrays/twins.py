@@ -51,7 +51,7 @@ class Twins:
             return MethodType(self.of(value.__func__), self.of(value.__self__))
         if id(value) not in self.watch.seen and ~id(value) not in self.watch.seen:
             return value
-        if hasattr(kind, "_traces_for"):  # Another fused function is traced as part of this one.
+        if self.watch.is_wrapper(value):
             return self.of(value.__wrapped__)
         if kind is FunctionType:
             return value if is_pure_package(value.__module__) else self.function(value)

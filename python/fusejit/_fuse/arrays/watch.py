@@ -21,6 +21,9 @@ class ArrayWatch(Watch):
     def is_tensor(self, value: Any) -> bool:
         return hasattr(type(value), "__dlpack_device__")
 
+    def is_wrapper(self, value: Any) -> bool:
+        return super().is_wrapper(value) or type(value).__name__ == "PjitFunction"  # jax.jit's
+
     def type_to_expect(self, tensor: Any) -> type:
         return type(tensor)
 
