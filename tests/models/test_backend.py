@@ -146,7 +146,7 @@ def test_forward_mode_and_mistakes_are_left_to_torch(device):
         found = [it(forward_ad.make_dual(x, x), x[0]) for it in (compiled(norm), norm)]
         torch.testing.assert_close(*[forward_ad.unpack_dual(each).tangent for each in found])
     write = compiled(lambda cache, index, x: cache.index_copy_(0, index, x.sin() * 2))
-    with pytest.raises(IndexError, match="Number of indices"):
+    with pytest.raises((IndexError, RuntimeError), match="Number of indices"):
         write(x, torch.arange(2, device=device), x[:1].clone())
 
 

@@ -12,7 +12,10 @@ from torch.nn import functional
 
 import fusejit
 from fused_examples import compare, random
-from small_models import Watch
+
+pytest.importorskip("transformers")
+
+from small_models import Watch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs without fusejit")
 

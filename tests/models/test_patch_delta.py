@@ -3,8 +3,11 @@
 import pytest
 import torch
 
-from any_family import small_config
-from small_models import Watch, assert_near, logits_and_gradients, pair, tokens
+
+transformers = pytest.importorskip("transformers")
+
+from any_family import small_config  # noqa: E402
+from small_models import Watch, assert_near, logits_and_gradients, pair, tokens  # noqa: E402
 
 FAMILIES = ["olmo_hybrid", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen4_exp_text"]
 
@@ -34,6 +37,23 @@ def test_training_prompts_and_decoding_use_our_rule(device, family):
         found, [*logits_and_gradients(plain, prompt), in_parts(plain)], strict=True
     ):
         assert_near(ours, theirs)
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.Cache, "get_recurrent_states_to_keep"),
+    reason="this transformers cannot take back a recurrent layer's steps",
+)
+@pytest.mark.parametrize("family", ["qwen3_next", "bamba"])
+@torch.no_grad()
+def test_a_cache_can_go_back_some_steps(device, family):
+    def after_going_back(model):
+        prompt, cache = tokens(model, 1, 12), transformers.DynamicCache(config=model.config)
+        cache.activate_past_recording(recurrent_states_to_keep=4)
+        model.eval()(prompt[:, :11], cache=cache)
+        cache.crop(-3)
+        return model(prompt[:, 11:], cache=cache).logits
+
+    assert_near(*map(after_going_back, pair(small_config(family), device)[::-1]))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,9 +4,12 @@ import pytest
 import torch
 
 import fusejit
-from any_family import small_config
 from processes import run_python
-from small_models import Watch, assert_near, logits_and_gradients, pair, tokens
+
+pytest.importorskip("transformers")
+
+from any_family import small_config  # noqa: E402
+from small_models import Watch, assert_near, logits_and_gradients, pair, tokens  # noqa: E402
 
 FAMILIES = ["bamba", "falcon_h1", "granitemoehybrid", "mamba2", "nemotron_h", "zamba2"]
 
@@ -55,6 +58,8 @@ for name in "mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined":
         calls.append(function)
         return function(*args, **options)
     setattr(package, name, wraps(getattr(package, name))(spy))
+from transformers.integrations import hub_kernels
+vars(hub_kernels).get("_PACKAGE_SUPPORTED_DEVICES", {}).clear()  # So that the CPU uses it too.
 from small_models import *
 plain, patched = pair(small_config("mamba2"), "cpu")
 for is_training in True, False:

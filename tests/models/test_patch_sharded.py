@@ -67,7 +67,8 @@ def check_norms(mesh):
     for name in NORMS:
         *layers, count = layer_pair(name, mesh.device_type)
         plain, patched = (distribute_module(each, mesh) for each in layers)
-        for length, placement in layouts:
+        # transformers 5.27's gated norm reads its leading sizes, so a rank cannot run it alone.
+        for length, placement in layouts[2:3] if hasattr(plain, "group_size") else layouts:
             compare(plain, patched, spread(mesh, count, length, placement), placement != Shard(2))
     plain, patched = (distribute_module(x, mesh) for x in layer_pair("norm", mesh.device_type)[:2])
     compare(plain, patched, spread(mesh, 1, 5, Partial()), is_ours=False)

@@ -4,8 +4,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 # These need more than sizes: other packages, other inputs, or fields that have no default.
-_UNBUILT = """blt cohere_compass_text dbrx gemma3n gemma4_assistant gemma4_unified_assistant git
-    musicgen musicgen_melody reformer""".split()
+_UNBUILT = """blt cohere_compass_text dbrx dots3_note dots3_note_text gemma3n gemma4_assistant
+    gemma4_unified_assistant git kolibri1_1 musicgen musicgen_melody reformer""".split()
 ALL = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - _UNBUILT)
 
 _SIZES = {

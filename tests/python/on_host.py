@@ -51,6 +51,7 @@ def pretend_cpu_is_gpu(device=1):
     if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         del torch.Tensor.__dlpack_c_exchange_api__
     torch.Tensor.is_cuda = property(lambda tensor: True)
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
     torch.Tensor.get_device = lambda tensor: device
     torch._C._cuda_getCurrentRawStream = lambda device: 0
 

@@ -163,7 +163,9 @@ def test_watchers_see_a_call_that_was_direct_before():
         for pre_dispatch in False, True:
             trace = make_fx(lambda x: fusejit.rms_norm(x), pre_dispatch=pre_dispatch)
             assert "fusejit.rms_norm" in trace(x).code
-        assert "fusejit::rms_norm" in str(torch.jit.trace(lambda x: fusejit.rms_norm(x), x).graph)
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+            traced = torch.jit.trace(lambda x: fusejit.rms_norm(x), x)
+            assert "fusejit::rms_norm" in str(traced.graph)
         assert fusejit.rms_norm(x.clone().requires_grad_()).requires_grad
         declined = fusejit._native.ops["rms_norm"](0, (torch._neg_view(x), None, 1e-6, 0.0, False))
         assert declined is NotImplemented

@@ -71,6 +71,7 @@ def _lower(module: GraphModule, jobs: list[Job]) -> tuple[Graph, Callable[..., A
     vars(owner).update(
         {k: it.copy() if isinstance(it, dict) else it for k, it in vars(module).items()}
     )
+    _rewrites.spell_transposes_as_attributes(graph)
     _rewrites.drop_idle_dropouts(graph)
     _lower_checkpoints(graph, module, jobs)
     jobs += rewrite_attention(graph)

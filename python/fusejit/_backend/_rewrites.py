@@ -14,6 +14,15 @@ from fusejit._backend._nodes import argument, example, hints, name_of, storages,
 from fusejit._backend._rules import is_product, is_put
 from fusejit._fuse.operations import OPERATIONS
 
+_TRANSPOSES = {torch.ops.aten.numpy_T: "T", torch.ops.aten.mT: "mT"}
+
+
+def spell_transposes_as_attributes(graph: Graph) -> None:
+    """Some versions of Dynamo give them as operators."""
+    for node in graph.nodes:
+        if node.target in _TRANSPOSES:
+            node.target, node.args = getattr, (*node.args, _TRANSPOSES[node.target])
+
 
 def drop_idle_dropouts(graph: Graph) -> None:
     """One that is off gives its very input."""

@@ -132,7 +132,7 @@ def _holds(value: Any, expect: int, expected: Any, length: int, values: list[Any
         is_same = isinstance(value, dict) if issubclass(expected, dict) else type(value) is expected
         return is_same and (length < 0 or len(value) == length)
     if expect == steps.EQUAL:
-        return bool(value == expected)
+        return value == expected  # type: ignore[no-any-return]  # Dynamo may not take bool() of it.
     if expect in (steps.SAME, steps.ALIAS, steps.ABSENT):
         return value is (
             expected
@@ -171,6 +171,7 @@ def _real(variable: Any, tracer: Any) -> Any:
         }
     if kind in (tuple, list):
         return kind([_real(each, tracer) for each in variable.items])
-    if hasattr(variable, "obj") and hasattr(variable, "fn"):
-        return variable.fn.__get__(_real(variable.obj, tracer))
+    for name in "obj", "im_self":  # A method's, in older and in newer versions.
+        if hasattr(variable, name) and hasattr(variable, "fn"):
+            return variable.fn.__get__(_real(getattr(variable, name), tracer))
     return variable.value if hasattr(variable, "value") else variable.as_python_constant()

@@ -8,7 +8,16 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fusejit._fuse.dimensions import regrouped
-from fusejit._fuse.values import Refusal, Value, apply, as_value, cast, elementwise, library
+from fusejit._fuse.values import (
+    Refusal,
+    Value,
+    apply,
+    as_value,
+    cast,
+    elementwise,
+    library,
+    recording,
+)
 from fusejit._native import exprs
 
 Operation = Callable[..., Any]
@@ -67,8 +76,32 @@ def _divide(x: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     return apply("detach", elementwise(exprs["trunc"], apply("divide", x, other)))
 
 
+@operation("detach data")
+def _detach(x: Value) -> Value:
+    result = apply("detach", x)
+    result.is_detached = True
+    return result
+
+
 @operation("clamp clip")
+def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
+    """Newer versions of torch give no slope at a number, and half of it at a tensor."""
+    if x.is_detached or not recording().clamp_is_flat_at_bounds():
+        return clamp(x, min, max)
+    if isinstance(min, Value) or isinstance(max, Value):
+        raised = x if min is None else apply("maximum", x, min)
+        return raised if max is None else apply("minimum", raised, max)
+    result = clamp(x, min, max)
+    bound = result.bound
+    for pair in (min, x), (x, max):
+        if result.dtype.is_floating_point and all(each is not None for each in pair):
+            result = where(apply("less", *pair), result, apply("detach", result))
+    result.bound = bound
+    return result
+
+
 def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
+    """It has its whole slope at its bounds."""
     raised = x if min is None else apply("at_least", x, min)
     result = regrouped(raised, raised.dims) if max is None else apply("at_most", raised, max)
     if isinstance(min, (int, float)) and isinstance(max, (int, float)):
@@ -176,11 +209,10 @@ add_operations(
         ),
         "maximum": lambda x, other: apply("maximum", x, other),
         "minimum": lambda x, other: apply("minimum", x, other),
-        "clamp_min": lambda x, min: clamp(x, min),
-        "clamp_max": lambda x, max: clamp(x, max=max),
+        "clamp_min": lambda x, min: _clamp(x, min),
+        "clamp_max": lambda x, max: _clamp(x, max=max),
         "where": lambda condition, input, other: where(condition, input, other),
         "masked_fill": lambda x, mask, value: cast(where(mask, value, x), x.dtype, rounds=False),
-        "detach data": lambda x: apply("detach", x),
         "lt less": lambda x, other: as_value(x) < other,
         "le less_equal": lambda x, other: as_value(x) <= other,
         "gt greater": lambda x, other: as_value(x) > other,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from math import prod
 from typing import Any
@@ -85,7 +86,8 @@ def name_of(func: Any) -> str:
 class Tracer(Performer, TorchFunctionMode):
     def __init__(self, watch: Watch, shapes: Shapes, device: torch.device) -> None:
         TorchFunctionMode.__init__(self)
-        super().__init__(watch, shapes, Recording(watch.numbers, torch, device, _e4m3_saturates))
+        habits = _e4m3_saturates, _clamp_is_flat_at_bounds
+        super().__init__(watch, shapes, Recording(watch.numbers, torch, device, *habits))
         self.has_gradients = torch.is_grad_enabled() or "is_grad_enabled" not in watch.names
 
     def is_tensor(self, item: Any) -> bool:
@@ -180,6 +182,18 @@ class Tracer(Performer, TorchFunctionMode):
 def _e4m3_saturates() -> bool:
     with torch.utils._python_dispatch._disable_current_modes():
         return bool(torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
+
+
+@cache
+def _clamp_is_flat_at_bounds() -> bool:
+    """On a thread of its own, no mode or transform of torch's is on."""
+
+    def slope() -> float:
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return float(x.clamp(min=0).grad_fn(torch.ones_like(x)))  # type: ignore[misc]
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(slope).result() == 0
 
 
 def _detached(item: Any) -> Any:

@@ -80,9 +80,11 @@ class Recording:
         library: Any,
         device: Any = None,
         e4m3_saturates: Callable[[], bool] = bool,
+        clamp_is_flat_at_bounds: Callable[[], bool] = bool,
     ) -> None:
         self.given_numbers, self.library, self.device = numbers, library, device
-        self.e4m3_saturates = e4m3_saturates
+        self.e4m3_saturates, self.clamp_is_flat_at_bounds = e4m3_saturates, clamp_is_flat_at_bounds
+        """These differ among torch's versions."""
         self.tracer: Any = None
         """For proxies that find no mode of torch's to call."""
         self.values: list[Value] = []
@@ -177,6 +179,9 @@ class Value:
         make: Callable[..., Expr] | None,
     ) -> None:
         self.dims, self.dtype, self.operands, self.make = tuple(dims), dtype, operands, make
+        self.is_detached: bool = bool(operands) and all(
+            each.is_detached or each.strength == _NUMBER for each in operands
+        )
         its = recording()
         self.place = its.place
         its.values.append(self)

@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from torch import nn
-
 from fusejit._fuse.bytecode import reads_of
 from fusejit._models._reach import UnfitError
 
@@ -23,9 +21,24 @@ def closure_of(function: Any) -> dict[str, Any]:
 
 def plain(function: Any) -> Any:
     """The kernels package hides a function in a module, whose forward() kernelize() replaces."""
-    if isinstance(function, nn.Module) and type(function).__module__.startswith("kernels."):
-        return closure_of(type(function).forward)["func"]
+    kind: Any = type(function)
+    if hasattr(kind, "kernel_layer_name") and kind.forward.__module__.startswith("kernels."):
+        return closure_of(kind.forward)["func"]
     return function
+
+
+def kernelized_test(function: Any) -> Callable[[], bool]:
+    """What it gives tells whether kernelize() has replaced that function, for the running layer."""
+    if plain(function) is function:
+        return lambda: False
+    usual = type(function).forward
+    active = usual.__globals__.get("_ACTIVE_KERNEL_FUNCS")  # With this, each layer has its own.
+
+    def is_kernelized() -> bool:
+        own = None if active is None else (active.get() or {}).get(id(function))
+        return (function.forward.__func__ if own is None else own[1]) is not usual
+
+    return is_kernelized
 
 
 def parameters_of(function: Any) -> set[str]:
@@ -58,18 +71,22 @@ def calling(forward: Any, substitutes: dict[str, Function]) -> Function:
         name: _renamed(each, substitutes)
         for name, each in helpers.items()
         if name not in substitutes and substitutes.keys() & each.__code__.co_names
-        if scope[name] is each
     }
     for name, ours in (copies | substitutes).items():
-        scope[_PREFIX + name] = _while_bound(scope, name, ours)
+        # A helper's replacement may keep the cache in a way of its own.
+        gives_way = kernelized_test(scope[name] if name in copies else None)
+        scope[_PREFIX + name] = _while_bound(scope, name, ours, gives_way)
     return _renamed(forward, copies | substitutes)
 
 
-def _while_bound(scope: dict[str, Any], name: str, ours: Function) -> Function:
+def _while_bound(
+    scope: dict[str, Any], name: str, ours: Function, gives_way: Callable[[], bool]
+) -> Function:
     theirs = scope[name]
 
     def substitute(*args: Any, **kwargs: Any) -> Any:
-        return (ours if scope[name] is theirs else scope[name])(*args, **kwargs)
+        is_ours = scope[name] is theirs and not gives_way()
+        return (ours if is_ours else scope[name])(*args, **kwargs)
 
     return substitute
 

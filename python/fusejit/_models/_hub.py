@@ -11,7 +11,10 @@ from torch import nn
 @contextmanager
 def set_aside(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Any]]:
     """Takes them off, and puts back those that are still in the dict at the end."""
-    loaded = getattr(sys.modules.get("kernels.layer.layer"), "_CACHED_LAYER", {})
+    home = sys.modules.get("kernels._internals.layer.layer") or sys.modules.get(
+        "kernels.layer.layer"
+    )
+    loaded = getattr(home, "_CACHED_LAYER", {})
     from_hub = {}
     for module in modules:
         function = getattr(vars(module).get("forward"), "__func__", None)

@@ -2,6 +2,7 @@
 that finds our functions under the names of the convolution and the recurrence."""
 
 import inspect
+import sys
 import warnings
 from collections.abc import Collection, Sequence
 from functools import partial, wraps
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusejit._models._functions import Function, closure_of, parameters_of, plain
+from fusejit._models._functions import Function, closure_of, kernelized_test, parameters_of, plain
 from fusejit._models._reach import obstacle, quiet, warn_of_original
 from fusejit._models._rehearsal import rehearsal
 from fusejit._ops.conv import causal_conv1d, causal_conv1d_update
@@ -29,6 +30,7 @@ _PASSED_ON = _INDICES | {"z"}
 """Options that change the result, though transformers' functions may take them as **kwargs."""
 _HINTS = {"chunk_size", "use_mambapy", "use_associative_scan"}
 """Options that do not."""
+_KEEPS_STATES = "get_recurrent_states_to_keep"
 _DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
 _ACTIVATIONS: dict[str | None, Any] = {None: "none", "silu": "silu", "swish": "silu"}
 
@@ -159,6 +161,12 @@ def _delta_limit(query: Tensor, _key: Tensor, value: Tensor, **options: Any) -> 
     return _size_limit(max(query.shape[3], value.shape[3]), 1)
 
 
+@wraps(_delta_update)
+def _delta_update_of_copy(*steps: Tensor, initial_state: Tensor, **options: Any) -> Any:
+    """For a cache that can keep earlier states, to go back to."""
+    return _delta_update(*steps, initial_state=initial_state.clone(), **options)
+
+
 @wraps(mamba_split_conv1d_scan_combined)
 def _conv_and_scan(*args: Any, **options: Any) -> Any:
     known = {key: each for key, each in options.items() if key in _CONV_AND_SCAN_OPTIONS}
@@ -267,15 +275,17 @@ def substitute(name: str, original: Function, others: Collection[str] = ()) -> F
     declines = ours is _conv_and_scan and not closure_of(plain(original)).get(
         "is_new_implementation"
     )
-    may_be_kernelized = isinstance(original, torch.nn.Module)
+    is_kernelized = kernelized_test(original)
     has_scan = any(each.endswith(("_scan", "_rule")) for each in others)
     if ours is _conv and not _PACKING.isdisjoint(others):
         ours = _packed_conv
+    if ours is _delta_update and hasattr(sys.modules["transformers"].Cache, _KEEPS_STATES):
+        ours = _delta_update_of_copy
     own = parameters_of(ours)
     unknown = sorted((parameters_of(original) | _PASSED_ON) - own - _HINTS)
 
     def call(*args: Any, **options: Any) -> Any:
-        if declines and not (may_be_kernelized and "forward" in vars(original)):
+        if declines and not is_kernelized():
             return None
         given = (
             *args,

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from inspect import Parameter, Signature
+from importlib import import_module
+from inspect import Parameter, Signature, signature
 from typing import Any
 
 import torch
@@ -14,17 +15,29 @@ from fusejit._models._attempts import Layer
 from fusejit._models._functions import plain
 from fusejit._models._staged import Staged
 
-_PARAMETERS = {
+_INPUTS = {
     "RMSNorm": "x",
     "RMSNormZeroCentered": "x",
     "RMSNormGated": "x gate",
     "SwiGLUMLP": "x",
     "GeGLUMLP": "x",
-    "rotary_pos_emb": "q k cos sin unsqueeze_dim",
-    "causal_conv1d_fn": "x weight bias activation **options",
-    "causal_conv1d_update": "x state weight bias activation",
 }
 """By transformers' names for its layers. `kernels` compares their number and kinds."""
+_EXAMPLES = {
+    "rotary_pos_emb": ("llama", "apply_rotary_pos_emb"),
+    "causal_conv1d_fn": ("mamba", "causal_conv1d_fn"),
+    "causal_conv1d_update": ("mamba", "causal_conv1d_update"),
+}
+"""Functions' parameters change among its versions, so they are read from one family's."""
+
+
+def _signature_of(layer_name: str) -> Signature:
+    if layer_name in _INPUTS:
+        names = "self", *_INPUTS[layer_name].split()
+        return Signature([Parameter(each, Parameter.POSITIONAL_OR_KEYWORD) for each in names])
+    family, name = _EXAMPLES[layer_name]
+    module = import_module(f"transformers.models.{family}.modeling_{family}")
+    return signature(type(getattr(module, name)).forward)
 
 
 @cache
@@ -49,13 +62,9 @@ class Repository:
             kind: Any = type(self)
             return _runner(kind, function, bool(self._modules))(self, *args, **kwargs)
 
-        kinds = Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_KEYWORD
-        names = ["self", *_PARAMETERS[self.layer_name].split()]
-        forward.__signature__ = Signature(  # type: ignore[attr-defined]
-            [Parameter(each.lstrip("*"), kinds["*" in each]) for each in names]
-        )
+        forward.__signature__ = _signature_of(self.layer_name)  # type: ignore[attr-defined]
         return type(self.layer_name, (nn.Module,), {"forward": forward})
 
 
 def mapping() -> dict[str, Any]:
-    return {name: {"cuda": Repository(name)} for name in _PARAMETERS}
+    return {name: {"cuda": Repository(name)} for name in (*_INPUTS, *_EXAMPLES)}

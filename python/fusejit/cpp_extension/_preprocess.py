@@ -39,7 +39,8 @@ _HAS_NO_EFFECT = re.compile(
 _DEFINITION = re.compile(r"^#define (\w+)(.*)$", re.MULTILINE)
 _HEADER_ONLY = re.compile(
     r"torch/headeronly/(macros/|util/(?!HeaderOnlyArrayRef|Metaprog|Type[LT]|Exception|shim)"
-    r"|core/(ScalarType|DeviceType|TensorAccessor))|c10/(macros/|util/complex|util/MathConst)"
+    r"|core/(ScalarType|DeviceType|TensorAccessor|AccumulateType))"
+    r"|c10/(macros/|util/complex|util/MathConst)"
     r"|c10/core/(ScalarType|DeviceType)\.h|ATen/(AccumulateType|OpMathType|core/TensorAccessor)\.h"
     r"|ATen/cuda/(detail/)?Philox|.*\.cuh$"
 )
@@ -159,7 +160,7 @@ class Preprocessor:
                 return include[0]
             if self._is_device:
                 return f"{include[0]}\n{unseen(self._library.text_of(name, rule, is_inlined))}"
-            if name.endswith(".cuh"):
+            if _is_cuda_name(name):
                 return unseen(self._library.text_of(name, rule, is_inlined))
             return include[0]
 
@@ -178,7 +179,11 @@ def _name_in_torch(path: str) -> str | None:
 
 
 def _is_cuda_header(path: str, text: str) -> bool:
-    return path.endswith(".cuh") and _name_in_torch(path) is not None
+    return _is_cuda_name(_name_in_torch(path) or "")
+
+
+def _is_cuda_name(name: str) -> bool:
+    return name.endswith(".cuh") or name.startswith("torch/headeronly/cuda/")
 
 
 def _is_for_kernels(path: str, text: str) -> bool:
