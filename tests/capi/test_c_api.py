@@ -80,6 +80,7 @@ def packed(name):
     return path
 
 
+@pytest.mark.newer_torch
 @pytest.mark.parametrize("order", ["dlpack.h fusejit/fusejit.h", "fusejit/fusejit.h dlpack.h"])
 def test_the_header_is_c99_and_its_tensor_is_dlpacks(order):
     dlpack = Path(importlib.util.find_spec("torch").origin).parent / "include/ATen"

@@ -58,6 +58,7 @@ def test_opcheck(device):
         assert set(results.values()) == {"SUCCESS"}
 
 
+@pytest.mark.newer_torch
 @on_host_and_gpu
 def test_inside_compile_and_export(device):
     module, x = fusejit.fuse(Norm(32).to(device)), random(device, 4, 32, trained=True)
@@ -87,6 +88,7 @@ def test_inside_compile_and_export(device):
         compare(module.reference, random(device, 7, 32, trained=True), fused=program.module())
 
 
+@pytest.mark.newer_torch
 @on_host_and_gpu
 def test_compiling_a_stock_module_and_an_attribute_that_gives_a_dict(device):
     def function(x):

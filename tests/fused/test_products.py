@@ -135,6 +135,7 @@ def test_torch_multiplies_many_rows_and_whatever_needs_a_gradient(device):
         assert has_products == (rows <= 16 and not is_trained)
 
 
+@pytest.mark.newer_torch
 @on_host_and_gpu
 def test_products_follow_autocast_and_take_any_bias(device):
     def function(x, weight, bias):
@@ -159,6 +160,7 @@ def test_a_weight_is_read_where_it_lies(device):
     compare(with_residual, x, weight.T.contiguous().T, residual, fused=fused)
 
 
+@pytest.mark.newer_torch
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
 def test_every_variant_compiles_at_a_large_models_width(arch, empty_cache):
     for dtype in torch.bfloat16, torch.float32:

@@ -15,7 +15,7 @@ from fused_examples import compare, random
 
 pytest.importorskip("transformers")
 
-from small_models import Watch  # noqa: E402
+from small_models import Watch
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs without fusejit")
 
@@ -327,12 +327,15 @@ def test_unpatch_restores_the_classes():
         fusejit.unpatch(functional.relu)
 
 
+with_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it has no TorchScript")
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.jit.script(nn.LayerNorm(16)),
-        lambda: torch.jit.trace(Gate().eval(), torch.ones(2, 16)),
+        pytest.param(lambda: torch.jit.script(nn.LayerNorm(16)), marks=with_jit),
+        pytest.param(lambda: torch.jit.trace(Gate().eval(), torch.ones(2, 16)), marks=with_jit),
         lambda: torch.compile(Gate(), backend="eager"),
         lambda: torch.fx.symbolic_trace(Gate()),
         lambda: nn.LazyLinear(16),

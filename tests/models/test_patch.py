@@ -164,8 +164,9 @@ def test_copies_and_compiled_models_stay_patched_and_other_models_are_not(device
     torch.compiler.reset()
     plain, patched = pair(small_config(family), device)
     prompt, graphs = tokens(plain, 1, 5), []
-    for module in patched.modules():  # With these, which `kernels` adds, no model can be pickled.
-        vars(module).pop("_kernel_funcs", None)
+    for its in map(vars, patched.modules()):  # With those of kernels 0.16, no model can be pickled.
+        if any("__reduce__" not in vars(type(it)) for it in its.get("_kernel_funcs", {}).values()):
+            del its["_kernel_funcs"]
     for model in plain, copy.deepcopy(patched), pickle.loads(pickle.dumps(patched)):
         with torch.no_grad(), Watch() as watch:
             wanted = model(prompt, labels=prompt)[:2]

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-
 transformers = pytest.importorskip("transformers")
 
 from any_family import small_config  # noqa: E402

@@ -8,8 +8,8 @@ from processes import run_python
 
 pytest.importorskip("transformers")
 
-from any_family import small_config  # noqa: E402
-from small_models import Watch, assert_near, logits_and_gradients, pair, tokens  # noqa: E402
+from any_family import small_config
+from small_models import Watch, assert_near, logits_and_gradients, pair, tokens
 
 FAMILIES = ["bamba", "falcon_h1", "granitemoehybrid", "mamba2", "nemotron_h", "zamba2"]
 

@@ -125,6 +125,7 @@ def test_every_op_writes_to_a_view_as_it_does_eagerly(device, view, parts):
         assert_as_eager(compiled(function, device), function, device, parts)
 
 
+@pytest.mark.newer_torch
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_target_may_have_a_size_that_depends_on_the_data(device, trains):
     def function(x, w):

@@ -182,6 +182,7 @@ def test_a_tracer_sees_the_backward_pass():
         assert "fusejit.rms_norm_backward" in trace(x).code
 
 
+@pytest.mark.newer_torch
 @on_stand_in_driver
 def test_compiled_autograd_takes_a_direct_calls_node():
     x, grad = torch.randn(3, 64, requires_grad=True), torch.randn(3, 64)

@@ -99,6 +99,7 @@ print(len(loaded()))"""
     assert run_python("-c", script, FUSEJIT_CACHE_SIZE=0) == "1\n"
 
 
+@pytest.mark.newer_torch
 def test_no_text_of_an_extension_is_published(redis_url, monkeypatch):
     monkeypatch.setattr(torchs, "load_inline", lambda **arguments: ModuleType("quoted"))
     source = "__managed__ int confidential; int f() { return confidential; }"

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import checkpoint
@@ -95,8 +96,7 @@ def _is_transform(target: Any) -> bool:
 
 def _lower_checkpoints(graph: Graph, module: GraphModule, jobs: list[Job]) -> None:
     """Dynamo's own node only marks the part for AOTAutograd, and would keep its activations."""
-    marker = torch.ops.higher_order.tag_activation_checkpoint
-    for node in graph.find_nodes(op="call_function", target=marker):
+    for node in graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
         inner: Any = module.get_submodule(node.args[0].target)
         if "_checkpoint_context_fn" not in inner.meta:
             node.target = _checkpointed(_lower(inner, jobs)[1])
