@@ -2,8 +2,8 @@
 
 import os
 import re
+import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -77,8 +77,8 @@ def test_no_more_than_max_jobs_run_at_once(most, monkeypatch, tmp_path):
     jobs = Jobs(verbose=False)
     try:
         # A worker that is idle is used again, so there are as many as have ever run at once.
-        results([jobs.start(jobs.call, time.sleep, 0.1) for _ in range(6)])
-        assert len(set(results([jobs.start(jobs.call, os.getpid) for _ in range(30)]))) == most
+        worker = subprocess.getoutput, "sleep 0.2; echo $PPID"
+        assert len(set(results([jobs.start(jobs.call, *worker) for _ in range(6)]))) == most
     finally:
         jobs.stop()
 
