@@ -6,6 +6,10 @@ target_compile_features(fusejit_settings INTERFACE cxx_std_20)
 target_compile_options(fusejit_settings INTERFACE
   -Wall -Wextra -Wconversion -Wno-psabi -fno-plt -ffunction-sections -fdata-sections
   $<$<BOOL:${FUSEJIT_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  # It takes the reference that add_op() gives for one to its argument.
+  target_compile_options(fusejit_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>)
+endif()
 target_link_options(fusejit_settings INTERFACE LINKER:--gc-sections)
 
 function(fusejit_expose_folder target folder)
