@@ -30,11 +30,11 @@ class _Legend:
     def __init__(self, trace: Outline, roots: tuple[Any, ...]) -> None:
         self.trace = trace
         given = [it for name, each in _named_arguments(*roots) for it in _paths(each, name)]
-        self.tensors = [name for name, each in given if hasattr(type(each), "__dlpack_device__")]
-        self.tensors += trace.captured_names
+        tensors = [name for name, each in given if hasattr(type(each), "__dlpack_device__")]
+        self.tensors: list[str] = [*tensors, *trace.captured_names]
         floats = [_Formula(name) for name, each in given if isinstance(each, float)]
         self.numbers = [*floats, *[each.compute(floats) for each in trace.derived]]  # type: ignore[arg-type]
-        self.results = {
+        self.results: dict[int, str] = {
             id(trace.outputs[each.place]): name
             for name, each in reversed([*_paths(trace.result[1], "result")])
             if isinstance(each, Output)

@@ -190,7 +190,7 @@ def _clamp_is_flat_at_bounds() -> bool:
 
     def slope() -> float:
         x = torch.zeros((), device="cpu", requires_grad=True)
-        return float(x.clamp(min=0).grad_fn(torch.ones_like(x)))  # type: ignore[misc]
+        return float(x.clamp(min=0).grad_fn(torch.ones_like(x)))  # type: ignore[misc, operator]
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(slope).result() == 0
