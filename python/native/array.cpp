@@ -341,4 +341,10 @@ void TorchArrays::launch(Call& call, const Array& like) const {
   without_gil([&] { call.run(engine, stream, {room ? room->data : nullptr, bytes}); });
 }
 
+bool is_numpy_scalar(nb::handle object) {
+  if (!may_be_array(object) || nb::hasattr(object.type(), "__len__")) return false;
+  const nb::handle numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy");
+  return numpy.is_valid() && !numpy.is_none() && nb::isinstance(object, numpy.attr("generic"));
+}
+
 }  // namespace fusejit::python

@@ -41,8 +41,12 @@ inline bool may_be_array(nb::handle object) {
   return !object.is_none() && !PyLong_CheckExact(object.ptr()) && !PyFloat_CheckExact(object.ptr());
 }
 
+bool is_numpy_scalar(nb::handle object);
+
+/// From NumPy 2.6 on its scalars have DLPack too, but they count as numbers.
 inline bool has_dlpack(nb::handle object) {
-  return may_be_array(object) && nb::hasattr(object, "__dlpack_device__");
+  return may_be_array(object) && nb::hasattr(object, "__dlpack_device__") &&
+         !is_numpy_scalar(object);
 }
 
 /// As torch, NumPy and JAX all spell it, such as "bfloat16".

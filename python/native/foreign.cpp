@@ -102,10 +102,7 @@ void ForeignArrays::check_writable(const Array& array, std::string_view name) co
 }
 
 nb::object ForeignArrays::as_option(nb::handle object) {
-  const bool is_numpy_scalar = may_be_array(object) && !has_dlpack(object) &&
-                               object.type().attr("__module__").equal(nb::str("numpy")) &&
-                               nb::hasattr(object, "item");
-  return is_numpy_scalar ? object.attr("item")() : nb::borrow(object);
+  return is_numpy_scalar(object) ? object.attr("item")() : nb::borrow(object);
 }
 
 nb::object ForeignArrays::decline(nb::handle object, std::string_view name) const {

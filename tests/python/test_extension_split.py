@@ -11,6 +11,7 @@ import torch
 import fusejit
 from extension_sources import CUB_SORT, load_run, write_files
 from fusejit.cpp_extension import load, load_inline
+from fusejit.cpp_extension._library import Library
 from fusejit.cpp_extension._tools import toolkit_of
 from processes import on_stand_in_runtime
 from test_extension_launch import argument, build, last_kernel
@@ -27,6 +28,20 @@ def holds(checks, before="", **options):
     )
 
 
+def test_a_header_may_be_missing_only_if_no_condition_can_need_it(monkeypatch):
+    path_of = Library.path_of
+    monkeypatch.setattr(
+        Library, "path_of", lambda self, name: None if name == "cudnn.h" else path_of(self, name)
+    )
+    holds("", "#include <cudnn.h>")
+    with pytest.raises(fusejit.CompileError, match=r"cudnn\.h"):
+        holds("", "#include <cudnn.h>\n#if CUDNN_MAJOR > 7\n#endif")
+
+
+@pytest.mark.skipif(
+    not Path(os.getenv("CUDA_HOME", "/usr/local/cuda"), "include/cublas_v2.h").exists(),
+    reason="the toolkit has no cuBLAS",
+)
 def test_conditions_see_the_macros_of_installed_headers_from_their_include_on():
     holds(
         "static_assert(before == 0 && after == 1 && sizeof(QUOTED(CUDART_VERSION)) == 6);",

@@ -11,6 +11,7 @@ from fusejit._fuse.launch import Launch
 from fusejit._fuse.outline import Outline
 from fusejit._fuse.results import Later, Output, Put, leaves_of
 from fusejit._fuse.values import Source, Value
+from fusejit._runtime.arrays import has_dlpack
 from fusejit._runtime.graphs import Plan, Program
 
 
@@ -30,7 +31,7 @@ class _Legend:
     def __init__(self, trace: Outline, roots: tuple[Any, ...]) -> None:
         self.trace = trace
         given = [it for name, each in _named_arguments(*roots) for it in _paths(each, name)]
-        tensors = [name for name, each in given if hasattr(type(each), "__dlpack_device__")]
+        tensors = [name for name, each in given if has_dlpack(each)]
         self.tensors: list[str] = [*tensors, *trace.captured_names]
         floats = [_Formula(name) for name, each in given if isinstance(each, float)]
         self.numbers = [*floats, *[each.compute(floats) for each in trace.derived]]  # type: ignore[arg-type]

@@ -135,12 +135,16 @@ def _new_library(array: Any) -> Library:
     return Library(f"{type(array).__module__}.{type(array).__qualname__}", None)
 
 
+def has_dlpack(item: object) -> bool:
+    """From NumPy 2.6 on its scalars have it too, but they count as numbers."""
+    scalar = getattr(sys.modules.get("numpy"), "generic", ())
+    return hasattr(type(item), "__dlpack_device__") and not isinstance(item, scalar)
+
+
 def is_array(item: object) -> bool:
     """Of another library than torch, on any device."""
     torch = sys.modules.get("torch")
-    return hasattr(type(item), "__dlpack_device__") and not (
-        torch is not None and isinstance(item, torch.Tensor)
-    )
+    return has_dlpack(item) and not (torch is not None and isinstance(item, torch.Tensor))
 
 
 def first_on_gpu(items: Sequence[Any]) -> Any:

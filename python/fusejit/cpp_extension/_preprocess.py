@@ -85,7 +85,7 @@ class Preprocessor:
         definitions = self._definitions_by_header(files.values(), present)
         texts = {name: file.text for name, file in files.items()}
         for name in headers:
-            if name in present or is_optional(name):
+            if name in present or is_optional(name, snapshot.words_of(unit)):
                 mark = f"#pragma fusejit_include <{name}>\n"
                 texts[f"installed/{name}"] = mark + definitions.get(name, "")
         folder = self._host.write(texts)

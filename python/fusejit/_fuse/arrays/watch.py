@@ -6,7 +6,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from fusejit._fuse.watch import EQUAL, SAME, Watch, package_of
-from fusejit._runtime.arrays import Library
+from fusejit._runtime.arrays import Library, has_dlpack
 
 _PACKAGES = "numpy", "cupy", "cupyx", "jax", "jaxlib", "ml_dtypes"
 
@@ -19,7 +19,7 @@ class ArrayWatch(Watch):
             self.refuse("a fused function has no random numbers; pass them as an argument")
 
     def is_tensor(self, value: Any) -> bool:
-        return hasattr(type(value), "__dlpack_device__")
+        return has_dlpack(value)
 
     def is_wrapper(self, value: Any) -> bool:
         return super().is_wrapper(value) or type(value).__name__ == "PjitFunction"  # jax.jit's

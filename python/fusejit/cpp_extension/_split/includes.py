@@ -64,9 +64,10 @@ def _is_wanted(header: str, words: set[str]) -> bool:
     return True
 
 
-def is_optional(header: str) -> bool:
-    """Whether a half may leave it out, so that it need not be installed."""
-    return header == "cuda_profiler_api.h" or not _is_wanted(header, set())
+def is_optional(header: str, words: set[str]) -> bool:
+    """Whether it need not be installed: a half may leave it out, and no #if can need its macros."""
+    macros = {*filter(str.isupper, words)}
+    return header == "cuda_profiler_api.h" or not _is_wanted(header, macros)
 
 
 def _brought_by_torch(text: str) -> list[str]:
