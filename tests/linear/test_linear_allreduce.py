@@ -4,11 +4,16 @@ import copy
 import ctypes
 import os
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+
+# Imported later, as by torch.compile, it keeps the world's group in default arguments. gloo's
+# threads then outlive destroy_process_group, and can abort the process as it exits.
+import torch.distributed.nn.functional
 from torch import distributed
 
 import fusejit
@@ -228,6 +233,21 @@ def test_a_communicator_needs_ranks():
         fusejit.Communicator(rank=0)
     alone = fusejit.Communicator(device="cpu", rank=0, size=1, all_gather=lambda mine: [mine])
     assert copy.deepcopy([alone])[0] is alone
+
+
+def test_a_communicator_lets_a_destroyed_group_go(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    layer = Layer(0, 2, 8, torch.float32, "cpu")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        group = weakref.ref(distributed.group.WORLD)
+        communicator = fusejit.Communicator(device="cpu")
+        torch.testing.assert_close(layer(communicator), layer.x @ layer.weight.T + layer.bias)
+    finally:
+        distributed.destroy_process_group()
+    assert group() is None
+    with pytest.raises(fusejit.CommunicationError, match="process group has been destroyed"):
+        layer(communicator)
 
 
 def test_what_all_gather_raises_comes_through():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusejit._definitions.common import ACTIVATIONS, widened
-from fusejit._errors import InvalidArgumentError
+from fusejit._errors import CommunicationError, InvalidArgumentError
 from fusejit._runtime.communicator import CPU_GROUPS
 
 
@@ -26,6 +26,8 @@ def linear_allreduce(
     if number not in CPU_GROUPS:
         raise InvalidArgumentError("linear_allreduce: x is on the CPU, but the communicator is not")
     y = linear(x, weight, bias, None, "none", False)
-    if CPU_GROUPS[number] is not None:
-        torch.distributed.all_reduce(y, group=CPU_GROUPS[number])
+    if (reference := CPU_GROUPS[number]) is not None:
+        if (group := reference()) is None:
+            raise CommunicationError("linear_allreduce: the process group has been destroyed")
+        torch.distributed.all_reduce(y, group=group)
     return y

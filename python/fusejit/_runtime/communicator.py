@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+import weakref
 
 from fusejit import _native
 from fusejit._errors import InvalidArgumentError
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
 
 _numbers = itertools.count(1)
 
-CPU_GROUPS: dict[int, ProcessGroup | None] = {}
-"""Those of the communicators on the CPU, by number. None stands for a rank on its own."""
+CPU_GROUPS: dict[int, weakref.ref[ProcessGroup] | None] = {}
+"""Those of the communicators on the CPU, by number. None stands for a rank on its own.
+
+A group that outlived destroy_process_group would keep its threads, which can abort Python's exit.
+"""
 
 
 class Communicator:
@@ -63,7 +67,7 @@ class Communicator:
         if str(device) == "cpu":
             if group is None and size != 1:
                 raise InvalidArgumentError("a Communicator on the CPU needs a group")
-            CPU_GROUPS[number] = group
+            CPU_GROUPS[number] = None if group is None else weakref.ref(group)
         else:
             if isinstance(timeout, str) or not 0 < timeout <= 1e7:
                 raise InvalidArgumentError(
