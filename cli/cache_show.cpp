@@ -111,7 +111,8 @@ int cache_show(const ShowOptions& options) {
   if (!options.cubin.empty() && !entry.binary.compiler.tool.empty())
     reject("{} is an extension's host code, not a cubin", short_id(file.id));
   if (options.source && !options.json && entry.sources.empty())
-    fail(ErrorKind::not_cached, "{} is stored without its source, which the remote does not hold",
+    fail(ErrorKind::not_cached,
+         "{} is stored without its source, as are precompiled files and entries from the remote",
          short_id(file.id));
   if (!options.cubin.empty()) write_cubin(options.cubin, entry.binary.cubin);
   if (options.json) {
