@@ -4,9 +4,10 @@
 
 namespace fusejit {
 
-// A warp takes one head's chunk.
+// A warp takes one head's chunk. With a bound of 0 blocks ptxas chooses the occupancy, for which
+// it would spill fp64 logs on sm_89.
 template <class Spec>
-__global__ void __launch_bounds__(Spec::threads)
+__global__ void __launch_bounds__(Spec::threads, sizeof(LogOf<Spec>) == 8 ? 4 : 0)
     delta_step_gradients(const __grid_constant__ DeltaGradientsArgs args) {
   using Log = LogOf<Spec>;
   constexpr int count = Spec::head_slices * Spec::parts;
