@@ -214,7 +214,9 @@ TEST_CASE("isnan and its kin give bool") {
   };
   const std::string toolkit =
       "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n#include <cuda/std/cmath>\n"
-      "bool f(half x, nv_bfloat16 y) { return cuda::std::isnan(x) || __hisinf(y); }\n";
+      "bool f(half x, nv_bfloat16 y) { return __hisnan(x) || __hisinf(y); }\n"
+      "#if __CUDACC_VER_MAJOR__ >= 13  // CUDA 12.4 has no overload for half.\n"
+      "bool g(half x) { return cuda::std::isnan(x); }\n#endif\n";
   for (const std::string& source : std::vector<std::string>{
            all("") + all("::"),
            all("std::") + "static_assert(sizeof pick(isnan(1.0L)) == 1);",

@@ -1,5 +1,6 @@
 // A GPU or a driver that does not match the first NVRTC found.
 #include <cstdlib>
+#include <utility>
 
 #include "jit/toolchain.hpp"
 #include "tests/helpers.hpp"
@@ -29,6 +30,9 @@ TEST_CASE("a GPU that is newer than NVRTC gets the newest architecture that it r
 }
 
 TEST_CASE("a CUDA 12 driver passes over NVRTC 13 for a later NVRTC 12") {
+  const auto real = find_toolchain(Config::from_environment().nvrtc).id;
+  if (std::pair(real.major, real.minor) < std::pair(12, 9))
+    SKIP("this NVRTC cannot pose as a later one, since it lacks --no-cache");
   const Scratch scratch;
   for (const char* version : {"12", "13"}) {
     const fs::path folder = scratch / version / "lib";
