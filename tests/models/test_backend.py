@@ -62,6 +62,48 @@ def test_identical_layers_compile_once_and_a_residual_joins_its_norm(device):
     assert str(fusejit.compile_report()) == "nothing has been compiled"
 
 
+NORMS = {
+    "layer_norm": lambda x: functional.layer_norm(x, x.shape[-1:]),
+    "in fp32": lambda x: norm(x.float(), 1).type_as(x),
+    "in 16 bits": lambda x: norm(x, 1),
+}
+
+
+def decoder(normed):
+    def layers(x, weights):
+        for weight in weights:
+            x = x + functional.linear(normed(x), weight)
+        return normed(x)
+
+    return layers
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "name"), [(1, "in fp32"), (2, "in 16 bits"), (3, "layer_norm")])
+def test_a_decoders_residual_is_not_rounded_at_every_layer(device, dtype, rows, name):
+    x, layers = torch.randn(rows, 64, device=device, dtype=dtype), decoder(NORMS[name])
+    # Each layer adds a quarter of x's last bit, which eager torch rounds away.
+    weights = [torch.eye(64, device=device, dtype=dtype).roll(1, 0) * torch.finfo(dtype).eps / 4]
+    exact = layers(x.double(), [weights[0].double()] * 32)
+    ours, theirs = (each(x, weights * 32) for each in (compiled(layers), layers))
+    assert ours.dtype is dtype
+    assert (ours - exact).norm() < (theirs - exact).norm() / 5
+    assert not left()
+
+
+def test_a_residual_is_rounded_where_that_could_be_seen(device):
+    def function(x, weight):
+        compared, given, alone = (x * each + x.sin() for each in (3, 5, 7))
+        normed = [functional.layer_norm(each, (64,)).cumsum(0) for each in (compared, given, alone)]
+        largest = compared.amax(-1, keepdim=True).cumsum(1)
+        return (compared == largest) * x.exp().sign(), given, alone + weight, *normed
+
+    x, weight = torch.randn(2, 4, 64, device=device, dtype=torch.bfloat16)
+    ours = compiled(function)(x, weight)
+    assert ours[0].any(-1).all()
+    torch.testing.assert_close(ours[1:], function(x, weight)[1:], rtol=2e-2, atol=0.1)
+
+
 def test_dynamic_sizes_and_floats_compile_nothing_more(device):
     def function(x, weight, factor):
         batch, length, _ = x.shape

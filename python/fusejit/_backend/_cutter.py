@@ -2,7 +2,7 @@
 
 A region gives only tensors that eager torch would have allocated, with the same order in memory.
 Views are repeated within it, and made by torch for whatever else uses them. So every tensor shares
-memory with the same others as in eager torch.
+memory with the same others as in eager torch. Only a residual may differ in its type.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from fusejit._backend import _nodes, _rules
 from fusejit._backend._nodes import example, hints, is_view, storages, written_by
 from fusejit._backend._region import Failure, Region
 from fusejit._backend._report import report
+from fusejit._backend._residuals import is_residual
 from fusejit._backend._rules import is_product, is_put
 from fusejit._runtime.graphs import Plan
 
@@ -40,6 +41,8 @@ class Cutter:
         }
         self.made: dict[Node, Node] = {}
         """The node of `out` that has each one's value."""
+        self.in_fp32: dict[Node, Node] = {}
+        """The same for residuals, which regions read unrounded."""
         self.done: set[Node] = set()
         self.pending: dict[Node, set[int]] = {}
         """With the storages that each reads."""
@@ -130,6 +133,8 @@ class Cutter:
     def get(self, node: Node) -> Node:
         if node in self.pending:
             self.flush([node])
+        if node in self.in_fp32 and node not in self.made:
+            self.made[node] = self.out.call_method("to", (self.in_fp32[node], example(node).dtype))
         if node not in self.made:
             self.made[node] = self.out.node_copy(node, self.get)
         return self.made[node]
@@ -179,7 +184,7 @@ class Cutter:
             return self.flush(first)
         if not _rules.gains(nodes):
             return self.leave(node, "torch needs only one kernel for it")
-        region = Region(nodes, outputs)
+        region = Region(nodes, outputs, self.in_fp32.keys() | filter(is_residual, outputs))
         if (key := region.key) not in self.traced:
             self.traced[key] = found = region.trace()
             self.plans += [] if isinstance(found, Failure) else [found[1]]
@@ -199,7 +204,8 @@ class Cutter:
         return sorted(found, key=self.places.__getitem__)
 
     def emit(self, region: Region, function: Any) -> None:
-        inputs, start = [*map(self.get, region.inputs)], self.places[region.nodes[0]]
+        inputs = [self.in_fp32.get(each) or self.get(each) for each in region.inputs]
+        start = self.places[region.nodes[0]]
         for at, each in enumerate(region.inputs if _rules.is_trained(region.inputs) else ()):
             # The backward pass reads the inputs again, where torch's may not have.
             if isinstance(example(each), torch.Tensor) and any(
@@ -207,13 +213,13 @@ class Cutter:
             ):
                 inputs[at] = self.out.call_method("clone", (inputs[at],))
         result = self.out.call_function(function, tuple(inputs))
-        for at, (node, (_, order)) in enumerate(zip(region.outputs, region.results, strict=True)):
-            made = result
+        for at, node in enumerate(region.outputs):
+            made, (place, order) = result, region.results[at]
             if len(region.outputs) > 1:
                 made = self.out.call_function(operator.getitem, (result, at))
             if order != sorted(order):
                 made = self.out.call_method("permute", (made, [*map(order.index, sorted(order))]))
-            self.made[node] = made
+            (self.in_fp32 if place in region.widened else self.made)[node] = made
         for node in region.nodes:
             if self.pending.pop(node, None) is not None:
                 self.factors.pop(node, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.fx import Node
 from fusejit._backend import _nodes
 from fusejit._backend._nodes import example, hints, is_symbolic, label, memory_order, name_of
 from fusejit._backend._report import report
+from fusejit._backend._residuals import unrounded
 from fusejit._errors import FusionError
 from fusejit._fuse.axes import STATIC, has
 from fusejit._fuse.function import Fused
@@ -38,9 +39,14 @@ class Failure(NamedTuple):
 
 
 class Region:
-    """`nodes` are in order. Its function gives the `outputs` in their dimensions' memory order."""
+    """`nodes` are in order. Its function gives the `outputs` in their dimensions' memory order.
 
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+    Inputs and outputs that are `in_fp32` have that type in place of their own.
+    """
+
+    def __init__(
+        self, nodes: Sequence[Node], outputs: Sequence[Node], in_fp32: Container[Node]
+    ) -> None:
         self.nodes, self.outputs, inside = nodes, outputs, set(nodes)
         used = [it for each in nodes for it in each.all_input_nodes if it not in inside]
         self.inputs = [*dict.fromkeys(used)]
@@ -50,21 +56,26 @@ class Region:
             for each in nodes
         ]
         self.results = [(places[each].at, memory_order(example(each))) for each in outputs]
+        self.widened = {
+            places[it].at: example(it).dtype for it in [*self.inputs, *outputs] if it in in_fp32
+        }
 
     @property
     def key(self) -> Hashable:
         """Equal for the same part of identical layers."""
         settings = torch.is_grad_enabled(), torch.is_autocast_enabled()
         steps = tuple([(target, repr(arguments)) for _, target, *arguments in self.steps])
-        return steps, repr((self.results, [_kind(example(it)) for it in self.inputs], settings))
+        inputs = [_kind(example(each)) for each in self.inputs]
+        return steps, repr((inputs, self.results, self.widened, settings))
 
     def trace(self) -> tuple[Fused[..., Any], Plan] | Failure:
         if failure := self._check_layouts():
             return failure
         progress = [0]
-        fused = _Fused(_function(self.steps, self.results, progress))
+        fused = _Fused(_function(self.steps, self.results, self.widened, progress))
         try:
-            plan = fused.plan(*[_stand_in(example(each)) for each in self.inputs])
+            given = [_stand_in(example(each)) for each in self.inputs]
+            plan = fused.plan(*_in_fp32(given, self.widened))
         except Exception as error:  # Torch has run each step on the examples, so it can take it.
             reason = str(error).rpartition(": ")[2].partition(";")[0]
             return Failure(progress[0], reason) if progress[0] >= 0 else self._blame_last(reason)
@@ -126,13 +137,20 @@ def _stand_in(value: Any) -> Any:
     return made.requires_grad_(value.requires_grad)
 
 
+def _in_fp32(values: Sequence[Any], places: Container[int]) -> list[Any]:
+    return [each.float() if at in places else each for at, each in enumerate(values)]
+
+
 def _function(
-    steps: Sequence[tuple[Any, ...]], results: Sequence[tuple[int, list[int]]], progress: list[int]
+    steps: Sequence[tuple[Any, ...]],
+    results: Sequence[tuple[int, list[int]]],
+    widened: dict[int, torch.dtype],
+    progress: list[int],
 ) -> Callable[..., Any]:
     """`progress` gets the step in hand, and -1 after the last."""
 
     def region(*given: Any) -> Any:
-        values = [*given]
+        values = [unrounded(x, widened[at]) if at in widened else x for at, x in enumerate(given)]
         written: list[Tensor] = []
 
         for at, (op, target, *arguments) in enumerate(steps):
@@ -144,6 +162,7 @@ def _function(
         # Tables whose rows broadcast together are written by one kernel.
         if len(written) > 1 and all(each.shape == written[0].shape for each in written):
             torch.broadcast_tensors(*written)
+        values = _in_fp32(values, widened)
         outputs = [
             values[at].permute(order).clone(memory_format=torch.contiguous_format)
             if order

@@ -54,6 +54,11 @@ def is_trained(nodes: Sequence[Node]) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors_of(nodes))
 
 
+def has_few_rows(x: Tensor) -> bool:
+    is_static = not any(map(is_symbolic, x.shape))
+    return is_static and prod(hints(x.shape[:-1])) <= _native.max_product_rows
+
+
 def obstacle(node: Node) -> str | None:
     name, inputs = name_of(node), node.all_input_nodes
     if not is_put(node) and written_by(node):
@@ -108,7 +113,7 @@ def _view_obstacle(node: Node) -> str | None:
 
 def _product_obstacle(node: Node) -> str | None:
     x, weight = (example(argument(node, *it)) for it in enumerate(("input", "weight")))
-    if any(map(is_symbolic, x.shape)) or prod(hints(x.shape[:-1])) > _native.max_product_rows:
+    if not has_few_rows(x):
         return f"cuBLAS takes products that may have over {_native.max_product_rows} rows"
     if is_trained(node.all_input_nodes):
         return "cuBLAS takes products that have a gradient"
