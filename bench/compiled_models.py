@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import median
 from typing import Any
@@ -20,7 +21,7 @@ import dit
 import fusejit
 from model_sizes import Figures, config_of, seconds
 
-PROMPT, CACHE, CALLS = 512, 1024, 20
+PROMPT, CACHE, CALLS, STARTS = 512, 1024, 20, 3
 BACKENDS = "eager", "inductor", "fusejit"
 
 Compile = Callable[..., Any]
@@ -125,11 +126,18 @@ def repeat(step: Step, count: int) -> None:
         step()
 
 
-def start_again(name: str, folder: str) -> None:
-    print(
-        f"{name:23} {'fusejit':9} from its cache (s) {start(name, 'fusejit', folder)[1]:.3f}",
-        flush=True,
-    )
+def first_call(pair: tuple[str, str, str]) -> float:
+    return start(*pair)[1]
+
+
+def start_again(pairs: Sequence[tuple[str, str, str]]) -> None:
+    """From the caches. Dynamo alone starts again too, so that both meet the same load."""
+    times = []
+    for _ in range(STARTS):
+        with ProcessPoolExecutor(len(pairs), multiprocessing.get_context("fork")) as pool:
+            times.append([*pool.map(first_call, pairs)])
+    for (name, backend, _), *its in zip(pairs, *times, strict=True):
+        print(f"{name:23} {backend:9} a later start (s) {median(its):.3f}", flush=True)
 
 
 def in_processes(works: Sequence[Callable[[], None]]) -> None:
@@ -155,4 +163,4 @@ def compare(names: Sequence[str], rounds: int, jobs: int) -> None:
             ]
             turns = rounds, context.Barrier(len(pairs)), context.Lock()
             in_processes([partial(measure, *each, *turns) for each in pairs])
-            in_processes([partial(start_again, name, f"{root}/{name}/fusejit") for name in group])
+            start_again([each for each in pairs if each[1] != "inductor"])
